@@ -1,0 +1,61 @@
+"""Drop-in PyTorch Lightning plugins: a run works, or stops within seconds with its cause, your line and the fix.
+
+Importing this package imports neither torch nor Lightning, so that the command line starts at once. The registry names
+and the wrapper round ``Trainer.__init__`` are installed as soon as Lightning is imported, before or after us.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, LightningSafeWarning
+from lightning_safe.import_hook import when_imported
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArgumentError",
+    "Finding",
+    "LightningSafeError",
+    "LightningSafeWarning",
+    "SafeCUDAAccelerator",
+    "SafeDDPStrategy",
+    "SafeTrainer",
+    "SafeXLAAccelerator",
+    "SafeXLAStrategy",
+    "move_to_device",
+]
+
+_HOMES = {
+    "SafeCUDAAccelerator": "plugins.accelerators",
+    "SafeXLAAccelerator": "plugins.accelerators",
+    "SafeDDPStrategy": "plugins.ddp",
+    "SafeXLAStrategy": "plugins.xla",
+    "SafeTrainer": "plugins.trainer",
+    "move_to_device": "batches",
+}
+
+if TYPE_CHECKING:
+    from lightning_safe.batches import move_to_device
+    from lightning_safe.plugins.accelerators import SafeCUDAAccelerator, SafeXLAAccelerator
+    from lightning_safe.plugins.ddp import SafeDDPStrategy
+    from lightning_safe.plugins.trainer import SafeTrainer
+    from lightning_safe.plugins.xla import SafeXLAStrategy
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _install(namespace: str) -> None:
+    import_module(f"{__name__}.plugins.install").install(namespace)
+
+
+when_imported("torch", lambda _: import_module(f"{__name__}.cuda.fork").record_initialisation())
+when_imported("pytorch_lightning", _install)
+when_imported("lightning.pytorch", _install)

@@ -1,0 +1,84 @@
+"""Finds the user's own line in a stack or a traceback."""
+
+import ast
+import inspect
+import linecache
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import PurePath
+from types import FrameType
+from typing import NamedTuple
+
+_FRAMEWORKS = {
+    "lightning",
+    "lightning_fabric",
+    "lightning_safe",
+    "lightning_utilities",
+    "pytorch_lightning",
+    "torch",
+    "torch_xla",
+    "torchmetrics",
+}
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
+
+
+class Line(NamedTuple):
+    """A frame and the line it was on, which the frame itself forgets as it unwinds."""
+
+    frame: FrameType
+    number: int
+
+    @property
+    def file(self) -> str:
+        return self.frame.f_code.co_filename
+
+    @property
+    def function(self) -> str:
+        return self.frame.f_code.co_name
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.number, self.frame.f_globals).strip()
+
+    @property
+    def installed(self) -> bool:
+        return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(self.file).parts)
+
+    @property
+    def in_framework(self) -> bool:
+        package = str(self.frame.f_globals.get("__name__")).partition(".")[0]
+        return package in _FRAMEWORKS or (self.file.startswith(_STANDARD_LIBRARY) and not self.installed)
+
+    def __str__(self) -> str:
+        here = os.getcwd() + os.sep
+        place = f"{self.file.removeprefix(here)}:{self.number}"
+        return place if self.function == "<module>" else f"{place} in {self.function}"
+
+    def syntax(self) -> list[ast.AST]:
+        """Every node of the file that this line is in; none if its source cannot be read."""
+        try:
+            return list(ast.walk(ast.parse("".join(linecache.getlines(self.file, self.frame.f_globals)))))
+        except (SyntaxError, ValueError):
+            return []
+
+
+def stack(frame: FrameType | None = None) -> list[Line]:
+    """The calls that lead to a frame (by default the caller's), innermost first."""
+    return [Line(*step) for step in traceback.walk_stack(frame or inspect.currentframe())]
+
+
+def unwound(error: BaseException) -> list[Line]:
+    """The calls that an error came through, innermost first."""
+    return [Line(*step) for step in traceback.walk_tb(error.__traceback__)][::-1]
+
+
+def user_line(lines: Iterable[Line]) -> Line | None:
+    """The innermost line of the user's own; failing that, of a package that is not the framework."""
+    candidates = [line for line in lines if not line.in_framework]
+    return next((line for line in candidates if not line.installed), next(iter(candidates), None))
+
+
+def user_place(lines: Iterable[Line]) -> str:
+    return str(user_line(lines) or "")

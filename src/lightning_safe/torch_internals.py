@@ -1,0 +1,96 @@
+"""Every private name of torch (and one of Python) that we use. tests/test_internals.py fails when one of them changes."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import Module
+
+
+def on_cuda_initialisation(callback: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(callback)
+
+
+def compiled_architectures() -> list[str]:
+    """Unlike ``torch.cuda.get_arch_list``, this answers when no GPU can be used."""
+    return (torch._C._cuda_getArchFlags() or "").split() if torch.version.cuda else []
+
+
+def count_gpus_through_the_runtime() -> int:
+    """The CUDA runtime reads ``CUDA_VISIBLE_DEVICES`` once, at its first call, and this is such a call."""
+    return int(torch._C._cuda_getDeviceCount()) if torch.version.cuda else 0
+
+
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def children_of(module: Module) -> dict[str, Module | None]:
+    return module._modules
+
+
+def uncompiled(module: Module) -> Module:
+    """The module inside a ``torch.compile`` wrapper."""
+    return children_of(module).get("_orig_mod") or module
+
+
+def forget_compilation(module: Module) -> None:
+    """Undoes ``module.compile()``."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def storageless_tensor(cls: Any, like: torch.Tensor) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, strides=like.stride(), dtype=like.dtype, device="cpu")
+
+
+def dispatch_mode_base() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def no_torch_function() -> Any:
+    return torch._C._disabled_torch_function_impl
+
+
+def frame_of_thread(identity: int) -> FrameType:
+    return sys._current_frames()[identity]
+
+
+def default_store() -> dist.Store:
+    store: dist.Store = dist.distributed_c10d._get_default_store()
+    return store
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def operations_started(group: dist.ProcessGroup) -> int:
+    """Collectives, sends and receives on this group so far; 0 for a backend that does not count them."""
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:
+        return 0
+
+
+def flight_recorder(nccl: bool) -> list[dict[str, Any]]:
+    """The latest collectives of this process, oldest first. NCCL has a recorder of its own."""
+    c10d: Any = torch._C._distributed_c10d
+    dump = c10d._dump_nccl_trace if nccl else c10d._dump_fr_trace
+    entries: list[dict[str, Any]] = pickle.loads(dump(includeStackTraces=False)).get("entries", [])
+    return entries
+
+
+def is_joining(model: object) -> bool:
+    """Whether the model is inside a ``Join`` context, which handles uneven inputs itself."""
+    config = getattr(model, "_join_config", None)
+    return config is not None and bool(config.enable)
+
+
+def names_ignored_by_ddp(model: Module) -> set[str]:
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
