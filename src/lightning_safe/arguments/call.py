@@ -1,0 +1,126 @@
+"""A Trainer call while it is being checked and translated."""
+
+import ast
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_safe.findings import Finding
+
+SAFE_PREFIX = "safe_"
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the arguments are judged against.
+
+    Attributes:
+        parameters: The arguments that this version of the Trainer takes.
+        accelerators: Its accelerator names.
+        strategies: Its strategy names.
+        gpus: How many GPUs are visible, or ``None`` if the count says nothing about this job.
+        object_kind: "cpu", "gpu" or "tpu", if an accelerator or strategy object in the call decides that.
+        caller: The name of the class that was called.
+        where: The user's line.
+        sources: The source text of each argument, where it can be read.
+    """
+
+    parameters: Collection[str]
+    accelerators: Collection[str]
+    strategies: Collection[str]
+    gpus: int | None
+    object_kind: str | None = None
+    caller: str = "Trainer"
+    where: str = ""
+    sources: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NewCallback:
+    """One of Lightning's callbacks that replaces an argument. The plugins build it in the right namespace."""
+
+    name: str
+    options: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
+
+
+class Call:
+    """The arguments as given and as they will be passed on, with what was changed and what cannot be used."""
+
+    def __init__(self, given: Mapping[str, Any], context: Context) -> None:
+        self.given = given
+        self.context = context
+        self.arguments = dict(given)
+        self.problems: list[Finding] = []
+        self._repairs: list[str] = []
+        self._origins: dict[str, str] = {}
+        self._added_callbacks: list[str] = []
+
+    def chosen(self, name: str) -> Any:
+        """The argument's value, or ``None`` if the choice is left to Lightning."""
+        value = self.arguments.get(name)
+        return None if isinstance(value, str) and value.removeprefix(SAFE_PREFIX) == "auto" else value
+
+    def quote(self, *names: str) -> str:
+        """The user's own words for these arguments, even after they have been translated."""
+        origins = dict.fromkeys(self._origins.get(name, name) for name in names)
+        return ", ".join(f"{name}={self._show(name, self.given[name])}" for name in origins if name in self.given)
+
+    def translate(self, old: str, note: str = "", **modern: Any) -> None:
+        """Replaces an argument by modern ones, or drops it if there are none."""
+        self.arguments.pop(old, None)
+        self.arguments.update(modern)
+        said = ", ".join(f"{name}={self._show(name, value)}" for name, value in modern.items())
+        change = f"is now {said}" if modern else "is no longer an argument"
+        self._repairs.append(f"{self.quote(old)} {change}{'; ' if note else ''}{note}")
+        self._origins.update(dict.fromkeys(modern, self._origins.get(old, old)))
+
+    def add_callback(self, old: str, callback: object) -> None:
+        others = self.arguments.get("callbacks") or []
+        self.arguments["callbacks"] = [*(others if isinstance(others, list | tuple) else [others]), callback]
+        self._added_callbacks.append(self._show(old, callback))
+        self.translate(old, f"it is now {self._added_callbacks[-1]} in callbacks=")
+
+    def refuse(self, finding_id: str, message: str, fix: str) -> None:
+        self.problems.append(Finding(finding_id, message, where=self.context.where, fix=fix))
+
+    def refuse_conflict(self, first: str, second: str, why: str = "ask for different things") -> None:
+        one, other = self.quote(first), self.quote(second)
+        self.refuse("conflicting-arguments", f"{one} and {other} {why}.", f"keep either {one} or {other}.")
+
+    def repair(self) -> Finding | None:
+        """One finding for all that was translated, with the modern call."""
+        if not self._repairs:
+            return None
+        shown = {name: self._show(name, value) for name, value in self.arguments.items()}
+        if self._added_callbacks:
+            given = self.given.get("callbacks")
+            kept = [("*" if isinstance(given, list | tuple) else "") + self._show("callbacks", given)] if given else []
+            shown["callbacks"] = f"[{', '.join(kept + self._added_callbacks)}]"
+        return Finding(
+            "legacy-argument",
+            "this call is not written for Lightning 2, but has one clear meaning.",
+            details=tuple(self._repairs),
+            where=self.context.where,
+            fix=f"write {self.context.caller}({', '.join(f'{name}={text}' for name, text in shown.items())})",
+        )
+
+    def _show(self, name: str, value: object) -> str:
+        text = repr(value)
+        if isinstance(value, str) and not {'"', "'"} & set(value):
+            return f'"{text[1:-1]}"'
+        if isinstance(value, NewCallback) or _is_literal(text):
+            return text
+        if name in self.context.sources and value is self.given.get(name):
+            return self.context.sources[name]
+        return "[...]" if isinstance(value, list) else f"{type(value).__name__}(...)"
+
+
+def _is_literal(text: str) -> bool:
+    try:
+        ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return False
+    return True

@@ -1,0 +1,6 @@
+"""One traversal of a batch, used for moving, casting and describing it."""
+
+from lightning_safe.batches.shapes import fields
+from lightning_safe.batches.traversal import cast_tensors, map_tensors, move_to_device
+
+__all__ = ["cast_tensors", "fields", "map_tensors", "move_to_device"]

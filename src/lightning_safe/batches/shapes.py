@@ -1,0 +1,122 @@
+"""Tells what kind of thing a part of a batch is, and what it holds."""
+
+import array
+import dataclasses
+import enum
+import functools
+import inspect
+import logging
+import types
+from collections import UserString, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
+# These may hold tensors, but are what a batch refers to rather than what it is made of.
+_REFERRED_TO = (Dataset, DataLoader, Sampler, torch.optim.Optimizer, logging.Logger, types.ModuleType, type, enum.Enum)
+_FLAT = (str, bytes, bytearray, memoryview, range, array.array, UserString, torch.Size)
+_CODE = (types.FunctionType, types.MethodType, functools.partial)
+
+
+class Kind(enum.Enum):
+    TENSOR = enum.auto()
+    MODULE = enum.auto()
+    BUILTIN = enum.auto()  # dict, list, tuple, set, frozenset, deque, a mapping proxy, and their subclasses
+    COLLECTION = enum.auto()  # any other Mapping or Sequence
+    DATACLASS = enum.auto()
+    OBJECT = enum.auto()
+    INDEXABLE = enum.auto()  # an object with a map-style dataset's methods
+    OPAQUE = enum.auto()
+
+
+class Shape(NamedTuple):
+    kind: Kind
+    has_to: bool = False
+    slots: tuple[Any, ...] = ()
+
+
+# Bounded, because PyTorch Geometric and others make classes at run time.
+@functools.lru_cache(maxsize=1024)
+def shape_of(cls: type) -> Shape:
+    if issubclass(cls, torch.Tensor):
+        return Shape(Kind.TENSOR)
+    has_to = callable(getattr(cls, "to", None))
+    if issubclass(cls, _REFERRED_TO):
+        return Shape(Kind.OPAQUE)
+    slots = tuple(
+        member
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for member in vars(base).values()
+        if inspect.ismemberdescriptor(member)
+    )
+    return Shape(_kind_of(cls), has_to, slots)
+
+
+def _kind_of(cls: type) -> Kind:
+    if issubclass(cls, torch.nn.Module):
+        return Kind.MODULE
+    if issubclass(cls, _FLAT + _CODE):
+        return Kind.OPAQUE
+    if issubclass(cls, dict | list | tuple | set | frozenset | deque | types.MappingProxyType):
+        return Kind.BUILTIN
+    if issubclass(cls, Mapping | Sequence):
+        return Kind.COLLECTION
+    if dataclasses.is_dataclass(cls):
+        return Kind.DATACLASS
+    # The copy of an object with a finaliser would release what the original still uses.
+    if hasattr(cls, "__del__") or hasattr(cls, "__array_interface__") or _is_from_lightning(cls):
+        return Kind.OPAQUE
+    return Kind.INDEXABLE if hasattr(cls, "__len__") and hasattr(cls, "__getitem__") else Kind.OBJECT
+
+
+def _is_from_lightning(cls: type) -> bool:
+    """A Trainer or a data module leads to the model and to whole datasets."""
+    return any(base.__module__.startswith(("pytorch_lightning.", "lightning.")) for base in cls.__mro__)
+
+
+def attributes(value: object) -> dict[Any, Any]:
+    """The object's own state, read without running its code. The key of a slot is its descriptor."""
+    try:
+        state = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        state = {}
+    found = {} if state is value else dict(state)
+    for slot in shape_of(type(value)).slots:
+        with suppress(AttributeError):
+            found[slot] = slot.__get__(value)
+    return found
+
+
+def parts(value: Any, kind: Kind) -> Iterator[tuple[str, Any]]:
+    """What a container or object holds, each with the Python syntax that reaches it."""
+    if kind is Kind.BUILTIN or kind is Kind.COLLECTION:
+        if isinstance(value, Mapping):
+            yield from ((f"[{key!r}]", item) for key, item in value.items())
+        elif names := getattr(type(value), "_fields", None):
+            yield from ((f".{name}", item) for name, item in zip(names, value, strict=False))
+        else:
+            yield from ((f"[{index}]", item) for index, item in enumerate(value) if type(item) not in SCALARS)
+    else:
+        yield from ((f".{getattr(name, '__name__', name)}", item) for name, item in attributes(value).items())
+
+
+def fields(batch: object, name: str = "batch") -> Iterator[tuple[str, Any]]:
+    """The tensors and other leaves of a batch, in order, each with its path: ``batch['image']``, ``batch[1]``."""
+    # Values are kept so that a temporary's id cannot come up again.
+    seen: dict[int, object] = {}
+    pending = [(name, batch)]
+    while pending:
+        path, value = pending.pop()
+        kind = shape_of(type(value)).kind
+        if type(value) in SCALARS:
+            continue
+        if kind in (Kind.TENSOR, Kind.MODULE, Kind.OPAQUE):
+            yield path, value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            pending += reversed([(path + step, item) for step, item in parts(value, kind)])

@@ -1,0 +1,217 @@
+"""Rebuilds a batch with its tensors replaced, keeping every type and leaving the original alone."""
+
+import copy
+import dataclasses
+import functools
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from operator import methodcaller
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, shape_of
+from lightning_safe.findings import Finding, LightningSafeError
+
+MAX_DEPTH = 100
+
+Batch = TypeVar("Batch")
+Convert = Callable[[Any], Any]
+# From the id of each part met so far to its replacement: this keeps what is shared shared, and ends cycles.
+Memo = dict[int, Any]
+
+_all_scalars = SCALARS.issuperset
+
+
+def move_to_device(batch: Batch, device: torch.device | str | int) -> Batch:
+    """Returns the batch with every tensor on ``device``.
+
+    Containers, dataclasses and plain objects keep their types, and tensors their dtypes. An object with a ``.to``
+    method moves itself. The original is not changed, and datasets and numpy arrays stay where they are.
+
+    Raises:
+        LightningSafeError: The batch is nested more than 100 levels deep.
+    """
+    moved: Batch = _mover(device).visit(batch, {}, 0)
+    return moved
+
+
+def map_tensors(batch: Batch, convert: Convert) -> Batch:
+    """Returns the batch with ``convert(tensor)`` for every tensor, those inside objects with a ``.to`` too."""
+    mapped: Batch = _Traversal(convert).visit(batch, {}, 0)
+    return mapped
+
+
+def cast_tensors(batch: Batch, convert: Convert) -> Batch:
+    """Like `map_tensors`, but only for what Lightning's precision cast reaches: casting more would change results."""
+    cast: Batch = _Traversal(convert, as_lightning_casts=True).visit(batch, {}, 0)
+    return cast
+
+
+@functools.lru_cache(maxsize=64)
+def _mover(target: torch.device | str | int) -> "_Traversal":
+    device = torch.device(target)
+    # A non-blocking copy to the host can be read before it has arrived, and on MPS that holds in both directions.
+    return _Traversal(methodcaller("to", device, non_blocking=device.type not in ("cpu", "mps")), device)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Traversal:
+    convert: Convert
+    device: torch.device | None = None
+    as_lightning_casts: bool = False
+
+    def visit(self, value: Any, memo: Memo, depth: int) -> Any:
+        """The hot path: exact dicts, lists and tuples, with their tensors converted in line to save a call each."""
+        cls = type(value)
+        if cls in SCALARS:
+            return value
+        if (key := id(value)) in memo:
+            return memo[key]
+        if cls is Tensor:
+            memo[key] = converted = self.convert(value)
+            return converted
+        if depth >= MAX_DEPTH:
+            raise LightningSafeError(_too_deep(value))
+        if cls is dict:
+            memo[key] = rebuilt = value.copy()
+            places: Iterable[tuple[Any, Any]] = value.items()
+        elif cls is list or cls is tuple:
+            if value and type(value[0]) in SCALARS and _all_scalars(map(type, value)):
+                return memo.setdefault(key, value[:])
+            rebuilt = list(value)
+            if cls is list:
+                memo[key] = rebuilt
+            places = enumerate(value)
+        else:
+            return memo.setdefault(key, self._visit_other(value, memo, depth + 1))
+        for place, item in places:
+            if type(item) is not Tensor:
+                rebuilt[place] = self.visit(item, memo, depth + 1)
+            elif (item_key := id(item)) in memo:
+                rebuilt[place] = memo[item_key]
+            else:
+                rebuilt[place] = memo[item_key] = self.convert(item)
+        return memo.setdefault(key, tuple(rebuilt)) if cls is tuple else rebuilt
+
+    def _visit_other(self, value: Any, memo: Memo, depth: int) -> Any:
+        kind, has_to, _ = shape_of(type(value))
+        if kind is Kind.TENSOR:
+            return self.convert(value)
+        if has_to and self.device is not None:
+            # Hugging Face and PyTorch Geometric batches move in place, so they are handed a copy to move.
+            mover = value if kind in (Kind.MODULE, Kind.OPAQUE) else _detached_copy(value)
+            return mover if (moved := mover.to(self.device)) is None else moved
+        if kind is Kind.BUILTIN:
+            return self._rebuild_builtin(value, memo, depth)
+        if kind is Kind.COLLECTION:
+            return self._rebuild_collection(value, memo, depth)
+        if kind is Kind.DATACLASS:
+            derived = {f.name for f in dataclasses.fields(value) if self.as_lightning_casts and not f.init}
+            visited = [name for name in attributes(value) if getattr(name, "__name__", name) not in derived]
+            return self._fill(_blank(value), value, visited, memo, depth)
+        # Inside a batch, something with a length and an index is taken for a dataset.
+        is_data = kind is Kind.OBJECT or (kind is Kind.INDEXABLE and (depth == 1 or has_to))
+        if is_data and not self.as_lightning_casts:
+            visited = [name for name, item in attributes(value).items() if self._holds_work(item)]
+            return self._fill(_blank(value), value, visited, memo, depth) if visited else value
+        return value
+
+    def _fill(self, rebuilt: Any, value: Any, visited: Iterable[Any] | None, memo: Memo, depth: int) -> Any:
+        """Gives ``rebuilt`` the attributes of ``value``, and visits the named ones (or all)."""
+        memo[id(value)] = rebuilt
+        state = attributes(value)
+        for name in state if visited is None else visited:
+            state[name] = self.visit(state[name], memo, depth)
+        return _with_attributes(rebuilt, state)
+
+    def _rebuild_builtin(self, value: Any, memo: Memo, depth: int) -> Any:
+        """A subclass may take any arguments or refuse assignment, so only its built-in base's methods are used."""
+        cls = type(value)
+        if cls is MappingProxyType:
+            memo[-id(value)] = items = dict(value)
+            return MappingProxyType(self.visit(items, memo, depth - 1))
+        base: Any = next(b for b in (OrderedDict, dict, list, deque, set, tuple, frozenset) if isinstance(value, b))
+        if base in (tuple, frozenset):
+            visited = [self.visit(item, memo, depth) for item in base.__iter__(value)]
+            # torch.return_types and their like are C structures that only their own constructor can make.
+            rebuilt = cls(visited) if hasattr(cls, "n_fields") else base.__new__(cls, visited)
+            return self._fill(rebuilt, value, None, memo, depth)
+        memo[id(value)] = rebuilt = base.__new__(cls)
+        if issubclass(base, dict):
+            for name, item in base.items(value):
+                base.__setitem__(rebuilt, name, self.visit(item, memo, depth))
+            if isinstance(value, defaultdict):
+                rebuilt.default_factory = value.default_factory
+            if cls.__dictoffset__ and vars(value) is value:
+                object.__setattr__(rebuilt, "__dict__", rebuilt)
+        else:
+            visited = [self.visit(item, memo, depth) for item in base.__iter__(value)]
+            base.__init__(rebuilt, visited, *([value.maxlen] if base is deque else []))
+        return self._fill(rebuilt, value, None, memo, depth)
+
+    def _rebuild_collection(self, value: Any, memo: Memo, depth: int) -> Any:
+        if _Traversal(self.convert)._holds_work(value):  # noqa: SLF001
+            return self._fill(_blank(value), value, None, memo, depth)
+        # Its items are kept out of sight or made on demand, which leaves the constructor, as in Lightning.
+        memo[id(value)] = value
+        memo[-id(value)] = items = dict(value.items()) if isinstance(value, Mapping) else list(value)
+        if self._holds_work(items):
+            memo[id(value)] = type(value)(self.visit(items, memo, depth - 1))
+        return memo[id(value)]
+
+    def _holds_work(self, root: object) -> bool:
+        """Whether anything under ``root`` would change. It has no depth limit: most objects hold no tensor at all."""
+        seen: set[int] = set()
+        pending: list[Any] = [root]
+        while pending:
+            value = pending.pop()
+            if type(value) in SCALARS or id(value) in seen:
+                continue
+            seen.add(id(value))
+            kind, has_to, _ = shape_of(type(value))
+            if kind is Kind.TENSOR:
+                if value.device != self.device:
+                    return True
+            elif has_to and self.device is not None and kind is not Kind.MODULE:
+                return True
+            elif kind is Kind.BUILTIN:
+                items = value.values() if isinstance(value, Mapping) else value
+                pending += () if _all_scalars(map(type, items)) else items
+            elif kind in (Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT) or (kind is Kind.INDEXABLE and has_to):
+                pending += attributes(value).values()
+        return False
+
+
+def _blank(value: Any) -> Any:
+    try:
+        return object.__new__(type(value))
+    except TypeError:  # It extends a C type, such as SimpleNamespace.
+        return copy.copy(value)
+
+
+def _with_attributes(target: Any, state: Mapping[Any, Any]) -> Any:
+    """Writes state directly, which a frozen dataclass or a custom ``__setattr__`` would refuse."""
+    for name, item in state.items():
+        if isinstance(name, str):
+            object.__getattribute__(target, "__dict__")[name] = item
+        else:
+            name.__set__(target, item)
+    return target
+
+
+def _detached_copy(value: Any) -> Any:
+    """A copy that shares the tensors but no container with the original."""
+    if hasattr(type(value), "__copy__"):
+        return copy.copy(value)
+    return map_tensors(value, lambda tensor: tensor)
+
+
+def _too_deep(value: object) -> Finding:
+    return Finding(
+        "batch-too-deep",
+        f"the batch is nested more than {MAX_DEPTH} levels deep; the part at that depth is a {type(value).__name__}.",
+        fix="flatten the batch, give its class a .to(device) method, or override transfer_batch_to_device.",
+    )
