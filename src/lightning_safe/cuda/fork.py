@@ -1,0 +1,65 @@
+"""Finds out, without side effects, whether a forked worker would fail."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from lightning_safe import torch_internals
+from lightning_safe.findings import Finding
+from lightning_safe.frames import stack, user_line
+
+_NOT_INITIALIZED = 3
+_initialised_at: list[str] = []
+
+
+def record_initialisation() -> None:
+    """Has torch tell us the user's line when it initialises CUDA."""
+
+    def record() -> None:
+        if line := user_line(stack()):
+            _initialised_at.append(f"{line}: {line.source}" if line.source else str(line))
+
+    if not torch.cuda.is_initialized():
+        with suppress(AttributeError):  # Without it the warning lists the usual causes instead.
+            torch_internals.on_cuda_initialisation(record)
+
+
+def driver_is_initialised() -> bool:
+    """``torch.cuda.is_initialized()`` misses most of the calls that start the driver, so the driver is asked."""
+    if torch.cuda.is_initialized() or sys.platform != "linux":
+        return torch.cuda.is_initialized()
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return bool(driver.cuDeviceGetCount(ctypes.byref(count)) != _NOT_INITIALIZED and count.value)
+
+
+def autograd_has_threads() -> bool:
+    """The first backward pass starts a thread for each device, and autograd then refuses to run in a fork."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # The thread has just ended.
+            if name.read_text().startswith("pt_autograd"):
+                return True
+    return False
+
+
+def fork_hazard() -> Finding | None:
+    if torch.cuda.is_initialized() and _initialised_at:
+        reason, where = "this process has initialised CUDA", _initialised_at[0]
+        fix = "nothing is lost. To fork again, which starts faster, move that line after fit or restart the kernel."
+    elif (driver := driver_is_initialised()) or autograd_has_threads():
+        reason, where = f"this process has {'initialised CUDA' if driver else 'run a backward pass'}", ""
+        fix = (
+            "nothing is lost. The usual causes are backward() or an optimizer step (even on the CPU), an earlier fit, "
+            "pin_memory, and torch.cuda queries such as is_available() before Lightning is imported."
+        )
+    else:
+        return None
+    message = f"{reason}, so forked workers would fail. They are started as fresh processes instead."
+    return Finding("cuda-before-fork", message, where=where, fix=fix)

@@ -1,0 +1,140 @@
+"""Tries each of torch's routes into cuBLAS and cuDNN on small inputs, and compares the results with the CPU's."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lightning_safe import torch_internals
+from lightning_safe.cuda import facts, rules
+from lightning_safe.findings import Finding, in_units, summarise
+
+# The inputs are -1, 0 and 1, so every true result is a small whole number that each dtype holds exactly.
+_TOLERANCE = 0.5
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    operation: Callable[..., Tensor]
+    shapes: tuple[tuple[int, ...], ...]
+
+
+GEMMS = (
+    Route("plain GEMM", torch.mm, ((16, 32), (32, 24))),
+    Route("GEMM with bias", functional.linear, ((16, 32), (24, 32), (24,))),
+    Route("batched GEMM", torch.bmm, ((2, 16, 32), (2, 32, 24))),
+)
+CONVOLUTION = Route("cuDNN convolution", functional.conv2d, ((2, 8, 8, 8), (8, 8, 3, 3)))
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What went wrong on one route. One that ``falls_back`` gave the right result in another way."""
+
+    route: str
+    dtype: str
+    problem: str
+    wrong_numbers: bool = False
+    falls_back: bool = False
+
+
+def first_fault(device: torch.device, dtypes: Iterable[torch.dtype], convolution: bool = False) -> Fault | None:
+    """The first route that fails, or else the first that only fell back."""
+    routes = [*GEMMS, CONVOLUTION] if convolution and torch.backends.cudnn.enabled else GEMMS
+    fallback = None
+    with _peak_memory_kept(device), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+        for dtype in dtypes:
+            for route in routes:
+                if (fault := _try(route, device, dtype)) and not fault.falls_back:
+                    return fault
+                fallback = fallback or fault
+    return fallback
+
+
+def explain(fault: Fault, device: torch.device) -> list[Finding]:
+    """The fault as a finding, followed by whatever in the set-up accounts for it."""
+    environment = facts.collect()
+    gpu = facts.gpu_in_use(environment, device)
+    causes = rules.why_gpu_fails(environment, gpu, fault.dtype)
+    free = in_units(gpu.free) if gpu.free is not None else "unknown"
+    if causes:
+        fix = "see the finding below."
+    elif "ALLOC_FAILED" in fault.problem or "out of memory" in fault.problem:
+        fix = "cuBLAS needs a few hundred MiB of GPU memory for itself: see what holds it with nvidia-smi."
+    else:
+        fix = "your model is not the cause. Run `lightning-safe doctor`; try a fresh environment, then another GPU."
+    finding = Finding(
+        "cublaslt-fallback" if fault.falls_back else "warmup-wrong-result" if fault.wrong_numbers else "warmup-failed",
+        f"a small {fault.route} in {fault.dtype} on {device} {fault.problem}",
+        details=(
+            f"{gpu.name or 'unknown GPU'}, free memory {free}; {environment.versions}",
+            *(
+                f"loaded: {library.path}"
+                for library in environment.loaded or ()
+                if not causes and "_" not in library.name
+            ),
+        ),
+        evidence="confirmed by the warm-up, before any step of your model ran.",
+        fix=fix,
+    )
+    return [finding, *causes]
+
+
+def _try(route: Route, device: torch.device, dtype: torch.dtype) -> Fault | None:
+    dtype_name = str(dtype).removeprefix("torch.")
+    expected = list(_results(route, torch.device("cpu"), torch.float32))
+    actual = _results(route, device, dtype)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for name, reference in zip((route.name, f"{route.name} (backward)"), expected, strict=True):
+            try:
+                error = (next(actual) - reference).abs().max().item()
+            except RuntimeError as failure:
+                return Fault(name, dtype_name, f"failed with {summarise(failure)}")
+            # When cuBLASLt fails, torch only warns and tries again without it.
+            complaint = next((summarise(w.message) for w in caught if "CUBLAS_STATUS" in str(w.message)), "")  # type: ignore[arg-type]
+            if not error < _TOLERANCE:
+                problem = f"gave wrong numbers, off by {error:g} from the CPU's. {complaint}"
+                return Fault(name, dtype_name, problem, wrong_numbers=True)
+    if complaint:
+        return Fault(route.name, dtype_name, f"worked only by a slower way round. {complaint}", falls_back=True)
+    return None
+
+
+def _results(route: Route, device: torch.device, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The forward result, then the gradients. All else happens on the CPU, so that only the route is on trial."""
+    inputs = [_pattern(shape, seed).to(dtype).to(device) for seed, shape in enumerate(route.shapes)]
+    factors = [tensor.requires_grad_() for tensor in inputs[:2]]
+    with torch.enable_grad():
+        output = route.operation(*inputs)
+    yield output.detach().cpu().float()
+    gradients = torch.autograd.grad(output, factors, _pattern(output.shape, 3).to(dtype).to(device))
+    yield torch.cat([gradient.cpu().float().flatten() for gradient in gradients])
+
+
+def _pattern(shape: tuple[int, ...], seed: int) -> Tensor:
+    """Irregular values without a random number, so that no generator moves."""
+    index = torch.arange(math.prod(shape), device="cpu")
+    return ((index * (index + seed + 1)) % 127 % 3 - 1).reshape(shape)
+
+
+@contextmanager
+def _peak_memory_kept(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    peaks = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+    yield
+    with suppress(RuntimeError):  # After a fault the context may be dead, and the fault is the news.
+        torch_internals.free_cublas_workspaces()
+        torch.cuda.empty_cache()
+        if peaks != (torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)):
+            # A peak can only be reset to the current use, so the old one is then reached again by a brief allocation.
+            torch.cuda.reset_peak_memory_stats(device)
+            torch.empty(max(0, peaks[0] - torch.cuda.memory_allocated(device)), dtype=torch.uint8, device=device)

@@ -1,0 +1,135 @@
+"""Tensors on the wrong device: one left on the CPU, or CUDA tensors in a dataset that has workers."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.data import Dataset
+
+from lightning_safe.batches import fields
+from lightning_safe.diagnosis.scene import Scene, own_attributes
+from lightning_safe.findings import Finding
+from lightning_safe.frames import Line, user_line
+
+_FACTORIES = {"arange", "as_tensor", "empty", "eye", "from_numpy", "full", "linspace", "normal", "ones", "rand"}
+_FACTORIES |= {"randint", "randn", "randperm", "tensor", "zeros", "FloatTensor", "LongTensor", "Tensor"}
+_CONFIRMED = "confirmed: the failing line used this tensor, and it is on the CPU."
+_MAKE_ON_DEVICE = "make it with device=self.device (or device=x.device in a plain layer), or add .to(self.device)."
+
+
+def tensor_on_cpu(scene: Scene) -> Finding | None:
+    line = user_line(scene.lines)
+    if "tensor-on-cpu" not in scene.suspects or line is None:
+        return None
+    nodes = line.syntax()
+    statement = _statement_at(nodes, line.number)
+    written = {ast.unparse(node): _value_of(node, line) for node in statement if isinstance(node, ast.expr)}
+    inner = scene.lines[: scene.lines.index(line)]
+    used = [*(value for callee in inner for value in _held_by(callee)), *written.values()]
+    for tensor in filter(_is_left_behind, used):
+        if finding := _in_batch(tensor, scene) or _on_model(tensor, scene.model):
+            return finding
+    for name, value in written.items():
+        if _is_left_behind(value):
+            made = _assignment(nodes, name, line)
+            origin = f", made at {made} by `{made.source}`," if made else ""
+            return Finding("tensor-on-cpu", f"{name}{origin} is on the CPU.", evidence=_CONFIRMED, fix=_MAKE_ON_DEVICE)
+    for call in filter(_makes_a_cpu_tensor, statement):
+        evidence = "likely: it is on the failing line, and names no device."
+        message = f"`{ast.unparse(call)}` makes a tensor on the CPU."
+        return Finding("tensor-on-cpu", message, evidence=evidence, fix=_MAKE_ON_DEVICE)
+    return None
+
+
+def cuda_in_dataset(scene: Scene, loaders: Iterable[Any]) -> Finding | None:
+    if "cuda-in-dataset" not in scene.suspects:
+        return None
+    for loader in loaders:
+        workers, pinned = getattr(loader, "num_workers", 0), getattr(loader, "pin_memory", False)
+        path = next(_cuda_tensors(getattr(loader, "dataset", None), "dataset"), None)
+        setting = f"num_workers={workers}" if workers else "pin_memory=True"
+        fix = "keep the dataset on the CPU, since Lightning moves each batch; or use num_workers=0 without pin_memory."
+        if path and (workers or pinned):
+            message = f"{path} is a CUDA tensor, which a DataLoader with {setting} cannot use."
+            return Finding("cuda-in-dataset", message, evidence="confirmed by looking in the dataset.", fix=fix)
+        if workers and "DataLoader worker" in str(scene.error) and "CUDA" in str(scene.error):
+            message = f"the dataset or its collate function uses CUDA, which a DataLoader with {setting} cannot do."
+            return Finding("cuda-in-dataset", message, evidence="likely: a worker raised this error.", fix=fix)
+    return None
+
+
+def _cuda_tensors(dataset: object, name: str, depth: int = 0) -> Iterator[str]:
+    for attribute, value in getattr(dataset, "__dict__", {}).items():
+        for path, item in fields(value[:100] if type(value) is list else value, f"{name}.{attribute}"):
+            if isinstance(item, Tensor) and item.is_cuda:
+                yield path
+            elif isinstance(item, Dataset) and depth < 8:
+                yield from _cuda_tensors(item, path, depth + 1)
+
+
+def _is_left_behind(value: object) -> bool:
+    """A tensor with no dimensions mixes with any device."""
+    return isinstance(value, Tensor) and value.device.type == "cpu" and value.dim() > 0
+
+
+def _held_by(line: Line) -> Iterator[object]:
+    for value in line.frame.f_locals.values():
+        yield from value.parameters(recurse=False) if isinstance(value, Module) else [value]
+
+
+def _in_batch(tensor: Tensor, scene: Scene) -> Finding | None:
+    if not (path := scene.field_that_is(tensor)):
+        return None
+    fix = "move it in your transfer_batch_to_device or in the batch's .to method, or return it in a dict or a tuple."
+    return Finding("tensor-on-cpu", f"{path} was left on the CPU.", evidence=_CONFIRMED, fix=fix)
+
+
+def _on_model(tensor: Tensor, model: Module) -> Finding | None:
+    for name, value in own_attributes(model):
+        for path, item in fields(value, name):
+            if item is tensor:
+                fix = f'register it: self.register_buffer("{name.rpartition(".")[2]}", tensor), or nn.Parameter.'
+            elif isinstance(item, Module) and any(weight is tensor for weight in item.parameters()):
+                fix = "hold the layers in nn.ModuleList or nn.ModuleDict."
+            else:
+                continue
+            message = f"self.{path} is not registered with the model, so it stayed on the CPU when the model moved."
+            return Finding("tensor-on-cpu", message, evidence=_CONFIRMED, fix=fix)
+    return None
+
+
+def _statement_at(nodes: list[ast.AST], number: int) -> list[ast.AST]:
+    """The nodes of the innermost statement that covers a line."""
+    covering = [
+        node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= number <= (node.end_lineno or 0)
+    ]
+    return list(ast.walk(covering[-1])) if covering else []
+
+
+def _value_of(node: ast.AST, line: Line) -> object:
+    """Looks up ``x``, ``self.x`` or ``batch["x"]`` in a frame, without running any of the user's code."""
+    if isinstance(node, ast.Name):
+        return line.frame.f_locals.get(node.id, line.frame.f_globals.get(node.id))
+    if isinstance(node, ast.Attribute):
+        owner = _value_of(node.value, line)
+        children = dict(owner.named_children()) if isinstance(owner, Module) else {}
+        return {**children, **getattr(owner, "__dict__", {})}.get(node.attr)
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        owner = _value_of(node.value, line)
+        items = dict(enumerate(owner)) if isinstance(owner, list | tuple) else owner
+        return dict.get(items, node.slice.value) if isinstance(items, dict) else None
+    return None
+
+
+def _assignment(nodes: list[ast.AST], name: str, use: Line) -> Line | None:
+    stores = (n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) and n.id == name)
+    earlier = [store.lineno for store in stores if use.frame.f_code.co_firstlineno <= store.lineno < use.number]
+    return Line(use.frame, max(earlier)) if earlier else None
+
+
+def _makes_a_cpu_tensor(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call) or any(keyword.arg in ("device", None) for keyword in node.keywords):
+        return False
+    return ast.unparse(node.func) in {f"torch.{name}" for name in _FACTORIES}

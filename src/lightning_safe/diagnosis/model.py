@@ -1,0 +1,62 @@
+"""Looks at a model before fit, for layers that would never train."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from lightning_safe.batches.shapes import Kind, parts, shape_of
+from lightning_safe.diagnosis.scene import own_attributes
+from lightning_safe.findings import Finding, listed
+
+# A container this long holds data, and walking it would delay the first step.
+_LONGEST_CONTAINER = 2_000
+
+
+def inspect_model(model: nn.Module) -> list[Finding]:
+    return [*_unregistered(model), *_data_parallel(model)]
+
+
+def _unregistered(model: nn.Module) -> Iterator[Finding]:
+    registered = {id(part) for part in (*model.modules(), *model.parameters())}
+    hidden = [path for path, part in _contained(model) if id(part) not in registered and _is_lost(part, registered)]
+    if hidden:
+        yield Finding(
+            "unregistered-module",
+            f"{listed([f'self.{path}' for path in hidden])}: held in a plain container, where the model cannot see "
+            "it. It is not trained, moved to the device, synchronised or saved.",
+            fix="use nn.ModuleList or nn.ModuleDict (nn.ParameterList for parameters, MetricCollection for metrics). "
+            "If it is hidden on purpose, call .requires_grad_(False) on it.",
+        )
+
+
+def _contained(model: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+    pending = [(path, value) for path, value in own_attributes(model) if shape_of(type(value)).kind is Kind.BUILTIN]
+    seen: set[int] = set()
+    for path, value in pending:
+        if isinstance(value, nn.Module | nn.Parameter):
+            yield path, value
+        elif shape_of(type(value)).kind is Kind.BUILTIN and id(value) not in seen and len(value) <= _LONGEST_CONTAINER:
+            seen.add(id(value))
+            pending += [(path + step, item) for step, item in parts(value, Kind.BUILTIN)]
+
+
+def _is_lost(part: nn.Module | nn.Parameter, registered: set[int]) -> bool:
+    if isinstance(part, nn.Parameter):
+        return part.requires_grad
+    if any(_is_metric(layer) and id(layer) not in registered for layer in part.modules()):
+        return True
+    # A teacher that was frozen or put in evaluation mode is hidden on purpose.
+    return part.training and any(weight.requires_grad and id(weight) not in registered for weight in part.parameters())
+
+
+def _is_metric(layer: nn.Module) -> bool:
+    return any(base.__module__ == "torchmetrics.metric" for base in type(layer).__mro__)
+
+
+def _data_parallel(model: nn.Module) -> Iterator[Finding]:
+    if paths := [f"self.{path}" for path, layer in model.named_modules() if isinstance(layer, nn.DataParallel)]:
+        yield Finding(
+            "data-parallel-inside",
+            f"{listed(paths)}: nn.DataParallel spreads each batch over every GPU, against the Trainer's own placement.",
+            fix="remove the wrapper and pass Trainer(devices=N, strategy=SafeDDPStrategy()); divide batch_size by N.",
+        )
