@@ -1,0 +1,1 @@
+"""Several ranks: the watchdog, agreement between ranks, and checks of the cluster."""

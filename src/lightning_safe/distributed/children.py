@@ -1,0 +1,121 @@
+"""The ranks that this process started as scripts: how they ended, and that none of them is left behind."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from lightning_safe.distributed import session, verdicts
+from lightning_safe.distributed.board import Board, Ending
+from lightning_safe.findings import Finding
+
+PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
+_GRACE_SECONDS = 5.0
+_GRACE_WHILE_HANDLING = 25.0
+
+
+def has_living_parent() -> bool:
+    """Whether this process is one of those children, with its parent still there to speak for it."""
+    return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
+
+
+def exit_with(findings: Iterable[Finding]) -> NoReturn:
+    """The last resort, for when the main thread cannot be made to raise."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        print("", *findings, sep="\n", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+class Children:
+    """Shared by the main thread and the thread that observes the processes.
+
+    Attributes:
+        board: The current run's, while there is one.
+        handling: The last run failed in this process too, which will say why.
+        dismissed: Lightning has signalled the children itself, after Ctrl-C or SIGTERM.
+    """
+
+    def __init__(self, processes: Sequence["subprocess.Popen[bytes]"], own_rank: int) -> None:
+        self.own_rank = own_rank
+        self.processes = dict(enumerate(processes, start=own_rank + 1))
+        self.board: Board | None = None
+        self._meeting = False
+        self.handling = False
+        self.dismissed = False
+        self.spoken = threading.Event()
+        self._announced: set[int] = set()
+
+    @contextmanager
+    def waiting_to_meet(self) -> Iterator[None]:
+        """Until the ranks have met, even a clean exit means that one will never come."""
+        self._meeting = True
+        try:
+            yield
+        finally:
+            self._meeting = False
+
+    def exits(self) -> dict[int, int]:
+        return {rank: code for rank, process in self.processes.items() if (code := process.poll()) is not None}
+
+    def observe(self) -> bool:
+        """Passes a child's end on to the other ranks, and ends the job if it failed. True when nothing is left to do."""
+        exits = self.exits()
+        if failed := [(code, rank) for rank, code in exits.items() if code or self._meeting]:
+            self._fail(*min(failed))
+            return True
+        for rank in exits.keys() - self._announced:
+            self._announced.add(rank)
+            self._post(Ending((verdicts.rank_exited(rank, 0),), finished=rank), for_good=True)
+        return len(exits) == len(self.processes)
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while len(self.exits()) < len(self.processes) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return len(self.exits()) == len(self.processes)
+
+    def end_all(self, seconds: float = 0.0) -> None:
+        """Gives them time to print their own errors, so that ours comes last."""
+        self.spoken.set()
+        if not self.wait(seconds):
+            for process in self.processes.values():
+                process.kill()
+            self.wait(1)
+
+    def at_exit(self) -> None:
+        """A job must not exit 0 because its first rank did."""
+        if self.spoken.is_set() or self.dismissed:
+            return
+        if not self.wait(1) and dist.is_initialized():
+            with suppress(RuntimeError):
+                ending = Ending((verdicts.rank_exited(self.own_rank, 0),), finished=self.own_rank)
+                session.current().connect().end(ending, for_good=True)
+            self.wait(_GRACE_SECONDS + 2)
+        if failed := [(code, rank) for rank, code in self.exits().items() if code]:
+            self.end_all()
+            exit_with([verdicts.rank_exited(*reversed(min(failed)))])
+        if self.handling:
+            self.end_all()
+
+    def _fail(self, code: int, rank: int) -> None:
+        ending = self._post(Ending((verdicts.rank_exited(rank, code),)))
+        started = time.monotonic()
+        while time.monotonic() - started < (_GRACE_WHILE_HANDLING if self.handling else _GRACE_SECONDS):
+            if self.spoken.wait(0.1) or self.dismissed:
+                return
+        self.end_all()
+        exit_with(ending.findings)
+
+    def _post(self, ending: Ending, for_good: bool = False) -> Ending:
+        """Returns the ending that stands, which is the child's own account if it had time to give one."""
+        with suppress(RuntimeError, AttributeError):  # The run may end, and close its board, at any moment.
+            if (board := self.board) is not None:
+                return board.end(ending, for_good)
+        return ending

@@ -1,0 +1,127 @@
+"""What goes wrong before the ranks have met: the port, the scheduler's settings, ranks that never come."""
+
+import errno
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from lightning_safe.distributed.board import Board
+from lightning_safe.distributed.session import store_prefix
+from lightning_safe.distributed.watchdog import QUIET_SECONDS
+from lightning_safe.findings import Finding, name_ranks
+
+# What SLURM calls the batch script's own shell and the step that holds an allocation open.
+_NOT_A_STEP = {"", "batch", "extern", "4294967294", "4294967295", "4294967291", "4294967292", "-2", "-5"}
+
+
+def port_in_use(port: int) -> Iterator[Finding]:
+    """Asked before any rank starts, since the others would otherwise join whichever job owns the port."""
+    with socket.socket() as probe:
+        if os.name == "posix":  # As the store does, so that a finished job's closing connections do not count.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                yield Finding(
+                    "port-in-use",
+                    f"MASTER_PORT={port} is taken by another program, so the ranks cannot meet there.",
+                    evidence="confirmed: binding it fails with EADDRINUSE.",
+                    fix=f"set MASTER_PORT to a free port, or see who has it with: ss -ltnp 'sport = :{port}'",
+                )
+
+
+def slurm_mismatch(variables: Mapping[str, str], devices: int, nodes: int) -> Iterator[Finding]:
+    if "SLURM_NTASKS" not in variables:
+        return
+    tasks, needed = int(variables["SLURM_NTASKS"]), devices * nodes
+    if tasks != needed:
+        yield Finding(
+            "slurm-task-count",
+            f"SLURM runs {tasks} task(s) (--ntasks), but devices={devices} on {nodes} node(s) needs {needed}. "
+            "Under SLURM, Lightning starts no process itself.",
+            evidence="confirmed by SLURM_NTASKS.",
+            fix=f"submit with --nodes={nodes} --ntasks-per-node={devices}, and start the script with srun; or change "
+            "devices and num_nodes to match.",
+        )
+    elif tasks > 1 and variables.get("SLURM_STEP_ID", variables.get("SLURM_STEPID", "")) in _NOT_A_STEP:
+        yield Finding(
+            "slurm-without-srun",
+            f"the job has {tasks} tasks, but this script was not started by srun, so the other ranks will never come.",
+            evidence="confirmed: SLURM_STEP_ID names no job step.",
+            fix="in the batch script, write `srun python ...`.",
+        )
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    address: str
+    port: int
+    rank: int
+    local_rank: int
+    world_size: int
+
+
+@contextmanager
+def watching_arrivals(meeting: Rendezvous, seconds: float, warn: Callable[[Finding], None]) -> Iterator[None]:
+    """Reports the ranks that are still missing after ``seconds``. A queued node is no error, so the wait goes on."""
+    met = threading.Event()
+    thread = threading.Thread(
+        target=_watch, args=(meeting, seconds, warn, met), name="lightning-safe-arrivals", daemon=True
+    )
+    thread.start()
+    try:
+        yield
+    finally:
+        met.set()
+        thread.join(1)
+
+
+def _watch(meeting: Rendezvous, seconds: float, warn: Callable[[Finding], None], met: threading.Event) -> None:
+    deadline, board = time.monotonic() + seconds, None
+    while not met.wait(min(QUIET_SECONDS, seconds / 3, max(0, deadline - time.monotonic()))):
+        board = board or _sign_in(meeting)
+        if time.monotonic() >= deadline:
+            with suppress(RuntimeError):
+                if finding := _who_is_missing(meeting, seconds, board):
+                    warn(finding)
+            return
+
+
+def _sign_in(meeting: Rendezvous) -> Board | None:
+    try:
+        # The store's own attempts to connect fill the log.
+        socket.create_connection((meeting.address, meeting.port), timeout=1).close()
+        store = dist.TCPStore(meeting.address, meeting.port, timeout=timedelta(seconds=2), wait_for_workers=False)
+        board = Board(dist.PrefixStore(store_prefix(), store), meeting.rank, meeting.world_size)
+        board.add_to("arrived", str(meeting.rank))
+    except (OSError, RuntimeError):
+        return None
+    return board
+
+
+def _who_is_missing(meeting: Rendezvous, seconds: float, board: Board | None) -> Finding | None:
+    place = f"{meeting.address}:{meeting.port}"
+    if board is None:
+        if meeting.local_rank != 0 and meeting.rank != 1:  # With no store to elect one, each node has a fixed speaker.
+            return None
+        message = f"rank {meeting.rank} has waited {seconds:g} s for rank 0, but nothing answers at {place}."
+    elif not board.claim("ranks-missing"):
+        return None
+    elif missing := set(range(meeting.world_size)) - set(map(int, board.items_of("arrived"))):
+        message = f"after {seconds:g} s, {name_ranks(missing)} of {meeting.world_size} had not arrived at {place}."
+    else:
+        message = f"all ranks arrived at {place}, but after {seconds:g} s they have not connected to each other."
+    return Finding(
+        "ranks-missing",
+        f"{message} The wait goes on.",
+        fix="start the script on every node with the same MASTER_ADDR and MASTER_PORT and its own NODE_RANK; check "
+        "num_nodes, the firewall, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME.",
+    )

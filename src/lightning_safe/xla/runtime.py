@@ -1,0 +1,133 @@
+"""Facts about torch-xla and its runtime, and the rules that judge them. Nothing here starts the runtime."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from lightning_safe.findings import Finding, summarise
+from lightning_safe.xla import internals
+
+
+@dataclass(frozen=True)
+class Installation:
+    torch_version: str
+    xla_version: str | None
+    import_error: str | None = None
+
+
+def installation() -> Installation:
+    try:
+        version = importlib.metadata.version("torch-xla")
+    except importlib.metadata.PackageNotFoundError:
+        version = None
+    try:
+        module = importlib.import_module("torch_xla")
+    except (ImportError, OSError, AttributeError, RuntimeError) as error:
+        return Installation(str(torch.__version__), version, summarise(error, limit=160))
+    return Installation(str(torch.__version__), version or module.__version__)
+
+
+def installation_problems(found: Installation) -> Iterator[Finding]:
+    if found.xla_version is None:
+        fix = "run: pip install 'torch==2.9.0' 'torch-xla[tpu]==2.9.0' (leave out [tpu] to run on XLA's CPU runtime)."
+        yield Finding("xla-missing", "XLA was asked for, but torch-xla is not installed.", fix=fix)
+    elif found.import_error is not None:
+        release = ".".join(found.xla_version.split(".")[:2])
+        matches = found.torch_version.startswith(f"{release}.")
+        yield Finding(
+            "xla-version-mismatch",
+            f"torch-xla {found.xla_version} cannot be imported beside torch {found.torch_version}.",
+            evidence=f"{'likely a broken install' if matches else 'confirmed: their versions differ'}; {found.import_error}",
+            fix=f"run: pip install {'--force-reinstall ' * matches}'torch=={release}.*' 'torch-xla=={found.xla_version}'",
+        )
+
+
+def is_usable() -> bool:
+    return importlib.util.find_spec("torch_xla") is not None and installation().import_error is None
+
+
+def on_cpu() -> bool:
+    """Whether PJRT is set to its CPU runtime, which importing torch-xla does by itself on a host with no TPU."""
+    return is_usable() and os.environ.get("PJRT_DEVICE", "").partition("_")[0] == "CPU"
+
+
+def cpu_devices() -> int:
+    return int(os.environ.get("CPU_NUM_DEVICES", 1))
+
+
+def offline_variables(variables: Mapping[str, str], chips: int) -> dict[str, str]:
+    """What keeps torch-xla from asking the cloud metadata service which TPU this is, on a host that has none."""
+    if chips:
+        return {}
+    wanted = {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v4-8"}
+    return {name: value for name, value in wanted.items() if not variables.get(name)}
+
+
+def offline_variables_here() -> dict[str, str]:
+    return offline_variables(os.environ, internals.tpu_chips()) if is_usable() else {}
+
+
+def device_count_problem(asked: object, available: int) -> Finding:
+    return Finding(
+        "xla-device-count",
+        f"devices={asked!r} cannot be used: XLA runs on one device or on all of them, and this host has {available}.",
+        fix=f"pass devices={available}, devices=1, or one index such as devices=[0]."
+        + (" This is XLA's CPU runtime; CPU_NUM_DEVICES sets how many it has." if on_cpu() else ""),
+    )
+
+
+def runtime_started() -> Iterator[Finding]:
+    if internals.runtime_is_started():
+        yield Finding(
+            "xla-runtime-started",
+            "this process has already started the XLA runtime, which cannot be handed on to workers.",
+            evidence="confirmed by torch-xla.",
+            fix="before fit, do not call torch_xla.device(), put a tensor on XLA or run on one XLA device; move that "
+            "into setup. In a notebook, restart the kernel.",
+        )
+
+
+def addresses_do_not_fit(variables: Mapping[str, str], processes: int) -> Iterator[Finding]:
+    """torch-xla keeps a preset list, which needs one address for each process of each host."""
+    preset = variables.get("TPU_PROCESS_ADDRESSES")
+    if preset is not None and processes > 1 and (count := len(preset.split(","))) % processes:
+        yield Finding(
+            "tpu-addresses",
+            f"TPU_PROCESS_ADDRESSES={preset!r} lists {count} address(es), but this host starts {processes} processes.",
+            fix='remove it before fit, so that torch-xla fills it in: os.environ.pop("TPU_PROCESS_ADDRESSES").',
+        )
+
+
+def has_tpu() -> bool:
+    return is_usable() and internals.tpu_chips() > 0
+
+
+def memory_statistics(device: object) -> dict[str, float]:
+    """Under the names that Lightning logs. It still reads keys that torch-xla no longer returns."""
+    from torch_xla.core import xla_model
+
+    if on_cpu():  # That runtime keeps none.
+        return {}
+    memory = xla_model.get_memory_info(device)
+    return {
+        "avg. free memory (MB)": (memory["bytes_limit"] - memory["bytes_used"]) / 2**20,
+        "avg. peak memory (MB)": memory.get("peak_bytes_used", memory["bytes_used"]) / 2**20,
+    }
+
+
+def wrong_precision(device: torch.device) -> Iterator[Finding]:
+    """torch-xla reads XLA_USE_BF16 once, so an earlier use in this process decides for every later Trainer."""
+    wanted = "bfloat16" if os.environ.get("XLA_USE_BF16", "0") != "0" else "float32"
+    actual = "bfloat16" if (torch.tensor([1.001], device="cpu").to(device) * 1).item() == 1 else "float32"
+    if wanted != actual and "XLA_DOWNCAST_BF16" not in os.environ:
+        yield Finding(
+            "xla-precision",
+            f"this run asks for {wanted}, but XLA was first used in this process with {actual}, and cannot change.",
+            evidence="confirmed by a multiplication on the device.",
+            fix="use one precision per process: restart it, or the notebook's kernel.",
+        )

@@ -1,0 +1,93 @@
+"""Replicas that are threads of one process: the layout of TPU v2 and v3, and of the CPU runtime's many devices."""
+
+import pickle
+import threading
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+class ThreadRank(threading.local):
+    """Stands in for ``rank_zero_only.rank``, one number for the whole process, which each thread would overwrite."""
+
+    value = 0
+
+    def __eq__(self, other: object) -> bool:
+        return self.value == other
+
+    def __gt__(self, other: int) -> bool:
+        return self.value > other
+
+    def __hash__(self) -> int:
+        return self.value
+
+    def __index__(self) -> int:
+        return self.value
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class HostCollectives:
+    """Collectives through the host's memory.
+
+    The CPU runtime pairs its own collectives by compiled program, which differs between threads, and then crashes.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._values: list[Any] = [None] * size
+        self._gate = threading.Barrier(size)
+
+    def exchange(self, rank: int, value: Value) -> list[Value]:
+        """Every replica's value, in the order of their ranks."""
+        self._values[rank] = value
+        self._gate.wait()
+        values = list(self._values)
+        self._gate.wait()
+        return values
+
+    def broadcast(self, rank: int, value: Any, source: int) -> Any:
+        if isinstance(value, Tensor):
+            return self.exchange(rank, value.detach().cpu())[source].to(value.device, copy=True)
+        # Pickled, so that no two replicas end up sharing one object.
+        return pickle.loads(self.exchange(rank, pickle.dumps(value))[source])
+
+    def all_gather(self, rank: int, tensor: Tensor, sync_grads: bool) -> Tensor:
+        gathered: Tensor = _Gather.apply(torch.atleast_1d(tensor if sync_grads else tensor.detach()), self, rank)
+        return gathered
+
+    @torch.no_grad()
+    def average(self, rank: int, tensors: Iterable[Tensor]) -> None:
+        for tensor, copies in self._pair_up(rank, list(tensors)):
+            tensor.copy_(torch.stack(copies).mean(0))
+
+    @torch.no_grad()
+    def copy_from_first(self, rank: int, tensors: Iterable[Tensor]) -> None:
+        for tensor, copies in self._pair_up(rank, list(tensors)):
+            tensor.copy_(copies[0])
+
+    def _pair_up(self, rank: int, tensors: list[Tensor]) -> Iterable[tuple[Tensor, tuple[Tensor, ...]]]:
+        import torch_xla
+
+        torch_xla.sync()  # One program for all of them, rather than one for each read.
+        everyone = self.exchange(rank, [tensor.cpu() for tensor in tensors])
+        return zip(tensors, zip(*everyone, strict=True), strict=True)
+
+
+class _Gather(torch.autograd.Function):
+    """Joins the replicas' tensors along the first dimension, as XLA does; each gets the sum of its gradients back."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, host: HostCollectives, rank: int) -> Tensor:
+        context.host, context.rank = host, rank
+        return torch.cat(host.exchange(rank, tensor.detach().cpu())).to(tensor.device)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        gradients = context.host.exchange(context.rank, gradient.cpu())
+        own = torch.stack(gradients).sum(0).chunk(len(gradients))[context.rank]
+        return own.to(gradient.device), None, None
