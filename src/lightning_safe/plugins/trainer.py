@@ -1,0 +1,92 @@
+"""SafeTrainer."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pytorch_lightning import Trainer
+from torch.nn import Module
+from typing_extensions import override
+
+from lightning_safe import torch_internals
+from lightning_safe.plugins.accelerators import SafePlugin
+from lightning_safe.plugins.namespaces import STANDALONE, UNIFIED, class_for, home_of, namespace_among, namespace_of
+from lightning_safe.reporting import checked_ids
+
+
+class SafeTrainer(SafePlugin, Trainer):
+    """A ``Trainer`` with every check on, whatever the device, for modules of either Lightning namespace.
+
+    It takes every argument of ``Trainer``, those of Lightning 1.x that have one meaning today, and also:
+
+    Args:
+        ignore: Ids of findings to silence.
+    """
+
+    def __init__(self, *, ignore: str | Iterable[str] = (), **kwargs: Any) -> None:
+        self.ignore = checked_ids(ignore)
+        named = namespace_among(kwargs.values())
+        self.__class__ = class_for(type(self), named or _likely_namespace())
+        strategy = kwargs.get("strategy")
+        unfilled = vars(strategy).copy() if isinstance(strategy, SafePlugin) else None
+        super().__init__(**kwargs)
+        # Until the first run, only a guess may have chosen the namespace.
+        self._as_built = None if named else _AsBuilt(kwargs.copy(), vars(self).copy(), list(self.callbacks), unfilled)
+
+    @override
+    def fit(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        self._follow(model)
+        super().fit(model, *args, **kwargs)
+
+    @override
+    def validate(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._follow(model)
+        return super().validate(model, *args, **kwargs)
+
+    @override
+    def test(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._follow(model)
+        return super().test(model, *args, **kwargs)
+
+    @override
+    def predict(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._follow(model)
+        return super().predict(model, *args, **kwargs)
+
+    def _follow(self, model: Any) -> None:
+        as_built, self._as_built = self._as_built, None
+        wanted = namespace_of(torch_internals.uncompiled(model)) if isinstance(model, Module) else None
+        if as_built is not None and wanted is not None and wanted != home_of(self):
+            self._rebuild(wanted, as_built)
+
+    def _rebuild(self, namespace: str, as_built: "_AsBuilt") -> None:
+        """For when the model shows that the guess was wrong. What the user has set since is kept."""
+        changed = {name: value for name, value in vars(self).items() if as_built.state.get(name, self) is not value}
+        changed.pop("callbacks", None)
+        own = [callback for callback in self.callbacks if callback not in as_built.callbacks]
+        removed = {type(callback).__name__ for callback in as_built.callbacks if callback not in self.callbacks}
+        limits = self.max_epochs, self.min_epochs, self.max_steps, self.min_steps, self.ckpt_path
+        if as_built.strategy is not None:
+            self.strategy.__dict__ = as_built.strategy
+        self.__class__ = class_for(type(self), namespace)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They have all been given once.
+            super().__init__(**as_built.arguments)
+        vars(self).update(changed)
+        self.callbacks = own + [callback for callback in self.callbacks if type(callback).__name__ not in removed]
+        loop = self.fit_loop
+        loop.max_epochs, loop.min_epochs, loop.epoch_loop.max_steps, loop.epoch_loop.min_steps, self.ckpt_path = limits
+
+
+class _AsBuilt(NamedTuple):
+    arguments: dict[str, Any]
+    state: dict[str, Any]
+    callbacks: list[Any]
+    # A strategy object's state before a Trainer filled it in; Lightning refuses one that is already filled.
+    strategy: dict[str, Any] | None
+
+
+def _likely_namespace() -> str:
+    """We never import ``lightning`` ourselves, so if it is loaded, the user has."""
+    return UNIFIED if UNIFIED in sys.modules else STANDALONE

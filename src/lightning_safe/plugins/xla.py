@@ -1,0 +1,127 @@
+"""SafeXLAStrategy."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from pytorch_lightning.strategies import XLAStrategy
+from pytorch_lightning.utilities import rank_zero_only
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_safe import scoped
+from lightning_safe.plugins.accelerators import require_xla
+from lightning_safe.plugins.namespaces import UNIFIED, class_for, home_of, namespace_among
+from lightning_safe.plugins.transfer import SafeStrategy
+from lightning_safe.plugins.xla_launcher import SafeXLALauncher
+from lightning_safe.plugins.xla_run import XLARun
+from lightning_safe.xla.threads import HostCollectives, ThreadRank
+
+_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
+_THREAD_RANK = ThreadRank()
+
+
+class SafeXLAStrategy(SafeStrategy, XLAStrategy):
+    """An ``XLAStrategy`` that keeps CUDA out of its workers, and loses neither their results nor their errors.
+
+    On one device it runs in the calling process, as ``SingleDeviceXLAStrategy`` does. It takes every argument of
+    ``XLAStrategy``, and also:
+
+    Args:
+        ignore: Ids of findings to silence.
+    """
+
+    run_class = XLARun
+    # Off where it stands in for SingleDeviceXLAStrategy, since reading ahead changes which random numbers a batch gets.
+    prefetch_on_one_device = True
+    host: HostCollectives | None = None
+    _shares_its_process = False
+
+    def __init__(self, *args: Any, ignore: str | Iterable[str] = (), **kwargs: Any) -> None:
+        self._accept(ignore, list(kwargs.keys()), SafeXLAStrategy.__init__, XLAStrategy.__init__)
+        require_xla()
+        # The parent checks the classes of its plugins at once, before a Trainer could tell us the namespace.
+        if namespace_among([*args, *kwargs.values()]) == UNIFIED:
+            self.__class__ = class_for(type(self), UNIFIED)
+        super().__init__(*args, **kwargs)
+
+    @property
+    def on_one_device(self) -> bool:
+        return self.num_processes == 1 and self.num_nodes == 1
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        if not self.on_one_device:
+            return super().root_device
+        import torch_xla
+
+        device: torch.device = torch_xla.device(self.parallel_devices[0].index)  # type: ignore[index]
+        return device
+
+    def enter_worker(self, shares_its_process: bool, host: HostCollectives | None) -> None:
+        self._launched, self._shares_its_process, self.host = True, shares_its_process, host
+
+    @override
+    def _configure_launcher(self) -> None:
+        self._launcher = None if self.on_one_device else class_for(SafeXLALauncher, home_of(self))(self, "fork")
+
+    @override
+    def setup_distributed(self) -> None:
+        # Not being launched is what makes the parent class rank 0 of 1, with collectives that do nothing.
+        self._launched = not self.on_one_device
+        _THREAD_RANK.value = self.global_rank
+        rank_zero_only.rank = _THREAD_RANK if self._shares_its_process else self.global_rank
+
+    @override
+    def setup(self, trainer: Any) -> None:
+        copy_on_host = self.host is not None and self._sync_module_states
+        through_xla = self._sync_module_states and self.host is None and not self.on_one_device
+        with scoped.attribute(self, "_sync_module_states", through_xla):
+            super().setup(trainer)
+        if self.host is not None and copy_on_host:
+            model = trainer.lightning_module
+            self.host.copy_from_first(self.global_rank, [*model.parameters(), *model.buffers()])
+
+    @override
+    def process_dataloader(self, dataloader: Any) -> Any:
+        from lightning_safe.xla.loader import DeviceLoader, MpDeviceLoader
+
+        if isinstance(dataloader, MpDeviceLoader) or (self.on_one_device and not self.prefetch_on_one_device):
+            return dataloader
+        return DeviceLoader(dataloader, self.root_device)
+
+    @override
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self.host is None:
+            super().barrier(name, *args, **kwargs)
+        else:
+            self.host.exchange(self.global_rank, None)
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if self.host is None:
+            return super().broadcast(obj, src)
+        return self.host.broadcast(self.global_rank, obj, src)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any | None = None, sync_grads: bool = False) -> Tensor:
+        if self.host is None:
+            return super().all_gather(tensor, group, sync_grads)
+        return self.host.all_gather(self.global_rank, tensor, sync_grads)
+
+    @override
+    def reduce(self, output: Any, group: Any | None = None, reduce_op: Any = "mean") -> Any:
+        if self.on_one_device:
+            return output
+        if self.host is None:
+            return super().reduce(output, group, reduce_op)
+        values = torch.stack(self.host.exchange(self.global_rank, torch.as_tensor(output).detach().cpu()))
+        reduction = _REDUCTIONS[str(getattr(reduce_op, "name", reduce_op or "sum")).lower()]
+        return reduction(values if values.is_floating_point() or reduction is not torch.mean else values.float(), 0)
+
+    @override
+    def teardown(self) -> None:
+        # Lightning forgets here that it is in a worker, and every worker then takes itself for rank 0.
+        with scoped.attribute(self, "_launched", self._launched):
+            super().teardown()
