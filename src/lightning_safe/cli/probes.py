@@ -1,0 +1,99 @@
+"""The doctor's probes. Each runs in a process of its own, and writes its result to the file that it is given."""
+
+import json
+import os
+import platform
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+from lightning_safe.findings import Finding, in_units, summarise
+
+Result = tuple[dict[str, Any], Iterable[Finding]]
+
+_PACKAGES = ("lightning-safe", "torch", "pytorch-lightning", "lightning", "torchmetrics", "torch-xla")
+
+
+def versions() -> dict[str, str]:
+    installed = {(found.name or "").lower().replace("_", "-"): found for found in reversed([*metadata.distributions()])}
+    packages = {name: installed[name].version for name in _PACKAGES if name in installed}
+    return {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}", **packages}
+
+
+def environment() -> Result:
+    for name in ("torch", "pytorch_lightning"):
+        try:
+            import_module(name)
+        except Exception as error:  # A broken install fails in any way at all.
+            fix = "reinstall it in a fresh environment: python -m venv .venv && .venv/bin/pip install torch lightning"
+            return {}, [Finding("torch-import-failed", f"{name} cannot be imported: {summarise(error)}", fix=fix)]
+    import torch
+
+    from lightning_safe.cuda import facts, rules
+    from lightning_safe.xla import runtime
+
+    found, usable = facts.collect(), torch.cuda.device_count()
+    findings = list(rules.mixed_libraries(found))
+    if found.gpus and not usable:
+        findings += rules.why_no_gpu(found)
+    if (xla := runtime.installation()).xla_version:
+        findings += runtime.installation_problems(xla)
+    return {
+        "cuda": found.cuda_build,
+        "driver": found.driver,
+        "architectures": found.architectures,
+        "usable_gpus": usable,
+        "gpus": [_describe(gpu) for gpu in found.gpus or ()],
+        "libraries": [library.path for library in found.loaded or ()],
+    }, findings
+
+
+def _describe(gpu: Any) -> dict[str, Any]:
+    capability = gpu.capability and "{}.{}".format(*gpu.capability)
+    memory = gpu.total and f"{in_units(gpu.free)} free of {in_units(gpu.total)}"
+    return {"index": gpu.index, "name": gpu.name, "capability": capability, "memory": memory}
+
+
+def gpu(index: str, *flags: str) -> Result:
+    import torch
+
+    from lightning_safe.cuda import facts, rules, warmup
+
+    device = torch.device("cuda", int(index))
+    try:
+        torch.cuda.set_device(device)
+    except RuntimeError as error:
+        return {}, warmup.explain(warmup.Fault("GEMM", "float32", f"failed with {summarise(error)}"), device)
+    found = facts.collect()
+    card = facts.gpu_in_use(found, device)
+    if findings := list(rules.no_kernels(found, card)):
+        return {}, findings
+    dtypes = [name for name in ("float32", "float16", "bfloat16") if not any(rules.dtype_unsupported(card, name))]
+    faults = (warmup.first_fault(device, [getattr(torch, name)], "cudnn" in flags) for name in dtypes)
+    return {"dtypes": dtypes}, [finding for fault in faults if fault for finding in warmup.explain(fault, device)]
+
+
+def all_reduce(backend: str, rank: str, folder: str) -> Result:
+    if sys.platform == "linux":  # Both ranks are on this machine, so nothing needs to leave it.
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    import torch
+    import torch.distributed as dist
+
+    device = torch.device("cuda", int(rank)) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend, Path(folder, "store").as_uri(), rank=int(rank), world_size=2)
+    dist.all_reduce(total := torch.tensor([int(rank) + 1.0]).to(device))
+    wrong = (value := total.item()) != 3
+    dist.destroy_process_group()
+    return {}, [Finding("probe-failed", f"a {backend} all-reduce of 1 and 2 gave {value}.")] if wrong else []
+
+
+def main() -> None:
+    output, probe, *arguments = sys.argv[1:]
+    probes: dict[str, Any] = {"environment": environment, "gpu": gpu, "all_reduce": all_reduce}
+    seen, problems = probes[probe](*arguments)
+    Path(output).write_text(json.dumps({"facts": seen, "findings": [asdict(finding) for finding in problems]}))
