@@ -7,6 +7,7 @@ import os
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import PurePath
 from types import FrameType
 from typing import NamedTuple
@@ -52,8 +53,7 @@ class Line(NamedTuple):
         return package in _FRAMEWORKS or (self.file.startswith(_STANDARD_LIBRARY) and not self.installed)
 
     def __str__(self) -> str:
-        here = os.getcwd() + os.sep
-        place = f"{self.file.removeprefix(here)}:{self.number}"
+        place = place_in_file(self.file, self.number)
         return place if self.function == "<module>" else f"{place} in {self.function}"
 
     def syntax(self) -> list[ast.AST]:
@@ -62,6 +62,12 @@ class Line(NamedTuple):
             return list(ast.walk(ast.parse("".join(linecache.getlines(self.file, self.frame.f_globals)))))
         except (SyntaxError, ValueError):
             return []
+
+
+def place_in_file(file: str, number: int) -> str:
+    with suppress(OSError):  # The working directory may have been deleted.
+        file = file.removeprefix(os.getcwd() + os.sep)
+    return f"{file}:{number}"
 
 
 def stack(frame: FrameType | None = None) -> list[Line]:

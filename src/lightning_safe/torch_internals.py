@@ -1,4 +1,4 @@
-"""Every private name of torch (and one of Python) that we use. tests/test_internals.py fails when one of them changes."""
+"""The private names of torch and Python that we use. tests/test_internals.py fails when one of them changes."""
 
 import pickle
 import sys
@@ -29,6 +29,11 @@ def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
+def number_of_running_backward() -> int:
+    """Called from a hook: how many backward passes this process ran before the current one."""
+    return int(torch._C._current_graph_task_id())
+
+
 def children_of(module: Module) -> dict[str, Module | None]:
     return module._modules
 
@@ -44,7 +49,8 @@ def forget_compilation(module: Module) -> None:
 
 
 def storageless_tensor(cls: Any, like: torch.Tensor) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, like.shape, strides=like.stride(), dtype=like.dtype, device="cpu")
+    cpu = torch.device("cpu")
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=cpu)
 
 
 def dispatch_mode_base() -> Any:

@@ -14,16 +14,21 @@ _XLA_STRATEGIES = ("xla", "xla_debug", "single_xla")
 
 def device_kind(call: Call) -> str | None:
     """Gives "cpu", "gpu", "tpu" or a third party's name; ``None`` if Lightning is to choose."""
-    accelerator, strategy = call.chosen("accelerator"), call.chosen("strategy")
-    if isinstance(accelerator, str):
+    if isinstance(accelerator := call.chosen("accelerator"), str):
         name = accelerator.removeprefix(SAFE_PREFIX)
         return _KINDS.get(name, name)
-    if isinstance(strategy, str) and strategy.lower().removeprefix(SAFE_PREFIX) in _XLA_STRATEGIES:
-        return call.context.object_kind or "tpu"
-    return call.context.object_kind
+    return call.context.object_kind or ("tpu" if _has_xla_strategy(call) else None)
+
+
+def _has_xla_strategy(call: Call) -> bool:
+    if isinstance(strategy := call.chosen("strategy"), str):
+        return strategy.lower().removeprefix(SAFE_PREFIX) in _XLA_STRATEGIES
+    return any(base.__name__.endswith("XLAStrategy") for base in type(strategy).__mro__)
 
 
 def translate_hardware(call: Call) -> None:
+    if _has_xla_strategy(call) and device_kind(call) != "tpu":
+        call.refuse_conflict("accelerator", "strategy", "ask for different kinds of device")
     _device_names(call)
     asked = [name for name in LEGACY if name in call.given and not _asks_for_none(call.given[name])]
     if len(asked) > 1 and call.given.get("num_processes") == 1:  # That was its default beside any other device.

@@ -107,7 +107,9 @@ def _precision(call: Call) -> None:
     if given is None or str(given) in _PRECISIONS + _PRECISIONS_OF_PLUGINS:
         return
     spelt = str(given).strip().lower().removeprefix("torch.")
-    name = re.sub("|".join(_PRECISION_SYNONYMS), lambda match: _PRECISION_SYNONYMS[match[0]], spelt) or "32"
+    name = re.sub(
+        "|".join(_PRECISION_SYNONYMS), lambda match: _PRECISION_SYNONYMS[match[0]], "32" if spelt == "float" else spelt
+    )
     if name in ("16", "bf16"):
         fix = f'pass precision="{name}-mixed" (float32 weights, the usual choice) or precision="{name}-true".'
         call.refuse("ambiguous-argument", f"{call.quote('precision')} could mean mixed or true half precision.", fix)

@@ -39,9 +39,14 @@ class Shape(NamedTuple):
     slots: tuple[Any, ...] = ()
 
 
+def shape_of(value: object) -> Shape:
+    cls: Any = type(value)
+    return _shape_of_class(cls)
+
+
 # Bounded, because PyTorch Geometric and others make classes at run time.
 @functools.lru_cache(maxsize=1024)
-def shape_of(cls: type) -> Shape:
+def _shape_of_class(cls: type) -> Shape:
     if issubclass(cls, torch.Tensor):
         return Shape(Kind.TENSOR)
     has_to = callable(getattr(cls, "to", None))
@@ -86,7 +91,7 @@ def attributes(value: object) -> dict[Any, Any]:
     except AttributeError:
         state = {}
     found = {} if state is value else dict(state)
-    for slot in shape_of(type(value)).slots:
+    for slot in shape_of(value).slots:
         with suppress(AttributeError):
             found[slot] = slot.__get__(value)
     return found
@@ -112,7 +117,7 @@ def fields(batch: object, name: str = "batch") -> Iterator[tuple[str, Any]]:
     pending = [(name, batch)]
     while pending:
         path, value = pending.pop()
-        kind = shape_of(type(value)).kind
+        kind = shape_of(value).kind
         if type(value) in SCALARS:
             continue
         if kind in (Kind.TENSOR, Kind.MODULE, Kind.OPAQUE):

@@ -97,7 +97,7 @@ class _Traversal:
         return memo.setdefault(key, tuple(rebuilt)) if cls is tuple else rebuilt
 
     def _visit_other(self, value: Any, memo: Memo, depth: int) -> Any:
-        kind, has_to, _ = shape_of(type(value))
+        kind, has_to, _ = shape_of(value)
         if kind is Kind.TENSOR:
             return self.convert(value)
         if has_to and self.device is not None:
@@ -171,7 +171,7 @@ class _Traversal:
             if type(value) in SCALARS or id(value) in seen:
                 continue
             seen.add(id(value))
-            kind, has_to, _ = shape_of(type(value))
+            kind, has_to, _ = shape_of(value)
             if kind is Kind.TENSOR:
                 if value.device != self.device:
                     return True

@@ -73,7 +73,7 @@ def _library_fault(
     replayed: str,
 ) -> Finding:
     if fault and not fault.falls_back:
-        evidence = f"confirmed: a bare {fault.route} in {fault.dtype} now fails too, so your model is not the cause"
+        evidence = f"confirmed: a small {fault.route} in {fault.dtype} now fails too, so your model is not the cause"
         fix = "run `lightning-safe doctor`; try a fresh environment, then another GPU."
     else:
         evidence = "likely: the context is alive and small GEMMs work, so the fault may be tied to this one shape"
@@ -110,7 +110,7 @@ def _out_of_memory(
         evidence=evidence,
         fix='the model itself takes most of it: try precision="bf16-true", strategy="fsdp" or a smaller model.'
         if gpu.total and fixed > gpu.total / 2
-        else "lower batch_size and raise accumulate_grad_batches, use mixed precision, and detach outputs that you keep.",
+        else "lower batch_size and accumulate gradients, use mixed precision, and detach outputs that you keep.",
     )
 
 

@@ -91,7 +91,7 @@ def collect() -> Environment:
 
 
 def gpu_in_use(environment: Environment, device: torch.device) -> GPU:
-    """The GPU behind a device. CUDA may number them in another order than NVML, so torch's word counts if it has one."""
+    """The GPU behind a device. CUDA may number them in another order than NVML, so torch's word comes first."""
     index = device.index or 0
     by_position = next(iter((environment.visible_gpus() or ())[index:]), GPU(index))
     if not torch.cuda.is_initialized() or not (own := _or_unknown(lambda: torch.cuda.get_device_properties(index))):

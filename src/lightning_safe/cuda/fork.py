@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from lightning_safe import torch_internals
+from lightning_safe.diagnosis import isolation
 from lightning_safe.findings import Finding
 from lightning_safe.frames import stack, user_line
 
@@ -31,7 +32,7 @@ def record_initialisation() -> None:
 def driver_is_initialised() -> bool:
     """``torch.cuda.is_initialized()`` misses most of the calls that start the driver, so the driver is asked."""
     if torch.cuda.is_initialized() or sys.platform != "linux":
-        return torch.cuda.is_initialized()
+        return bool(torch.cuda.is_initialized())
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
@@ -49,11 +50,30 @@ def autograd_has_threads() -> bool:
     return False
 
 
-def fork_hazard() -> Finding | None:
+def autograd_has_run() -> bool:
+    """The first backward pass also fixes the list of devices, so one that appears later, as XLA's does, is left out.
+
+    With no GPU that leaves no thread to see. Only a backward pass can tell, so one is run in a throw-away fork.
+    """
+
+    def earlier_passes() -> int:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        numbers: list[int] = []
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.zeros((), device="cpu", requires_grad=True)
+            leaf.register_hook(lambda _: numbers.append(torch_internals.number_of_running_backward()))
+            (leaf * 2).backward()
+        return numbers[0]
+
+    return isolation.can_fork() and isolation.run_isolated(earlier_passes, seconds=10, memory=2**36) != 0
+
+
+def fork_hazard(adds_a_device: bool = False) -> Finding | None:
+    """``adds_a_device`` is for workers that will start a runtime which this process has not."""
     if torch.cuda.is_initialized() and _initialised_at:
         reason, where = "this process has initialised CUDA", _initialised_at[0]
         fix = "nothing is lost. To fork again, which starts faster, move that line after fit or restart the kernel."
-    elif (driver := driver_is_initialised()) or autograd_has_threads():
+    elif (driver := driver_is_initialised()) or autograd_has_threads() or (adds_a_device and autograd_has_run()):
         reason, where = f"this process has {'initialised CUDA' if driver else 'run a backward pass'}", ""
         fix = (
             "nothing is lost. The usual causes are backward() or an optimizer step (even on the CPU), an earlier fit, "

@@ -125,7 +125,7 @@ def mixed_libraries(environment: Environment) -> Iterator[Finding]:
         f"{listed(sorted({library.name for library in strays}))}: not loaded from the one place that torch expects.",
         details=tuple(f"{library.path} ({_origin(library, environment)})" for library in involved),
         evidence="confirmed: these files are mapped into this process.",
-        fix=f"take those entries out of {listed(variables)}, or run: env {' '.join(f'-u {v}' for v in variables)} python ..."
+        fix=f"take those entries out of {listed(variables)}, or run: env -u {' -u '.join(variables)} python ..."
         if variables
         else "import torch before the package that loads the other copy, or start afresh: python -m venv .venv",
     )

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.nn import Module
@@ -69,7 +69,7 @@ def _cuda_tensors(dataset: object, name: str, depth: int = 0) -> Iterator[str]:
                 yield from _cuda_tensors(item, path, depth + 1)
 
 
-def _is_left_behind(value: object) -> bool:
+def _is_left_behind(value: object) -> TypeGuard[Tensor]:
     """A tensor with no dimensions mixes with any device."""
     return isinstance(value, Tensor) and value.device.type == "cpu" and value.dim() > 0
 

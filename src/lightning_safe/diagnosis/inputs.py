@@ -22,7 +22,7 @@ def linear_shape(scene: Scene) -> Finding | None:
         "linear-shape",
         f"{path} takes {layer.in_features} features, but was given {width} (an input of shape {tuple(given.shape)}).",
         evidence="confirmed by the input of the failing call.",
-        fix=f"make it nn.Linear({width}, {layer.out_features}), or change what feeds it to {layer.in_features} features.",
+        fix=f"make it nn.Linear({width}, {layer.out_features}), or feed it {layer.in_features} features.",
     )
 
 
@@ -43,7 +43,7 @@ def float64_field(scene: Scene) -> Finding | None:
 
 
 def numpy_field(scene: Scene) -> Finding | None:
-    arrays = [path for path, item in scene.fields if type(item).__module__ == "numpy" and getattr(item, "ndim", 0)]
+    arrays = [path for path, item in scene.fields if type(item).__name__ == "ndarray"]
     if "numpy-batch" not in scene.suspects or not arrays:
         return None
     # An array's `size` is a number, where a tensor's is a method.

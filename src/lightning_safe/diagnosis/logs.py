@@ -7,7 +7,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any
 
 from lightning_safe.diagnosis.signatures import Role, Signature, recognise, signatures, squash
 from lightning_safe.findings import one_line
@@ -24,7 +24,7 @@ _PREFIXES = re.compile(
     r"\n(?:[ \t]*(?:\[(?:rank|default)[ :]*\d+\]:?|\[\d+,\d+\]<std\w+>:|\d{1,5}: |>|[\w.-]+: (?=\[rank)"
     r"|\(\w+ pid=\d+[^)\n]*\)|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?))+"
 )
-_ERROR_LINE = re.compile(r"\n[ \t]*((?:\w+\.)*\w*(?:Error|Exception)): ")
+_ERROR_LINE = re.compile(r"\n[ \t]*((?:\w+\.)*\w*(?:Error|Exception)):(?!\S)")
 _OUR_FINDING = re.compile(r"lightning-safe\[([a-z0-9-]+)\]")
 
 
@@ -84,9 +84,9 @@ def _chunks(source: IO[bytes]) -> Iterator[tuple[int, str]]:
 
 
 def _decoded(source: IO[bytes]) -> IO[str]:
-    buffered = io.BufferedReader(source)  # type: ignore[type-var]
+    buffered: io.BufferedReader[Any] = io.BufferedReader(source)
     if buffered.peek(2).startswith(b"\x1f\x8b"):
-        buffered = io.BufferedReader(gzip.GzipFile(fileobj=buffered))  # type: ignore[arg-type]
+        buffered = io.BufferedReader(gzip.GzipFile(fileobj=buffered))
     start = buffered.peek(400)[:400]
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"

@@ -30,12 +30,12 @@ def _unregistered(model: nn.Module) -> Iterator[Finding]:
 
 
 def _contained(model: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
-    pending = [(path, value) for path, value in own_attributes(model) if shape_of(type(value)).kind is Kind.BUILTIN]
+    pending = [(path, value) for path, value in own_attributes(model) if shape_of(value).kind is Kind.BUILTIN]
     seen: set[int] = set()
     for path, value in pending:
         if isinstance(value, nn.Module | nn.Parameter):
             yield path, value
-        elif shape_of(type(value)).kind is Kind.BUILTIN and id(value) not in seen and len(value) <= _LONGEST_CONTAINER:
+        elif shape_of(value).kind is Kind.BUILTIN and id(value) not in seen and len(value) <= _LONGEST_CONTAINER:
             seen.add(id(value))
             pending += [(path + step, item) for step, item in parts(value, Kind.BUILTIN)]
 

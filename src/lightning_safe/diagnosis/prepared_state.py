@@ -51,5 +51,5 @@ def _finding(owner: object, name: str, evidence: str) -> Finding:
         "state-in-prepare-data",
         f"{type(owner).__name__}.{name} is assigned in prepare_data, which runs in one process only.",
         evidence=evidence,
-        fix=f"assign self.{name} in setup, which runs on every rank; keep prepare_data for downloading and writing files.",
+        fix=f"assign self.{name} in setup, which runs on every rank; keep prepare_data for writing files.",
     )

@@ -1,5 +1,6 @@
 """What the rules look at after an error: its traceback, the model and the batch."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from torch.nn import Module
 from lightning_safe.batches import fields
 from lightning_safe.diagnosis import signatures
 from lightning_safe.findings import Finding
-from lightning_safe.frames import Line, unwound, user_place
+from lightning_safe.frames import Line, place_in_file, unwound, user_place
 
 _NOT_THE_USERS = frozenset({*vars(Module()), "_hparams", "_hparams_initial", "_trainer"})
 
@@ -50,8 +51,17 @@ class Scene:
 
     @property
     def where(self) -> str:
-        code = ", ".join(filter(None, [user_place(self.lines), self.layer and f"layer {self.layer}"]))
+        line = user_place(self.lines) or self._step_behind_backward()
+        code = ", ".join(filter(None, [line, self.layer and f"layer {self.layer}"]))
         return "; ".join(filter(None, [code, self.position]))
+
+    def _step_behind_backward(self) -> str:
+        """Lightning calls backward after the step has returned, so no line of the user's is in the traceback."""
+        step = getattr(type(self.model), "training_step", None)
+        if not inspect.isfunction(step) or not any(line.function == "backward" for line in self.lines):
+            return ""
+        code = inspect.unwrap(step).__code__
+        return f"the backward pass of {place_in_file(code.co_filename, code.co_firstlineno)} in training_step"
 
     def locate(self, finding: Finding) -> Finding:
         return replace(finding, where=self.where)

@@ -54,6 +54,10 @@ class Board:
         """True on exactly one rank."""
         return self.count(topic) == 1
 
+    def claim_for_good(self, topic: str) -> bool:
+        """True on exactly one rank, even if the ranks are in different runs."""
+        return self.store.add(f"claim/{topic}", 1) == 1
+
     def first_word(self, topic: str, word: str) -> str:
         """What the first rank to speak on a topic said."""
         return self._swap(f"word/{self.run}/{topic}", "", word)
@@ -65,7 +69,7 @@ class Board:
         return self._read(f"word/{self.run}/{topic}")
 
     def add_to(self, topic: str, item: str) -> None:
-        self.store.append(f"list/{topic}", f"{item}\n")
+        self.store.append(f"list/{topic}", f"{item}\n")  # type: ignore[attr-defined]
 
     def items_of(self, topic: str) -> list[str]:
         return (self._read(f"list/{topic}") or "").splitlines()

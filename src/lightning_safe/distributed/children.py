@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from lightning_safe.distributed import session, verdicts
-from lightning_safe.distributed.board import Board, Ending
+from lightning_safe.distributed.board import Ending
 from lightning_safe.findings import Finding
 
 PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
@@ -37,7 +37,7 @@ class Children:
     """Shared by the main thread and the thread that observes the processes.
 
     Attributes:
-        board: The current run's, while there is one.
+        running: A run is in progress.
         handling: The last run failed in this process too, which will say why.
         dismissed: Lightning has signalled the children itself, after Ctrl-C or SIGTERM.
     """
@@ -45,7 +45,7 @@ class Children:
     def __init__(self, processes: Sequence["subprocess.Popen[bytes]"], own_rank: int) -> None:
         self.own_rank = own_rank
         self.processes = dict(enumerate(processes, start=own_rank + 1))
-        self.board: Board | None = None
+        self.running = False
         self._meeting = False
         self.handling = False
         self.dismissed = False
@@ -65,14 +65,14 @@ class Children:
         return {rank: code for rank, process in self.processes.items() if (code := process.poll()) is not None}
 
     def observe(self) -> bool:
-        """Passes a child's end on to the other ranks, and ends the job if it failed. True when nothing is left to do."""
+        """Passes a child's end on to the other ranks, and ends the job if it failed. True when all have ended."""
         exits = self.exits()
         if failed := [(code, rank) for rank, code in exits.items() if code or self._meeting]:
             self._fail(*min(failed))
             return True
-        for rank in exits.keys() - self._announced:
+        for rank in exits.keys() - self._announced if self.running else ():
             self._announced.add(rank)
-            self._post(Ending((verdicts.rank_exited(rank, 0),), finished=rank), for_good=True)
+            _post(Ending((verdicts.rank_exited(rank, 0),), finished=rank), for_good=True)
         return len(exits) == len(self.processes)
 
     def wait(self, seconds: float) -> bool:
@@ -93,19 +93,18 @@ class Children:
         """A job must not exit 0 because its first rank did."""
         if self.spoken.is_set() or self.dismissed:
             return
-        if not self.wait(1) and dist.is_initialized():
-            with suppress(RuntimeError):
-                ending = Ending((verdicts.rank_exited(self.own_rank, 0),), finished=self.own_rank)
-                session.current().connect().end(ending, for_good=True)
+        if not self.wait(1):
+            _post(Ending((verdicts.rank_exited(self.own_rank, 0),), finished=self.own_rank), for_good=True)
             self.wait(_GRACE_SECONDS + 2)
         if failed := [(code, rank) for rank, code in self.exits().items() if code]:
+            code, rank = min(failed)
             self.end_all()
-            exit_with([verdicts.rank_exited(*reversed(min(failed)))])
+            exit_with(_post(Ending((verdicts.rank_exited(rank, code),))).findings)
         if self.handling:
             self.end_all()
 
     def _fail(self, code: int, rank: int) -> None:
-        ending = self._post(Ending((verdicts.rank_exited(rank, code),)))
+        ending = _post(Ending((verdicts.rank_exited(rank, code),)))
         started = time.monotonic()
         while time.monotonic() - started < (_GRACE_WHILE_HANDLING if self.handling else _GRACE_SECONDS):
             if self.spoken.wait(0.1) or self.dismissed:
@@ -113,9 +112,10 @@ class Children:
         self.end_all()
         exit_with(ending.findings)
 
-    def _post(self, ending: Ending, for_good: bool = False) -> Ending:
-        """Returns the ending that stands, which is the child's own account if it had time to give one."""
-        with suppress(RuntimeError, AttributeError):  # The run may end, and close its board, at any moment.
-            if (board := self.board) is not None:
-                return board.end(ending, for_good)
-        return ending
+
+def _post(ending: Ending, for_good: bool = False) -> Ending:
+    """Returns the ending that stands, which is a child's own account if it had time to give one."""
+    with suppress(RuntimeError, ValueError):  # The main thread may destroy the group at any moment.
+        if dist.is_initialized():
+            return session.current().connect().end(ending, for_good)
+    return ending

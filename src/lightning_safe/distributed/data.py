@@ -52,7 +52,7 @@ class StreamCheck:
         if self._varied and self.board.count(f"stream/{self._hash.hexdigest()}") == self.board.world_size:
             yield Finding(
                 "unsharded-stream",
-                f"all {self.board.world_size} ranks train on the same data: Lightning cannot divide an iterable dataset.",
+                "every rank trains on the same data: Lightning cannot divide an iterable dataset between them.",
                 evidence=f"the first {self.batches} training batch(es) were identical on every rank.",
                 fix="in __iter__, yield only this rank's share: itertools.islice(items, rank, None, world_size).",
             )

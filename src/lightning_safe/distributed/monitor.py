@@ -47,13 +47,13 @@ class RankMonitor:
 
     def start(self) -> None:
         if self._children is not None:
-            self._children.board, self._children.handling = self.board, False
+            self._children.running, self._children.handling = True, False
         self.watchdog.start()
 
     def close(self) -> None:
         self.watchdog.stop()
         if self._children is not None:
-            self._children.board = None
+            self._children.running = False
         self.board.close()
 
     def progress(self) -> object:

@@ -112,13 +112,13 @@ def _who_is_missing(meeting: Rendezvous, seconds: float, board: Board | None) ->
     if board is None:
         if meeting.local_rank != 0 and meeting.rank != 1:  # With no store to elect one, each node has a fixed speaker.
             return None
-        message = f"rank {meeting.rank} has waited {seconds:g} s for rank 0, but nothing answers at {place}."
+        message = f"rank {meeting.rank} has waited {seconds:.0f} s for rank 0, but nothing answers at {place}."
     elif not board.claim("ranks-missing"):
         return None
     elif missing := set(range(meeting.world_size)) - set(map(int, board.items_of("arrived"))):
-        message = f"after {seconds:g} s, {name_ranks(missing)} of {meeting.world_size} had not arrived at {place}."
+        message = f"after {seconds:.0f} s, {name_ranks(missing)} of {meeting.world_size} had not arrived at {place}."
     else:
-        message = f"all ranks arrived at {place}, but after {seconds:g} s they have not connected to each other."
+        message = f"all ranks arrived at {place}, but after {seconds:.0f} s they have not connected to each other."
     return Finding(
         "ranks-missing",
         f"{message} The wait goes on.",

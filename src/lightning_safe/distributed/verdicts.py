@@ -65,7 +65,7 @@ def rank_exited(rank: int, code: int) -> Finding:
         "SIGKILL": "this is usually the system's out-of-memory killer (see dmesg) or the job's memory limit.",
         "SIGBUS": "this is usually a full /dev/shm: raise the container's --shm-size, or lower num_workers.",
         "SIGSEGV": "run with PYTHONFAULTHANDLER=1 to see the line that crashed.",
-        "SIGABRT": "read what the failing library printed above; PYTHONFAULTHANDLER=1 shows the line.",
+        "SIGABRT": "read what the failing library printed above. After a CUDA error, run with CUDA_LAUNCH_BLOCKING=1.",
     }
     how = name_ending(code)
     return Finding("rank-failed", f"rank {rank} {how}.", fix=advice.get(how.split()[-1], "read its own output above."))

@@ -115,7 +115,7 @@ class Watchdog:
         if now - lull.since >= self.stall_seconds and not lull.reported:
             lull.reported = True
             # A roll during this lull means that another rank is reporting it.
-            if roll == lull.seen_roll and self.board.claim(f"roll after {roll}"):
+            if roll == lull.seen_roll and self.board.claim_for_good(f"roll after {roll}"):
                 self._report_stall()
 
     def _posted_ending(self) -> Ending | None:
@@ -133,7 +133,7 @@ class Watchdog:
         if not any(collective.pending for collective in collectives) or not self.reporter.wants("deadlock"):
             return
         disputed = [collective for collective in collectives if self.board.contradicts(collective)]
-        if disputed and self.board.claim(f"proof/{disputed[0].group}/{disputed[0].number}"):
+        if disputed and self.board.claim_for_good(f"proof/{disputed[0].group}/{disputed[0].number}"):
             finding = verdicts.deadlock(self._call_roll(), self.board.world_size, disputed[0])
             if finding is not None:
                 self.board.end(Ending((finding,)), for_good=True)
@@ -141,7 +141,8 @@ class Watchdog:
     def _report_stall(self) -> None:
         answers = self._call_roll()
         # A long hook comes back in every epoch, and once is enough.
-        is_new = self.board.claim(f"stall/{digest(str(sorted(place.code for place in answers)))}")
+        culprits = [place.code for place in answers if place.waiting is None] or [place.code for place in answers]
+        is_new = self.board.claim(f"stall/{digest(str(sorted(culprits)))}")
         if is_new and not self._stopped.is_set() and self.board.ending() is None:
             self._warn(verdicts.stall(answers, self.board.world_size, self.stall_seconds))
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from lightning_safe.diagnosis import signatures
 from lightning_safe.diagnosis.scene import Scene
 from lightning_safe.distributed import last_words, parameters, places, startup, verdicts
-from lightning_safe.distributed.board import Ending
+from lightning_safe.distributed.board import Ending, digest
 from lightning_safe.distributed.children import has_living_parent
 from lightning_safe.distributed.monitor import RankMonitor
 from lightning_safe.findings import Finding, LightningSafeError, summarise
@@ -93,7 +93,11 @@ def _arrange_the_end(run: Run, monitor: RankMonitor | None, ending: Ending, erro
     else:
         parent = run.trainer.global_rank - run.trainer.local_rank
         speaks = children is not None or ending.finished == parent or monitor is None
-    last_words.if_uncaught(error, last_words.Part(speaks, own_error, children, external, monitor and monitor.session))
+    if isinstance(error, LightningSafeError):  # What all ranks find alike is no rank's own error.
+        own_error &= error.findings[0].id not in [finding.id for finding in ending.findings]
+    last_words.if_uncaught(
+        error, last_words.Part(speaks, own_error, children, external, monitor.session if monitor else None)
+    )
 
 
 def _is_first_on_node(run: Run, monitor: RankMonitor | None, ending: Ending) -> bool:
@@ -101,6 +105,6 @@ def _is_first_on_node(run: Run, monitor: RankMonitor | None, ending: Ending) -> 
     if ending.raised_on is not None and ending.raised_on // run.trainer.num_devices == run.trainer.node_rank:
         return False
     try:
-        return monitor is None or monitor.board.claim(f"speaker/{run.trainer.node_rank}")
+        return monitor is None or monitor.board.claim_for_good(f"speaker/{run.trainer.node_rank}/{digest(str(ending))}")
     except RuntimeError:
         return True

@@ -1,6 +1,7 @@
 """A run on several ranks: attaches the watchdog and the checks that compare ranks."""
 
 import functools
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +17,8 @@ from lightning_safe.plugins import ddp_failure, internals
 from lightning_safe.plugins.ddp_epochs import EvenEpochs
 from lightning_safe.plugins.ddp_metrics import MetricAgreement
 from lightning_safe.plugins.run import Run
+
+_LONGEST_START_UP = 60.0
 
 
 class DDPRun(Run):
@@ -82,6 +85,8 @@ class DDPRun(Run):
         with ExitStack() as stack:
             if children := getattr(strategy.launcher, "children", None):
                 stack.enter_context(children.waiting_to_meet())
+                # They have only just been started, and have the same imports and set-up ahead as this process had.
+                seconds += min(time.process_time(), _LONGEST_START_UP)
             stack.enter_context(session.creating_group())
             stack.enter_context(startup.watching_arrivals(meeting, seconds, self.reporter.warn_from_this_rank))
             proceed()

@@ -1,5 +1,6 @@
 """Carries a run to fresh processes with all that a fork would have inherited, classes from notebook cells included."""
 
+import importlib
 import inspect
 import io
 import multiprocessing
@@ -40,15 +41,24 @@ class Results:
         return torch.load(self.file, weights_only=False)
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle sends a function with the submodules that it names, but fails on one such as torch.backends.cudnn.
+        is_special = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
+        if is_special and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
 def pack(job: Job, folder: Path) -> None:
     """Raises, before anything has been started, if a part of the job cannot be carried."""
     from_main: dict[str, object] = {}
 
-    class Pickler(cloudpickle.Pickler):
+    class Pickler(_Pickler):
         def reducer_override(self, value: Any) -> Any:
             is_named = isinstance(value, type | types.FunctionType) and value.__module__ == "__main__"
-            if is_named and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
-                from_main[value.__qualname__] = value
+            if is_named and getattr(sys.modules["__main__"], name := value.__qualname__, None) is value:
+                from_main[name] = value
             return super().reducer_override(value)
 
     # torch.save keeps views of one storage together. `from_main` comes last, by when it has been filled.
@@ -131,14 +141,14 @@ def _cannot_carry(job: Job, error: Exception) -> Finding:
         f"workers cannot be forked from this process, and {path or 'the run'} (a {type(trail[-1]).__name__}) cannot be "
         "sent to fresh ones.",
         evidence=f"confirmed: {summarise(error)}",
-        fix="create it in setup(), which runs in each worker; or restart, and leave CUDA and backward() alone until fit.",
+        fix="create it in setup(), which runs in each worker; or restart, and do not touch CUDA before fit.",
     )
 
 
 def _can_carry(value: object, trail: list[object]) -> bool:
     skipped = set(map(id, trail))
 
-    class Trial(cloudpickle.Pickler):
+    class Trial(_Pickler):
         def persistent_id(self, part: object) -> int | None:
             return 0 if id(part) in skipped or isinstance(part, torch.Tensor) else None
 
@@ -154,7 +164,7 @@ def _parts_of(value: Any) -> Iterator[tuple[str, object]]:
         used = inspect.getclosurevars(value)
         yield from ((f", which uses {name}", part) for name, part in {**used.nonlocals, **used.globals}.items())
         return
-    is_builtin = shape_of(type(value)).kind is Kind.BUILTIN
+    is_builtin = shape_of(value).kind is Kind.BUILTIN
     for step, part in parts(value, Kind.BUILTIN if is_builtin else Kind.OBJECT):
         if isinstance(value, torch.nn.Module) and step == "._modules":
             yield from ((f".{name}", child) for name, child in part.items())

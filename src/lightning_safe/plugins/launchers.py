@@ -70,7 +70,7 @@ class SafeScriptLauncher(Portable, internals.ScriptLauncher):
 
     @override
     def kill(self, signum: Any) -> None:
-        if self.children is not None and self.procs:
+        if self.children is not None:
             self.children.dismissed = True
         super().kill(signum)
 

@@ -101,7 +101,7 @@ def adopt(plugin: Instance, namespace: str) -> Instance:
         return plugin
     plugin.__class__ = class_for(type(plugin), namespace)
     # The two packages may differ in version, and each makes helpers of its own classes.
-    state = vars(plugin)
+    state: Any = vars(plugin)
     for name, default in vars(counterpart(stock_base(type(plugin)), namespace)()).items():
         if name not in state or (namespace_of(default) and type(default).__name__ == type(state[name]).__name__):
             state[name] = default

@@ -77,7 +77,8 @@ class Run:
         with self.reporter.optional("The batch move"):
             internals.check_batch_hooks(self.trainer)
             move = self.strategy.batch_to_device
-            move = functools.partial(transfer, self.strategy) if is_stock(move) else move
+            if is_stock(move) and move.__qualname__ == "Strategy.batch_to_device":
+                move = functools.partial(transfer, self.strategy)
             self.shadow(self.strategy, "batch_to_device", functools.partial(self.batch_to_device, move))
         with self.reporter.optional("The cast of frozen dataclasses"):
             if cast := tolerant_cast(self.trainer.precision_plugin):

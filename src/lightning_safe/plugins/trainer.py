@@ -24,6 +24,8 @@ class SafeTrainer(SafePlugin, Trainer):
         ignore: Ids of findings to silence.
     """
 
+    callbacks: list[Any]
+
     def __init__(self, *, ignore: str | Iterable[str] = (), **kwargs: Any) -> None:
         self.ignore = checked_ids(ignore)
         named = namespace_among(kwargs.values())
@@ -73,7 +75,7 @@ class SafeTrainer(SafePlugin, Trainer):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They have all been given once.
             super().__init__(**as_built.arguments)
-        vars(self).update(changed)
+        self.__dict__.update(changed)
         self.callbacks = own + [callback for callback in self.callbacks if type(callback).__name__ not in removed]
         loop = self.fit_loop
         loop.max_epochs, loop.min_epochs, loop.epoch_loop.max_steps, loop.epoch_loop.min_steps, self.ckpt_path = limits

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from pytorch_lightning.utilities import rank_zero_only
+from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_safe import scoped
 from lightning_safe.arguments import SAFE_PREFIX, Call, Context, device_kind, resolve
@@ -26,8 +26,7 @@ from lightning_safe.xla import runtime
 
 # Set by `lightning-safe run`, and inherited by DDP's child processes.
 EVERY_TRAINER_VARIABLE = "LIGHTNING_SAFE_ALL"
-_KINDS = {"XLAStrategy": "tpu", "SingleDeviceXLAStrategy": "tpu"}
-_KINDS |= {"XLAAccelerator": "tpu", "CUDAAccelerator": "gpu", "MPSAccelerator": "gpu", "CPUAccelerator": "cpu"}
+_KINDS = {"XLAAccelerator": "tpu", "CUDAAccelerator": "gpu", "MPSAccelerator": "gpu", "CPUAccelerator": "cpu"}
 
 
 def wrap(trainer_class: Any, namespace: str) -> Callable[..., None]:
@@ -105,7 +104,9 @@ def _resolve(trainer: Any, stock_init: Any, arguments: dict[str, Any], namespace
 def _foreign_kind(arguments: dict[str, Any]) -> str | None:
     accelerator, strategy, held = assembly.plugins_in(arguments)
     is_foreign = any(hasattr(part, "parse_devices") for part in (accelerator, held))
-    return "other" if is_foreign or getattr(strategy, "parallel_devices", None) else None
+    if devices := getattr(strategy, "parallel_devices", None):
+        return "tpu" if getattr(devices[0], "type", None) == "xla" else "other"
+    return "other" if is_foreign else None
 
 
 def _visible_gpus() -> int | None:

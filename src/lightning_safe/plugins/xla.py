@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_only
 from pytorch_lightning.strategies import XLAStrategy
-from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 from typing_extensions import override
 
@@ -17,7 +17,13 @@ from lightning_safe.plugins.xla_launcher import SafeXLALauncher
 from lightning_safe.plugins.xla_run import XLARun
 from lightning_safe.xla.threads import HostCollectives, ThreadRank
 
-_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
+_REDUCTIONS: dict[str, Any] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "avg": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 _THREAD_RANK = ThreadRank()
 
 
@@ -71,7 +77,7 @@ class SafeXLAStrategy(SafeStrategy, XLAStrategy):
         # Not being launched is what makes the parent class rank 0 of 1, with collectives that do nothing.
         self._launched = not self.on_one_device
         _THREAD_RANK.value = self.global_rank
-        rank_zero_only.rank = _THREAD_RANK if self._shares_its_process else self.global_rank
+        vars(rank_zero_only)["rank"] = _THREAD_RANK if self._shares_its_process else self.global_rank
 
     @override
     def setup(self, trainer: Any) -> None:

@@ -45,7 +45,7 @@ class SafeXLALauncher(SafeProcessLauncher):
             reporter.warn(*runtime.addresses_do_not_fit(os.environ, xla_internals.tpu_chips() or self._processes))
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            if hazard := fork_hazard():
+            if hazard := fork_hazard(adds_a_device=True):
                 fresh.pack(job, folder)
                 reporter.warn(hazard)
             else:

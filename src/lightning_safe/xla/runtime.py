@@ -38,12 +38,15 @@ def installation_problems(found: Installation) -> Iterator[Finding]:
         yield Finding("xla-missing", "XLA was asked for, but torch-xla is not installed.", fix=fix)
     elif found.import_error is not None:
         release = ".".join(found.xla_version.split(".")[:2])
-        matches = found.torch_version.startswith(f"{release}.")
+        if found.torch_version.startswith(f"{release}."):
+            verdict, install = "likely a broken install", "pip install --force-reinstall"
+        else:
+            verdict, install = "confirmed: their versions differ", "pip install"
         yield Finding(
             "xla-version-mismatch",
             f"torch-xla {found.xla_version} cannot be imported beside torch {found.torch_version}.",
-            evidence=f"{'likely a broken install' if matches else 'confirmed: their versions differ'}; {found.import_error}",
-            fix=f"run: pip install {'--force-reinstall ' * matches}'torch=={release}.*' 'torch-xla=={found.xla_version}'",
+            evidence=f"{verdict}; {found.import_error}",
+            fix=f"run: {install} 'torch=={release}.*' 'torch-xla=={found.xla_version}'",
         )
 
 

@@ -87,7 +87,7 @@ class _Gather(torch.autograd.Function):
         return torch.cat(host.exchange(rank, tensor.detach().cpu())).to(tensor.device)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         gradients = context.host.exchange(context.rank, gradient.cpu())
         own = torch.stack(gradients).sum(0).chunk(len(gradients))[context.rank]
         return own.to(gradient.device), None, None

@@ -1,0 +1,43 @@
+"""Seconds for the CPU replay of a RoBERTa-base-sized model, and for `lightning-safe explain`."""
+
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+ERROR = b"RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`\n"
+LINE = b"[rank3]: Epoch 12:  41%|####      | 410/1000 [01:02<01:29,  6.61it/s, v_num=3, train_loss=0.412]\n"
+
+
+def explain():
+    for name, lines in {"a traceback": 30, "a 100 MB log": 10**8 // len(LINE)}.items():
+        with tempfile.NamedTemporaryFile() as log:
+            log.writelines(LINE for _ in range(lines))
+            log.write(ERROR)
+            log.flush()
+            started = time.perf_counter()
+            subprocess.run([sys.executable, "-m", "lightning_safe", "explain", log.name], capture_output=True)
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+        print(f"explain, {name}: {time.perf_counter() - started:.2f} s, {peak:.0f} MiB")
+
+
+def replay():
+    import torch
+    import transformers
+
+    from lightning_safe.diagnosis.replay import Step, replay
+
+    config = transformers.RobertaConfig(vocab_size=50265, max_position_embeddings=514)
+    model = transformers.RobertaForSequenceClassification(config)
+    for name, label in {"a bad label in the last": 7, "no fault in any": 1}.items():
+        batches = [{"input_ids": torch.full((32, 512), 5), "labels": torch.full((32,), n)} for n in (0, 0, 0, label)]
+        started = time.perf_counter()
+        outcome = replay(model, [Step(batch, "", lambda twin, batch: twin(**batch)) for batch in batches])
+        print(f"replay, {name} of four 32 x 512 batches: {time.perf_counter() - started:.1f} s")
+        print("   ", getattr(outcome, "message", outcome))
+
+
+if __name__ == "__main__":
+    explain()  # First, while this process is small: a child's peak memory starts from its parent's.
+    replay()

@@ -1,0 +1,107 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import cuda_standin
+from tests.support.programs import ROOT, run_commands, write_script
+
+
+def command(*words, **variables):
+    return run_commands(["-m", "lightning_safe", *words], **variables)[0]
+
+
+def report_of(outcome):
+    return json.loads(outcome.output[outcome.output.index("{\n") :])
+
+
+def with_torch(source):
+    Path("broken/torch").mkdir(parents=True)
+    Path("broken/torch/__init__.py").write_text(source)
+    return {"PYTHONPATH": os.pathsep.join(["broken", str(ROOT)])}
+
+
+def test_a_healthy_machine_exits_0():
+    outcome = command("doctor")
+    outcome.healthy()
+    assert "ok     two-rank all-reduce" in outcome.output and "This machine can train" in outcome.output
+
+
+def test_each_dtype_is_tried_on_a_gpu(standin_variables):
+    machine = {
+        **standin_variables,
+        "STANDIN_GPUS": 1,
+        "STANDIN_CAPABILITY": 75,
+        "FAIL_cublasGemmEx": cuda_standin.INVALID_VALUE,
+    }
+    outcome = command("doctor", "--json", "--cudnn", **machine)
+    report = report_of(outcome)
+    assert outcome.code == 1 and set(report) == {
+        "format",
+        "ok",
+        "versions",
+        "variables",
+        "environment",
+        "checks",
+        "findings",
+    }
+    assert [(check["ok"], check["dtypes"]) for check in report["checks"]] == [
+        (True, []),
+        (False, ["float32", "float16"]),
+        (True, []),
+    ]
+    [finding] = report["findings"]
+    assert finding["id"] == "warmup-failed" and "float16 on cuda:0" in finding["message"]
+
+
+@pytest.mark.parametrize(
+    ("source", "finding_id", "words"),
+    [
+        ("raise ImportError('libcudnn.so.9: not there')", "torch-import-failed", "libcudnn.so.9"),
+        ("import os, signal; os.kill(os.getpid(), signal.SIGSEGV)", "probe-failed", "was killed by SIGSEGV"),
+        ("import time; time.sleep(600)", "probe-failed", "did not finish within 3 s"),
+    ],
+)
+def test_a_torch_that_fails_crashes_or_hangs_is_a_finding(source, finding_id, words):
+    outcome = command("doctor", "--timeout", "3", **with_torch(source))
+    assert words in outcome.stopped_with(finding_id) and outcome.code == 1
+
+
+def test_the_report_holds_no_secrets():
+    source = "import os; print(os.environ['HF_TOKEN'], os.environ['MIRROR'], flush=True); os._exit(3)"
+    outcome = command("doctor", HF_TOKEN="hf_abcdefgh", MIRROR="https://me:hunter2@example.org", **with_torch(source))
+    assert "[hidden] https://[hidden]@example.org" in outcome.output
+    assert "hf_abcdefgh" not in outcome.output and "hunter2" not in outcome.output
+
+
+def test_run_trains_an_unchanged_script_with_safe_child_processes():
+    source = """
+        import sys
+        assert "torch" not in sys.modules and sys.argv[1:] == ["--json", "--", "two words"]
+        import lightning as L, torch
+
+        class Model(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def training_step(self, batch):
+                print("on", type(self.trainer.strategy).__name__)
+                return self.layer(batch).sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        L.Trainer(gpus=0, num_processes=2, accelerator="ddp", max_steps=1).fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1)))
+    """
+    outcome = command("run", write_script(source), "--json", "--", "two words")
+    assert outcome.warned_with("legacy-argument") and outcome.output.count("on SafeDDPStrategy") == 2
+
+
+def test_run_passes_on_the_exit_code_and_keeps_another_sitecustomize():
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("CODE = 7")
+    script = write_script("import sitecustomize, sys; sys.exit(sitecustomize.CODE)")
+    assert command("run", script, PYTHONPATH="site").code == 7
+    assert command("run", "absent.py").code == 2

@@ -1,0 +1,82 @@
+import importlib.util
+import os
+import sys
+import threading
+
+import pytest
+
+# Before Lightning is imported: with torch-xla installed, a Trainer would otherwise ask the cloud for a TPU.
+os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8")
+os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+if sys.platform == "linux":
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+
+import hypothesis
+import pytorch_lightning  # noqa: F401  (it has torch count GPUs without initialising CUDA)
+import torch
+
+from tests.support import cuda_standin
+from tests.support.programs import Server
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "standin_variables" in item.fixturenames:
+            item.add_marker("standin")
+
+
+def pytest_runtest_setup(item):
+    needs = {
+        "gpu": torch.cuda.device_count() == 0 and "needs a GPU",
+        "xla": importlib.util.find_spec("torch_xla") is None and "needs torch-xla",
+        "standin": cuda_standin.why_unavailable(),
+    }
+    for marker, reason in needs.items():
+        if reason and item.get_closest_marker(marker):
+            # CI names what it has installed for, so that those tests cannot quietly stop running there.
+            (pytest.fail if marker in os.environ.get("TESTS_REQUIRE", "") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def _leaves_no_trace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    monkeypatch.undo()
+    leaked = [name for name in os.environ.keys() - before.keys() if name.startswith(("LIGHTNING_SAFE", "TORCH_FR"))]
+    os.environ.clear()
+    os.environ.update(before)
+    assert not leaked
+    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("lightning-safe")]
+    assert not torch.distributed.is_initialized()
+
+
+def _serve(**variables):
+    server = Server(**variables)
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    """Runs programs on a machine with no GPU."""
+    yield from _serve(CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture(scope="session")
+def standin_variables(tmp_path_factory):
+    return cuda_standin.build(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture(scope="session")
+def standin(standin_variables):
+    """Runs programs on a machine with two stand-in GPUs."""
+    yield from _serve(**standin_variables)
+
+
+@pytest.fixture(scope="session")
+def real_gpus():
+    yield from _serve()

@@ -1,0 +1,63 @@
+"""What no stand-in can show. Run with ``pytest -m gpu``."""
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+from tests.support.models import QUIET, Net, ddp, loader, one_gpu, rows, weights, with_value
+
+pytestmark = pytest.mark.gpu
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed", "64-true"])
+def test_a_healthy_run_is_silent_and_bit_identical(real_gpus, precision):
+    def train(accelerator):
+        torch.manual_seed(0)
+        model = Net(nn.Sequential(nn.Dropout(), nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 3, 2), nn.Flatten()))
+        pl.Trainer(**QUIET, accelerator=accelerator, devices=1, precision=precision).fit(model, loader())
+        return weights(model)
+
+    assert real_gpus.run(lambda: train("safe_cuda")).healthy() == real_gpus.run(lambda: train("cuda")).healthy()
+
+
+def test_a_real_assert_on_a_label(real_gpus):
+    outcome = real_gpus.run(lambda: one_gpu().fit(Net(), loader(y=with_value(rows()[1], 21, 7))))
+    assert "batch 5" in outcome.stopped_with("label-out-of-range")
+
+
+def test_a_real_assert_on_a_token(real_gpus):
+    net = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 3))
+    outcome = real_gpus.run(lambda: one_gpu().fit(Net(net), loader(with_value(torch.arange(32) % 10, 21, 12))))
+    assert "net.0" in outcome.stopped_with("token-out-of-range")
+
+
+@two_gpus
+def test_nccl_is_bit_identical(real_gpus):
+    def train(strategy):
+        pl.Trainer(**QUIET, accelerator="cuda", devices=2, strategy=strategy).fit(model := Net(), loader())
+        return weights(model)
+
+    assert real_gpus.run(lambda: train("safe_ddp_fork")).healthy() == real_gpus.run(lambda: train("ddp_fork")).healthy()
+
+
+@two_gpus
+def test_an_nccl_deadlock_is_ended(real_gpus):
+    class Model(Net):
+        def on_train_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self.all_gather(torch.ones(1000, device=self.device)).cpu()
+
+    outcome = real_gpus.run_ranks(lambda: ddp(accelerator="cuda").fit(Model(), loader()))[0]
+    assert "nccl group 0" in outcome.stopped_with("deadlock")
+
+
+@two_gpus
+def test_the_first_bad_loss_is_found_on_a_gpu(real_gpus):
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * (torch.nan if (self.global_rank, self.global_step) == (1, 2) else 1)
+
+    outcome = real_gpus.run_ranks(lambda: ddp(accelerator="cuda").fit(Model(), loader()))[0]
+    assert "rank 1 at step 2" in outcome.warned_with("non-finite-loss")

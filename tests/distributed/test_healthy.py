@@ -1,0 +1,271 @@
+"""Programs that are correct on stock Lightning: identical results, no finding, nothing left behind."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from lightning_safe.distributed import watchdog
+from tests.support.models import QUIET, AllStages, Net, Stream, ddp, loader, rank, rows, weights
+from tests.support.programs import run_script
+
+pytestmark = pytest.mark.compat
+LULL = 1.2
+
+
+def impatient():
+    """Has the watchdog look for proof after half a second, so that a short pause puts it to the test."""
+    watchdog.QUIET_SECONDS = 0.5
+
+
+def stock(**flags):
+    return pl.Trainer(**{**QUIET, "accelerator": "cpu", "devices": 2, "strategy": "ddp", **flags})
+
+
+class Logged(AllStages):
+    def __init__(self):
+        super().__init__(nn.Sequential(nn.Dropout(), nn.Linear(4, 3), nn.BatchNorm1d(3)))
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        for reduction in ("mean", "sum", "max"):
+            self.log(reduction, loss, sync_dist=True, on_step=True, on_epoch=True, reduce_fx=reduction)
+        return loss
+
+
+def test_weights_metrics_and_checkpoints_are_bit_identical_to_stocks(cpu):
+    def train(make, ckpt_path=None):
+        def program():
+            pl.seed_everything(1)
+            callbacks = [
+                EarlyStopping("val_loss", patience=9),
+                ModelCheckpoint(make.__name__, "last", "val_loss", enable_version_counter=False),
+            ]
+            flags = dict(max_epochs=4 if ckpt_path else 2, enable_checkpointing=True, accumulate_grad_batches=3)
+            (trainer := make(callbacks=callbacks, **flags)).fit(
+                model := Logged(), loader(shuffle=True), loader(), ckpt_path=ckpt_path
+            )
+            metrics = [(name, value.item()) for name, value in trainer.callback_metrics.items()]
+            return weights(model), metrics, torch.get_rng_state().tolist(), trainer.global_step
+
+        return [outcome.healthy() for outcome in cpu.run_ranks(program)]
+
+    assert train(ddp) == train(stock)
+    ours, theirs = (torch.load(f"{name}/last.ckpt", weights_only=True) for name in ("ddp", "stock"))
+    assert repr({**ours, "callbacks": list(ours["callbacks"])}) == repr(
+        {**theirs, "callbacks": list(theirs["callbacks"])}
+    )
+    assert b"lightning_safe" not in Path("ddp/last.ckpt").read_bytes()
+    Path("ddp/last.ckpt").rename("ours.ckpt"), Path("stock/last.ckpt").rename("theirs.ckpt")
+    assert train(ddp, "theirs.ckpt") == train(stock, "ours.ckpt")
+
+
+def test_a_step_starts_no_more_collectives_than_on_stock(cpu):
+    def count(make):
+        class Model(Logged):
+            def on_train_batch_start(self, batch, batch_idx):
+                self.counts = [*getattr(self, "counts", []), dist.group.WORLD._get_sequence_number_for_group()]
+
+        def program():
+            make(max_epochs=1).fit(model := Model(), loader())
+            return model.counts[-1] - model.counts[0]
+
+        return cpu.run_ranks(program)[0].healthy()
+
+    assert count(ddp) == count(stock)
+
+
+class Manual(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        with self.trainer.model.no_sync():
+            self.manual_backward(self.loss(batch))
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+class SlowOnRankZero(Net):
+    def on_train_epoch_end(self):
+        time.sleep(LULL * self.trainer.is_global_zero)
+
+
+class Asynchronous(Net):
+    def on_train_epoch_end(self):
+        time.sleep(LULL * self.global_rank)
+        works = [dist.all_reduce(torch.ones(size), async_op=True) for size in (1, 2, 3)]
+        time.sleep(LULL * (1 - self.global_rank) / 2)
+        for work in works:
+            work.wait()
+
+
+class TwoGroups(Net):
+    def on_train_epoch_end(self):
+        groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        for group in groups[:: -1 if self.global_rank else 1]:
+            self.work = dist.all_reduce(torch.ones(1 + groups.index(group)), group=group, async_op=True)
+            time.sleep(LULL)
+        self.work.wait()
+
+
+class SendsAndReceives(Net):
+    def on_train_epoch_end(self):
+        pair = dist.new_group([0, 1])
+        if self.global_rank < 2:
+            dist.send(torch.ones(1), 1) if self.global_rank == 0 else dist.recv(torch.ones(1), 0)
+            dist.all_reduce(torch.ones(5), group=pair)
+        dist.all_reduce(torch.ones(2))
+        time.sleep(LULL * (self.global_rank == 1))
+
+
+class Joins(Net):
+    def on_train_epoch_end(self):
+        inner = DistributedDataParallel(nn.Linear(4, 1))
+        with inner.join():
+            for _ in range(1 + 2 * self.global_rank):
+                inner(rows(2)[0]).sum().backward()
+            time.sleep(LULL * self.global_rank)
+
+
+class ReadsMetricsEarlyOnRankZero(Net):
+    def training_step(self, batch, batch_idx):
+        self.log("first", loss := self.loss(batch), on_step=False, on_epoch=True, sync_dist=True)
+        return loss
+
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            assert "first" in self.trainer.callback_metrics
+            self.log("mine", 1.0, rank_zero_only=True, sync_dist=True)
+        self.log("second", 2.0, sync_dist=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks"),
+    [
+        (Manual, 2),
+        (SlowOnRankZero, 2),
+        (Asynchronous, 2),
+        (TwoGroups, 2),
+        (SendsAndReceives, 3),
+        (Joins, 2),
+        (ReadsMetricsEarlyOnRankZero, 2),
+    ],
+)
+def test_oddities_stay_silent(cpu, model, ranks):
+    def program():
+        impatient()
+        (trainer := ddp(max_epochs=1, devices=ranks)).fit(model(), loader())
+        trainer.strategy.barrier()
+        return weights(trainer.lightning_module)
+
+    trained = [outcome.healthy() for outcome in cpu.run_ranks(program, ranks)]
+    assert trained[0] == trained[-1] != weights(Net())
+
+
+def test_a_model_inside_join_keeps_its_uneven_batches(cpu):
+    class Model(Net):
+        def on_train_epoch_start(self):
+            # Lightning's own broadcast in each step knows nothing of Join.
+            self.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+            self.join = self.trainer.model.join()
+            self.join.__enter__()
+
+        def on_train_epoch_end(self):
+            self.join.__exit__(None, None, None)
+
+    def program():
+        trainer = ddp(max_epochs=1, use_distributed_sampler=False)
+        trainer.fit(Model(), loader(*rows(8 + 8 * rank())))
+        return trainer.global_step
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [2, 4]
+
+
+def test_several_stages_and_trainers_leave_no_thread_or_socket_of_ours(cpu):
+    def leftovers(make):
+        def program():
+            for _ in range(2):
+                trainer, model = make(), AllStages()
+                trainer.fit(model, loader(), loader())
+                for stage in (trainer.validate, trainer.validate, trainer.test, trainer.predict):
+                    stage(model, loader())
+            trainer.strategy.barrier()
+            time.sleep(0.3)
+            left = [thread.name for thread in threading.enumerate()], len(psutil.Process().net_connections())
+            trainer.strategy.barrier()
+            return left, sorted(os.environ)
+
+        return [outcome.healthy() for outcome in cpu.run_ranks(program)]
+
+    assert leftovers(ddp) == leftovers(stock)
+
+
+def test_an_error_that_every_rank_catches_allows_another_run(cpu):
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            time.sleep(LULL * self.global_rank)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def program():
+        impatient()
+        with pytest.raises(torch.OutOfMemoryError):
+            ddp().fit(Model(), loader())
+        (trainer := ddp(max_epochs=1)).fit(SlowOnRankZero(), loader())
+        return trainer.global_step
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [4, 4]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_signals_behave_as_on_stock(cpu, number):
+    class Model(Net):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 2:
+                signal.raise_signal(number)
+
+    def end(make):
+        outcomes = cpu.run_ranks(lambda: make().fit(Model(), loader()) or "finished")
+        return [(outcome.code, outcome.value, outcome.ids) for outcome in outcomes]
+
+    assert end(ddp) == end(stock)
+
+
+def test_ctrl_c_in_a_terminal_is_not_reported_as_a_failure():
+    source = """
+        import signal, time
+        from tests.support.models import *
+
+        class Model(Net):
+            def on_train_batch_end(self, *_):
+                if self.trainer.is_global_zero:
+                    os.killpg(0, signal.SIGINT)
+                time.sleep(60)
+
+        ddp().fit(Model(), loader())
+    """
+    outcome = run_script(source)
+    assert (outcome.code, outcome.ids) == (1, []) and "Detected KeyboardInterrupt" in outcome.output
+
+
+def test_a_one_shot_generator_loses_no_batch(cpu):
+    def program():
+        (trainer := ddp(max_epochs=1)).fit(
+            Net(), (batch for batch in DataLoader(Stream(lambda: range(rank(), 32, 2)), 4))
+        )
+        return trainer.global_step
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [4, 4]

@@ -1,0 +1,133 @@
+"""The small model, data and Trainers that most tests use."""
+
+import contextlib
+import os
+import warnings
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import lightning_safe
+
+QUIET = dict(
+    max_epochs=2,
+    num_sanity_val_steps=0,
+    logger=False,
+    enable_checkpointing=False,
+    enable_progress_bar=False,
+    enable_model_summary=False,
+)
+
+
+def rows(count=32):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(count, 4, generator=generator), torch.randint(3, (count,), generator=generator)
+
+
+def loader(x=None, y=None, **options):
+    default_x, default_y = rows()
+    dataset = TensorDataset(default_x if x is None else x, default_y if y is None else y)
+    return DataLoader(dataset, **{"batch_size": 4, **options})
+
+
+def with_value(tensor, index, value):
+    tensor[index] = value
+    return tensor
+
+
+class Stream(IterableDataset):
+    """Yields the rows ``indices()``, which each rank works out for itself."""
+
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __iter__(self):
+        x, y = rows(128)
+        return ((x[index], y[index]) for index in self.indices())
+
+
+class Steps:
+    """A classifier's steps, for a LightningModule of either namespace."""
+
+    def __init__(self, net=None):
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.net = nn.Linear(4, 3) if net is None else net
+
+    def forward(self, x):
+        return self.net(x)
+
+    def loss(self, batch):
+        x, y = batch
+        return functional.cross_entropy(self(x), y)
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Net(Steps, pl.LightningModule):
+    pass
+
+
+class AllStages(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch), sync_dist=True)
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_loss", self.loss(batch), sync_dist=True)
+
+    def predict_step(self, batch, batch_idx):
+        return self(batch[0])
+
+
+def rank():
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def weights(model):
+    return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+
+
+def one_cpu(**flags):
+    return lightning_safe.SafeTrainer(**{**QUIET, "accelerator": "cpu", **flags})
+
+
+def one_gpu(**flags):
+    return pl.Trainer(**{**QUIET, "accelerator": "safe_cuda", "devices": 1, **flags})
+
+
+def ddp(options=None, **flags):
+    strategy = lightning_safe.SafeDDPStrategy(**options or {})
+    return pl.Trainer(**{**QUIET, "accelerator": "cpu", "devices": 2, "strategy": strategy, **flags})
+
+
+@contextlib.contextmanager
+def findings_warned():
+    """Gives a list that holds, after the block, the findings that it warned of."""
+    findings = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield findings
+    findings += [w.message.finding for w in caught if isinstance(w.message, lightning_safe.LightningSafeWarning)]
+
+
+def notes(error):
+    return "\n".join(getattr(error, "__notes__", ()))
+
+
+class PreparedInMemory(pl.LightningDataModule):
+    def prepare_data(self):
+        self.features, self.labels = rows()
+
+    def setup(self, stage):
+        self.dataset = TensorDataset(self.features, self.labels)
+
+    def train_dataloader(self):
+        return DataLoader(self.dataset, batch_size=4)

@@ -1,0 +1,170 @@
+"""Runs a test's program in a process of its own, as a user would, and collects what the user would see."""
+
+import contextlib
+import copyreg
+import importlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+import psutil
+import torch
+
+# cloudpickle fails on a function that names one of these.
+for special in torch.backends, torch.backends.cudnn:
+    copyreg.pickle(type(special), lambda module: (importlib.import_module, (module.__name__,)))
+
+ROOT = Path(__file__).parents[2]
+LIMIT = 120
+_FINDING = re.compile(r"lightning-safe\[([a-z0-9-]+)\]")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(**variables):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    defaults = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "MASTER_PORT": str(free_port())}
+    return {**os.environ, **defaults, **{name: str(value) for name, value in variables.items()}}
+
+
+@dataclass
+class Outcome:
+    code: int
+    output: str
+    value: object = None
+
+    @property
+    def ids(self):
+        """The id of each finding that was printed, in order."""
+        return _FINDING.findall(self.output)
+
+    def finding(self, finding_id):
+        """The text of a finding that must have been printed exactly once."""
+        assert self.ids.count(finding_id) == 1, self.output
+        text = re.sub(r"(?m)^\[rank\d+\]: ", "", self.output)
+        return re.search(rf"lightning-safe\[{finding_id}\].*(\n  .*)*", text)[0]
+
+    def stopped_with(self, finding_id):
+        assert self.code != 0, self.output
+        finding = self.finding(finding_id)
+        assert finding.splitlines()[0] in "\n".join(self.output.splitlines()[-25:]), self.output
+        return finding
+
+    def warned_with(self, finding_id):
+        assert (self.code, self.ids) == (0, [finding_id]), self.output
+        return self.finding(finding_id)
+
+    def healthy(self):
+        assert (self.code, self.ids) == (0, []), self.output
+        return self.value
+
+    def __repr__(self):
+        return f"exit code {self.code}\n{self.output[-6000:]}"
+
+
+def _members(group):
+    for process in psutil.process_iter(["status"]):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE:
+                yield process.pid
+
+
+def _wait(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.03)
+    return met
+
+
+def _settle(groups, ended, log):
+    """Fails for a hang or for a process left behind, and ends the groups either way."""
+    finished = _wait(ended, LIMIT)
+    gone = finished and _wait(lambda: not any(pid for group in groups() for pid in _members(group)), 10)
+    for group in groups():
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+    output = log.read_text(errors="replace")
+    assert finished, f"it hangs:\n{output}"
+    assert gone, f"it leaves processes behind:\n{output}"
+    return output
+
+
+class Server:
+    """A fresh interpreter takes seconds to import torch, so programs are forked from one that already has."""
+
+    def __init__(self, **variables):
+        command = [sys.executable, "-m", "tests.support.server"]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment(**variables))
+
+    def close(self):
+        self.process.stdin.close()
+        self.process.wait(LIMIT)
+
+    def run(self, program, **variables):
+        return self._run_together(program, [variables])[0]
+
+    def run_ranks(self, program, count=2, start=None, **variables):
+        """Starts ranks as a cluster's launcher would, with one log. Returns each rank's outcome."""
+        ranks = range(count) if start is None else start
+        return self._run_together(program, [{"LOCAL_RANK": rank, **variables} for rank in ranks])
+
+    def _run_together(self, program, settings):
+        port = free_port()
+        with tempfile.TemporaryDirectory() as name:
+            log, folders = Path(name, "log"), [Path(name, str(index)) for index in range(len(settings))]
+            log.touch()
+            for folder, variables in zip(folders, settings, strict=True):
+                folder.mkdir()
+                (folder / "program").write_bytes(cloudpickle.dumps(program))
+                variables = {key: str(value) for key, value in {"MASTER_PORT": port, **variables}.items()}
+                request = {"folder": str(folder), "cwd": os.getcwd(), "log": str(log), "variables": variables}
+                print(json.dumps(request), file=self.process.stdin, flush=True)
+            output = _settle(
+                lambda: [int((folder / "pid").read_text()) for folder in folders if (folder / "pid").exists()],
+                lambda: all((folder / "code").exists() for folder in folders),
+                log,
+            )
+            return [Outcome(int((folder / "code").read_text()), output, _value(folder)) for folder in folders]
+
+
+def _value(folder):
+    return cloudpickle.loads((folder / "value").read_bytes()) if (folder / "value").exists() else None
+
+
+def run_commands(*commands, **variables):
+    """Runs commands side by side in fresh interpreters, with one log. Returns each one's outcome."""
+    with tempfile.NamedTemporaryFile("a") as log:
+        settings = dict(env=environment(**variables), stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+        processes = [
+            subprocess.Popen([sys.executable, *map(str, words)], start_new_session=True, **settings)
+            for words in commands
+        ]
+        output = _settle(
+            lambda: [process.pid for process in processes],
+            lambda: all(process.poll() is not None for process in processes),
+            Path(log.name),
+        )
+    return [Outcome(process.returncode, output) for process in processes]
+
+
+def write_script(source, name="train.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    return name
+
+
+def run_script(source, *arguments, **variables):
+    return run_commands([write_script(source), *arguments], **variables)[0]

@@ -1,0 +1,59 @@
+"""Imports torch and Lightning once, then forks a process for each program that a test sends."""
+
+import atexit
+import json
+import os
+import sys
+from pathlib import Path
+
+import cloudpickle
+import pytorch_lightning  # noqa: F401
+import torch._dynamo  # noqa: F401  (the first optimizer of each program would import it)
+
+import lightning_safe  # noqa: F401
+
+
+def become(request):
+    """Behaves as a script's process would, down to its excepthook and exit handlers."""
+    folder = Path(request["folder"])
+    os.setsid()
+    (folder / "pid").write_text(str(os.getpid()))
+    os.chdir(request["cwd"])
+    log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(request["variables"])
+    # A script would have read its rank while importing Lightning.
+    pytorch_lightning.utilities.rank_zero_only.rank = int(os.environ.get("LOCAL_RANK", 0))
+    torch.seed()
+    code = 0
+    try:
+        (folder / "value").write_bytes(cloudpickle.dumps(cloudpickle.loads((folder / "program").read_bytes())()))
+    except SystemExit as stop:
+        code = stop.code or 0
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        code = 1
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def serve():
+    for line in sys.stdin:
+        request = json.loads(line)
+        if (waiter := os.fork()) == 0:
+            if os.fork() == 0:
+                if (program := os.fork()) == 0:
+                    become(request)
+                code = os.waitstatus_to_exitcode(os.waitpid(program, 0)[1])
+                Path(request["folder"], "draft").write_text(str(code))
+                Path(request["folder"], "draft").rename(Path(request["folder"], "code"))
+            os._exit(0)
+        os.waitpid(waiter, 0)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,79 @@
+import re
+import runpy
+import sys
+
+import pytest
+
+from tests.support.programs import ROOT, run_commands
+
+EXAMPLES = ROOT / "examples"
+
+
+def example(name, *arguments):
+    def program():
+        sys.path.insert(0, str(EXAMPLES))
+        sys.argv = [name, *map(str, arguments)]
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+    return program
+
+
+def accuracy(outcome):
+    outcome.healthy()
+    return float(re.search(r"test accuracy: ([\d.]+)%", outcome.output)[1])
+
+
+def test_digits():
+    assert accuracy(run_commands([EXAMPLES / "digits_ddp.py"])[0]) > 95
+
+
+def test_tutorial_autoencoder(cpu):
+    finding = cpu.run(example("tutorial_autoencoder.py")).warned_with("legacy-argument")
+    assert 'accelerator="cpu"' in finding and "enable_checkpointing=False" in finding
+
+
+def test_from_data_parallel(cpu):
+    cpu.run(example("from_data_parallel.py", "--before")).warned_with("data-parallel-inside")
+    cpu.run_ranks(example("from_data_parallel.py"))[0].healthy()
+
+
+def test_lightning_cli(cpu):
+    outcome = cpu.run_ranks(example("lightning_cli.py", "fit", "--config", EXAMPLES / "lightning_cli.yaml"))[0]
+    assert outcome.healthy() is None and "`max_epochs=2` reached" in outcome.output
+
+
+def test_five_failures(cpu):
+    outcome = cpu.run(example("five_failures.py"))
+    assert outcome.code == 0
+    assert outcome.ids == ["removed-argument", "deadlock", "label-out-of-range", "float64-batch", "linear-shape"]
+
+
+def save_tiny_roberta(folder):
+    import tokenizers
+    import transformers
+
+    words = ["<s>", "<pad>", "<unk>", "The", "was", "film", "lovely"]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>").save_pretrained(folder)
+    sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+    transformers.RobertaModel(transformers.RobertaConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
+
+
+def test_finetune_roberta(cpu):
+    def program():
+        save_tiny_roberta("tiny")
+        example("finetune_roberta.py", "--model", "tiny")()
+        example("finetune_roberta.py", "--model", "tiny", "--add-token")()
+
+    outcome = cpu.run(program)
+    assert "loss after 8 steps" in outcome.output and outcome.ids == ["token-out-of-range"]
+    assert (
+        "batch['input_ids'] holds the token 7, but model.roberta.embeddings.word_embeddings has 7 rows"
+        in outcome.output
+    )
+
+
+@pytest.mark.xla
+def test_xla_classifier(cpu):
+    assert accuracy(cpu.run(example("xla_classifier.py"))) > 90

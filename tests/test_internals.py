@@ -1,0 +1,90 @@
+"""Fails when a private name of torch or Lightning that we rely on changes. Those of DDP are in distributed/."""
+
+import inspect
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.strategies import DDPStrategy
+
+from lightning_safe import torch_internals
+from lightning_safe.distributed.places import _LANDMARKS
+from lightning_safe.plugins import internals
+from tests.support.models import Net, findings_warned, loader, one_cpu
+
+pytestmark = pytest.mark.compat
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (pl.Trainer, "_run _teardown _active_loop"),
+        (pl.LightningModule, "_call_batch_hook"),
+        (DDPStrategy(), "_accelerator _configure_launcher _setup_model _ddp_kwargs _start_method _launcher"),
+        (internals.ScriptLauncher, "_call_children_scripts"),
+        (internals.ChildProcessObserver, "_run"),
+        (
+            internals.ProcessLauncher(DDPStrategy()),
+            "_strategy _start_method _already_fit _wrapping_function _collect_rank_zero_results "
+            "_recover_results_in_main_process",
+        ),
+        (pl.plugins.XLAPrecision, "_xla_wrap_closure"),
+        (torch.cuda, "_lazy_call"),
+        (torch._C, "_current_graph_task_id"),
+        (torch._C._distributed_c10d, "_dump_fr_trace"),
+        (torch._C._distributed_c10d.ProcessGroup, "_get_sequence_number_for_group abort"),
+    ],
+)
+def test_names_exist(owner, names):
+    assert [name for name in names.split() if not hasattr(owner, name)] == []
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+def test_names_of_the_cuda_build():
+    assert "sm_90" in torch_internals.compiled_architectures()
+    assert all(hasattr(torch._C, name) for name in ("_cuda_getDeviceCount", "_cuda_clearCublasWorkspaces"))
+    assert "includeStackTraces" in torch._C._distributed_c10d._dump_nccl_trace.__doc__
+
+
+def test_the_functions_that_we_recognise_in_a_stack():
+    owners = [
+        *(pl.Trainer, pl.LightningModule, DDPStrategy, pl.callbacks.ModelCheckpoint, pl.loops._FitLoop),
+        *(pl.loops._TrainingEpochLoop, pl.trainer.connectors.logger_connector.result._ResultCollection),
+        *(torch.nn.parallel.DistributedDataParallel, torch.utils.data.dataloader._BaseDataLoaderIter),
+    ]
+    missing = {name for name in _LANDMARKS if not any(hasattr(owner, name) for owner in owners)}
+    assert missing <= ({"_broadcast_sigterm_tensor"} if pl.__version__ < "2.5.2" else set())
+    assert "batch" in inspect.signature(pl.loops._EvaluationLoop._evaluation_step).parameters
+    assert "batch" in inspect.signature(pl.loops._PredictionLoop._predict_step).parameters
+
+
+def test_the_accessors_on_a_running_trainer():
+    class Model(Net):
+        def on_train_batch_end(self, *_):
+            trainer = self.trainer
+            self.log("seen", 1.0)
+            assert internals.batches_begun(trainer) == 1
+            assert internals.active_loaders(trainer) == [trainer.train_dataloader]
+            assert internals.validation_loaders(trainer) == []
+            assert internals.training_fetcher(trainer).length == 1
+            assert not internals.is_computed(internals.result_collections(trainer)[0]["on_train_batch_end.seen"])
+
+    (trainer := one_cpu(max_epochs=1, limit_train_batches=1)).fit(Model(), loader())
+    assert internals.logged_names(trainer) == ["seen"]
+
+
+def test_compiled_modules_are_seen_through():
+    layer = torch.nn.Linear(1, 1)
+    assert torch_internals.uncompiled(torch.compile(layer, backend="eager")) is layer
+    layer.compile(backend="eager")
+    assert "_compiled_call_impl" in vars(layer)
+
+
+def test_a_name_that_has_gone_turns_its_check_off_and_training_goes_on(monkeypatch):
+    def renamed(trainer):
+        return trainer._a_name_from_the_future
+
+    monkeypatch.setattr(internals, "batches_begun", renamed)
+    with findings_warned() as said:
+        (trainer := one_cpu()).fit(Net(), loader())
+    assert [finding.id for finding in said] == ["check-unavailable"] and trainer.global_step == 16
