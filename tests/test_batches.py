@@ -202,12 +202,15 @@ def test_a_step_may_change_its_batch_even_if_nothing_had_to_move():
 
 @pytest.mark.parametrize(("device", "non_blocking"), [("cpu", False), ("mps", False), ("cuda:1", True), ("meta", True)])
 def test_only_copies_to_an_accelerator_are_non_blocking(device, non_blocking):
-    class Spy(torch.Tensor):
-        def to(self, *args, **kwargs):
-            return args, kwargs
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ != "to":
+                return func(*args, **kwargs or {})
+            return args[1], (kwargs or {}).get("non_blocking", args[-1])
 
-    [call] = move_to_device([torch.ones(1).as_subclass(Spy)], device)
-    assert call == ((torch.device(device),), {"non_blocking": non_blocking})
+    batch = [torch.ones(1), torch.nn.Parameter(torch.ones(1))]
+    with Spy():
+        assert move_to_device(batch, device) == [(torch.device(device), non_blocking)] * 2
 
 
 def nested(wrap, levels, core):
@@ -220,7 +223,7 @@ def nested(wrap, levels, core):
 def test_the_depth_limit(wrap):
     [(_, tensor)] = fields(move_to_device(nested(wrap, 100, torch.ones(1)), META))
     assert tensor.device == META
-    with pytest.raises(LightningSafeError, match="batch-too-deep.*100 levels"):
+    with pytest.raises(LightningSafeError, match=r"batch-too-deep.*100 levels"):
         move_to_device(nested(wrap, 101, torch.ones(1)), META)
 
 

@@ -63,7 +63,7 @@ def test_the_accessors_on_a_running_trainer():
         def on_train_batch_end(self, *_):
             trainer = self.trainer
             self.log("seen", 1.0)
-            assert internals.batches_begun(trainer) == 1
+            assert internals.position(trainer) == ("train", 0, 1)
             assert internals.active_loaders(trainer) == [trainer.train_dataloader]
             assert internals.validation_loaders(trainer) == []
             assert internals.training_fetcher(trainer).length == 1
@@ -84,7 +84,7 @@ def test_a_name_that_has_gone_turns_its_check_off_and_training_goes_on(monkeypat
     def renamed(trainer):
         return trainer._a_name_from_the_future
 
-    monkeypatch.setattr(internals, "batches_begun", renamed)
+    monkeypatch.setattr(internals, "position", renamed)
     with findings_warned() as said:
         (trainer := one_cpu()).fit(Net(), loader())
     assert [finding.id for finding in said] == ["check-unavailable"] and trainer.global_step == 16

@@ -56,6 +56,6 @@ def _install(namespace: str) -> None:
     import_module(f"{__name__}.plugins.install").install(namespace)
 
 
-when_imported("torch", lambda _: import_module(f"{__name__}.cuda.fork").record_initialisation())
+when_imported("torch", lambda _: import_module(f"{__name__}.cuda.initialisation").watch())
 when_imported("pytorch_lightning", _install)
 when_imported("lightning.pytorch", _install)

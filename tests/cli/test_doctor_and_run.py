@@ -93,7 +93,8 @@ def test_run_trains_an_unchanged_script_with_safe_child_processes():
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), lr=0.1)
 
-        L.Trainer(gpus=0, num_processes=2, accelerator="ddp", max_steps=1).fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1)))
+        trainer = L.Trainer(gpus=0, num_processes=2, accelerator="ddp", max_steps=1)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1)))
     """
     outcome = command("run", write_script(source), "--json", "--", "two words")
     assert outcome.warned_with("legacy-argument") and outcome.output.count("on SafeDDPStrategy") == 2

@@ -95,7 +95,7 @@ def test_the_stable_form(explain):
     ("text", "first_cause"),
     [
         (
-            "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED\nLoss.cu:250: Assertion `t >= 0 && t < n_classes` failed.",
+            "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED\nAssertion `t >= 0 && t < n_classes` failed.",
             "label-out-of-range",
         ),
         (
@@ -114,7 +114,7 @@ def test_the_stable_form(explain):
         ),
         ("TPU initialization failed: Expected 4 worker addresses, got 1.", "tpu-addresses"),
         (
-            "DataLoader worker (pid 7) is killed by signal: Bus error. It is possible that dataloader's workers are out of shared memory.",
+            "DataLoader worker (pid 7) is killed by signal: Bus error. Workers may be out of shared memory.",
             "shared-memory-full",
         ),
         ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE)", "deadlock"),

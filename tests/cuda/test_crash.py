@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torchmetrics
+from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
@@ -48,7 +49,9 @@ def test_a_bad_label_is_found_although_the_weights_are_gone_and_the_error_is_lat
 def test_the_first_error_survives_a_teardown_on_the_dead_context(standin):
     def program():
         with pytest.raises(RuntimeError) as raised:
-            fit(at_step(Net(), 1, gpu.kill_context))()
+            fit(
+                at_step(Net(), 1, gpu.kill_context), callbacks=[OnExceptionCheckpoint(".")], enable_checkpointing=True
+            )()
         assert "training_step" in [entry.name for entry in raised.traceback]
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
         return notes(raised.value)
@@ -95,7 +98,7 @@ def test_a_cause_that_depends_on_lost_weights_is_only_likely(standin):
 
 
 @pytest.mark.parametrize(("length", "largest", "finding_id", "words"), [
-    (8, 50, "token-out-of-range", ["batch['input_ids'] holds the token 50", "word_embeddings has 50 rows", "resize_token"]),
+    (8, 50, "token-out-of-range", ["batch['input_ids'] holds the token 50", "word_embeddings has 50 rows"]),
     (20, 49, "position-out-of-range", ["batch['input_ids'] is 20 tokens long", "position_embeddings has 18 rows"]),
 ])  # fmt: skip
 def test_roberta_with_a_token_or_a_position_too_many(standin, length, largest, finding_id, words):

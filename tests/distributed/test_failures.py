@@ -4,7 +4,7 @@ import socket
 import time
 
 import pytest
-from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.callbacks import EarlyStopping, OnExceptionCheckpoint
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -44,6 +44,15 @@ def test_the_rank_that_raises_is_named_last(cpu, culprit, start_method):
     finding = outcomes[0].stopped_with("rank-failed")
     assert f"rank {culprit} failed first, with ValueError: corrupt sample" in finding and "batch 2" in finding
     assert all(outcome.code for outcome in outcomes) and "Connection" not in outcomes[0].output
+
+
+def test_a_checkpoint_on_exception_does_not_bury_the_cause(cpu):
+    def program():
+        impatient()
+        ddp(callbacks=[OnExceptionCheckpoint(".")], enable_checkpointing=True).fit(failing(1, corrupt), loader())
+
+    outcome = cpu.run_ranks(program)[0]
+    assert "corrupt sample" in outcome.stopped_with("rank-failed") and "Connection" not in outcome.output
 
 
 def test_a_forked_rank_that_is_killed(cpu):

@@ -157,14 +157,15 @@ def test_gpu_losses_are_read_without_waiting_for_the_device_in_any_step(standin)
                 slot.copy_(tensor)
             return stacked
 
-        torch.stack, said = stack, []
-        watch = LossWatch(Board(torch.distributed.HashStore(), 0, 1), said.append)
+        torch.stack, said, seen = stack, [], []
+        watch = LossWatch(Board(torch.distributed.HashStore(), 0, 1), lambda: len(seen), said.append)
         values = [
             torch.tensor(float("inf") if step in (70, 80) else 1.0).cuda() for step in range(losses.STEPS_PER_COPY * 4)
         ]
         os.environ["STANDIN_LOG"] = "calls"
-        for step, loss in enumerate(values):
-            watch.observe(loss, step)
+        for loss in values:
+            watch.observe(loss)
+            seen.append(loss)
         with open("calls") as calls:
             return said, {call for call in calls.read().split() if "Synchronize" in call}
 

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import cloudpickle
-import pytorch_lightning  # noqa: F401
-import torch._dynamo  # noqa: F401  (the first optimizer of each program would import it)
+import pytorch_lightning
+import torch._dynamo
 
 import lightning_safe  # noqa: F401
 

@@ -54,13 +54,15 @@ def cast_tensors(batch: Batch, convert: Convert) -> Batch:
 def _mover(target: torch.device | str | int) -> "_Traversal":
     device = torch.device(target)
     # A non-blocking copy to the host can be read before it has arrived, and on MPS that holds in both directions.
-    return _Traversal(methodcaller("to", device, non_blocking=device.type not in ("cpu", "mps")), device)
+    non_blocking = device.type not in ("cpu", "mps")
+    return _Traversal(methodcaller("to", device, non_blocking=non_blocking), device, non_blocking)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Traversal:
     convert: Convert
     device: torch.device | None = None
+    non_blocking: bool = False
     as_lightning_casts: bool = False
 
     def visit(self, value: Any, memo: Memo, depth: int) -> Any:
@@ -92,8 +94,10 @@ class _Traversal:
                 rebuilt[place] = self.visit(item, memo, depth + 1)
             elif (item_key := id(item)) in memo:
                 rebuilt[place] = memo[item_key]
-            else:
+            elif self.device is None:
                 rebuilt[place] = memo[item_key] = self.convert(item)
+            else:  # What `convert` does, a fifth faster: torch is slow to parse keywords.
+                rebuilt[place] = memo[item_key] = item.to(self.device, None, self.non_blocking)
         return memo.setdefault(key, tuple(rebuilt)) if cls is tuple else rebuilt
 
     def _visit_other(self, value: Any, memo: Memo, depth: int) -> Any:

@@ -9,24 +9,11 @@ from pathlib import Path
 import torch
 
 from lightning_safe import torch_internals
+from lightning_safe.cuda import initialisation
 from lightning_safe.diagnosis import isolation
 from lightning_safe.findings import Finding
-from lightning_safe.frames import stack, user_line
 
 _NOT_INITIALIZED = 3
-_initialised_at: list[str] = []
-
-
-def record_initialisation() -> None:
-    """Has torch tell us the user's line when it initialises CUDA."""
-
-    def record() -> None:
-        if line := user_line(stack()):
-            _initialised_at.append(f"{line}: {line.source}" if line.source else str(line))
-
-    if not torch.cuda.is_initialized():
-        with suppress(AttributeError):  # Without it the warning lists the usual causes instead.
-            torch_internals.on_cuda_initialisation(record)
 
 
 def driver_is_initialised() -> bool:
@@ -70,8 +57,8 @@ def autograd_has_run() -> bool:
 
 def fork_hazard(adds_a_device: bool = False) -> Finding | None:
     """``adds_a_device`` is for workers that will start a runtime which this process has not."""
-    if torch.cuda.is_initialized() and _initialised_at:
-        reason, where = "this process has initialised CUDA", _initialised_at[0]
+    if torch.cuda.is_initialized() and initialisation.lines:
+        reason, where = "this process has initialised CUDA", initialisation.lines[0]
         fix = "nothing is lost. To fork again, which starts faster, move that line after fit or restart the kernel."
     elif (driver := driver_is_initialised()) or autograd_has_threads() or (adds_a_device and autograd_has_run()):
         reason, where = f"this process has {'initialised CUDA' if driver else 'run a backward pass'}", ""

@@ -14,7 +14,7 @@ def linear_shape(scene: Scene) -> Finding | None:
         return None
     path, layer, line = scene.layers[0]
     given = line.frame.f_locals.get("input")
-    if not isinstance(layer, nn.Linear) or not isinstance(given, Tensor) or not given.dim():
+    if not (isinstance(layer, nn.Linear) and line.in_framework) or not isinstance(given, Tensor) or not given.dim():
         return None
     if (width := given.shape[-1]) == layer.in_features or not layer.in_features:
         return None

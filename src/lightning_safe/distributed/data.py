@@ -39,7 +39,7 @@ class StreamCheck:
     def add(self, batch: object) -> bool:
         """Returns whether it has seen enough."""
         for _, item in fields(batch):
-            if type(item) is Tensor and item.is_cpu and item.layout == torch.strided and not item.is_nested:
+            if _is_plain(item):
                 sample = item.detach().flatten()[:: 1 + item.numel() // _SAMPLED].tolist()
                 self._hash.update(repr(sample).encode())
                 # Placeholders and step counters are alike everywhere, as in reinforcement learning.
@@ -56,6 +56,12 @@ class StreamCheck:
                 evidence=f"the first {self.batches} training batch(es) were identical on every rank.",
                 fix="in __iter__, yield only this rank's share: itertools.islice(items, rank, None, world_size).",
             )
+
+
+def _is_plain(item: object) -> bool:
+    if type(item) is not Tensor:
+        return False
+    return item.is_cpu and item.layout == torch.strided and not (item.is_nested or item.is_quantized)
 
 
 def split_differs(train: Sequence[Any], validation: Sequence[Any], board: Board) -> Iterator[Finding]:
@@ -90,9 +96,9 @@ def _fingerprints(train: object, validation: Sequence[object]) -> tuple[str, str
 
 def _sum_of_bits(dataset: object) -> int | None:
     """Exact, and the same however the rows are ordered or divided."""
-    if not isinstance(dataset, TensorDataset) or (rows := dataset.tensors[0]).device.type != "cpu":
+    if not isinstance(dataset, TensorDataset) or not _is_plain(rows := dataset.tensors[0]):
         return None
     whole_numbers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}.get(rows.element_size())
-    if whole_numbers is None or rows.layout != torch.strided or not 0 < rows.numel() <= _LARGEST_SUMMED:
+    if whole_numbers is None or not 0 < rows.numel() <= _LARGEST_SUMMED:
         return None
     return int(rows.detach().flatten().contiguous().view(whole_numbers).sum(dtype=torch.int64))

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
+from torch.distributed import DistError
 
 from lightning_safe.distributed.board import Board
 from lightning_safe.findings import Finding
@@ -15,7 +17,8 @@ STEPS_PER_COPY = 50
 class LossWatch:
     """Reads a CPU loss at once. GPU losses are copied back in groups, and read when the next group is full."""
 
-    def __init__(self, board: Board, warn: Callable[[Finding], None]) -> None:
+    def __init__(self, board: Board, current_step: Callable[[], int], warn: Callable[[Finding], None]) -> None:
+        self.current_step = current_step
         self.board = board
         self.warn = warn
         self._collected: list[tuple[int, Tensor]] = []
@@ -23,24 +26,25 @@ class LossWatch:
         self._found = False
         self._announced = False
 
-    def observe(self, loss: Tensor, step: int) -> None:
+    def observe(self, loss: Tensor) -> None:
         if self._announced or loss.numel() != 1:
             return
         if loss.is_cpu:
             if not math.isfinite(value := loss.item()):
-                self._post(step, value)
+                self._post(self.current_step(), value)
                 self._announce()
         elif loss.is_cuda:
-            self._collected.append((step, loss.detach().reshape(())))
+            self._collected.append((self.current_step(), loss.detach().reshape(())))
             if len(self._collected) >= STEPS_PER_COPY and (self._in_flight is None or self._in_flight[2].query()):
                 # One group later than it was found, so that a rank with an earlier step has had time to post it.
                 self._announce()
                 self._turn_over()
 
     def finish(self) -> None:
-        self._turn_over()
-        self._turn_over()
-        self._announce()
+        with suppress(DistError):  # Rank 0 may have finished, and taken the store with it.
+            self._turn_over()
+            self._turn_over()
+            self._announce()
 
     def _turn_over(self) -> None:
         if self._in_flight is not None:
@@ -61,8 +65,8 @@ class LossWatch:
             self.board.add_to(f"losses/{self.board.run}", f"{step} {self.board.rank} {value}")
 
     def _announce(self) -> None:
-        self._announced = self._found
-        if self._found and self.board.claim("non-finite-loss"):
+        is_news, self._announced = self._found and not self._announced, self._found
+        if is_news and self.board.claim("non-finite-loss"):
             reports = map(str.split, self.board.items_of(f"losses/{self.board.run}"))
             step, rank, value = min((int(step), int(rank), value) for step, rank, value in reports)
             self.warn(

@@ -43,7 +43,9 @@ class MetricAgreement:
 
         Whole lists cannot be compared, since the progress bar has rank 0 compute its first metrics early.
         """
-        waiting = {} if on_step else {key: item for key, item in results.valid_items() if _needs_the_others(item)}
+        if on_step:
+            return proceed(on_step)
+        waiting = {key: item for key, item in results.valid_items() if _needs_the_others(item)}
         while waiting:
             group = _group_of(first := next(iter(waiting.values())))
             names = {_name_of(item): key for key, item in reversed(waiting.items()) if _group_of(item) is group}

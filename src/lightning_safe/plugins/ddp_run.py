@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -45,7 +45,9 @@ class DDPRun(Run):
                 self.around(self.trainer.fit_loop, "setup_data", epochs.setup_data)
                 self.around(self.trainer.fit_loop.epoch_loop, "run", epochs.run_epoch)
         if self.fitting and self.monitor is not None:
-            self._losses = LossWatch(self.monitor.board, self.reporter.warn_from_this_rank)
+            self._losses = LossWatch(
+                self.monitor.board, lambda: self.trainer.global_step, self.reporter.warn_from_this_rank
+            )
             self.around(self.strategy, "pre_backward", self._pre_backward)
             self.around(self.trainer.fit_loop.epoch_loop, "run", self._run_epoch)
 
@@ -112,7 +114,7 @@ class DDPRun(Run):
 
     def _pre_backward(self, proceed: Callable[[Tensor], None], closure_loss: Tensor) -> None:
         assert self._losses is not None
-        self._losses.observe(closure_loss, self.trainer.global_step)
+        self._losses.observe(closure_loss)
         proceed(closure_loss)
 
     def _run_epoch(self, proceed: Callable[[Any], None], fetcher: Any) -> None:
@@ -131,4 +133,5 @@ class DDPRun(Run):
     def _judge_stream(self) -> None:
         if self._stream is not None:
             stream, self._stream = self._stream, None
-            self.reporter.warn_from_this_rank(*stream.findings())
+            with suppress(dist.DistError):  # Rank 0 may have finished, and taken the store with it.
+                self.reporter.warn_from_this_rank(*stream.findings())

@@ -45,8 +45,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle sends a function with the submodules that it names, but fails on one such as torch.backends.cudnn.
         is_special = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
-        if is_special and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)
+        if is_special and sys.modules.get(name := value.__name__) is value:
+            return importlib.import_module, (name,)
         return super().reducer_override(value)
 
 

@@ -76,7 +76,7 @@ def builds_ddp_itself(strategy_class: type, stock: Any) -> bool:
 def check_batch_hooks(trainer: Any) -> None:
     """Raises now if a name that each step relies on has gone."""
     datamodule_of(trainer.lightning_module)
-    batches_begun(trainer)
+    position(trainer)
     trainer.lightning_module._call_batch_hook  # noqa: B018
 
 
@@ -101,11 +101,11 @@ def detach_for_replay(module: Any, trainer: object) -> None:
         state["_device"] = torch.device("cpu")
 
 
-def batches_begun(trainer: Any) -> int:
-    """In this pass over the data, and over all the loaders of an evaluation."""
-    if trainer.training:
-        return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
-    return int(loop.batch_progress.current.ready) if (loop := trainer._active_loop) else 0
+def position(trainer: Any) -> tuple[Any, int, int]:
+    """The stage, the epoch, and the batches begun in this pass over the data (over all loaders, in an evaluation)."""
+    stage, fit_loop = trainer.state.stage, trainer.fit_loop
+    loop = fit_loop.epoch_loop if getattr(stage, "_value_", None) == "train" else trainer._active_loop
+    return stage, fit_loop.epoch_progress.current.completed, loop.batch_progress.current.ready if loop else 0
 
 
 def batch_in_progress(lines: Iterable[Line]) -> Iterator[object]:

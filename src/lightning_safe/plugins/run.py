@@ -16,6 +16,7 @@ from lightning_safe.diagnosis.scene import Scene
 from lightning_safe.findings import Finding, LightningSafeError, summarise
 from lightning_safe.plugins import crash, internals
 from lightning_safe.plugins.accelerators import wants_warmup
+from lightning_safe.plugins.aftermath import shield_from_clean_up
 from lightning_safe.plugins.transfer import KEPT_ON_A_GPU, BatchHistory, is_stock, tolerant_cast, transfer
 from lightning_safe.reporting import Reporter
 
@@ -103,7 +104,7 @@ class Run:
     def setup(self, proceed: Callable[[Any], None], trainer: Any) -> None:
         device, model = self.strategy.root_device, trainer.lightning_module
         self.history = BatchHistory(trainer, KEPT_ON_A_GPU if device.type == "cuda" else 1)
-        self.cleanup.callback(self.history.held.clear)
+        self.cleanup.callback(self.history.clear)
         if self.fitting and self.reporter.leader:
             with self.reporter.optional("The search for unregistered layers"):
                 self.reporter.warn(*inspect_model(model))
@@ -121,7 +122,7 @@ class Run:
         if internals.is_tuner_exit(error):
             return error
         try:
-            self._shield_from_teardown()
+            shield_from_clean_up(self.trainer)
             return self.explain(error)
         except Exception:
             log.debug("The diagnosis failed.", exc_info=True)
@@ -149,16 +150,3 @@ class Run:
                 self.reporter.warn(*findings)
             elif self.reporter.wants(findings[0].id):
                 self.reporter.stop(*findings)
-
-    def _shield_from_teardown(self) -> None:
-        """Lightning moves the model to the CPU next. On a dead context that fails, and would replace this error."""
-        trainer = self.trainer
-
-        def teardown(proceed: Callable[[], None]) -> None:
-            try:
-                proceed()
-            except RuntimeError:
-                log.debug("The teardown failed after an error.", exc_info=True)
-                internals.restore_signal_handlers(trainer)
-
-        internals.replace_next_teardown(trainer, teardown)

@@ -3,6 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +25,12 @@ class SafeStrategy(SafePlugin):
 
 def is_stock(method: object) -> bool:
     """Whether a bound method is still Lightning's own. The code is asked, since ``wraps`` copies the name."""
-    scope = getattr(getattr(method, "__func__", None), "__globals__", {})
-    return str(scope.get("__name__")).startswith(("pytorch_lightning.", "lightning."))
+    return type(method) is MethodType and _is_from_lightning(method.__func__)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_from_lightning(function: object) -> bool:
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("pytorch_lightning.", "lightning."))
 
 
 def user_hook(model: Any, datamodule: Any, name: str) -> Callable[..., Any] | None:
@@ -40,11 +45,15 @@ def transfer(strategy: Any, batch: Any, device: torch.device | None = None, data
     model, device = strategy.lightning_module, device or strategy.root_device
     if model is None:
         return move_to_device(batch, device)
-    if user_hook(model, internals.datamodule_of(model), "transfer_batch_to_device"):
+    datamodule = internals.datamodule_of(model)
+    if user_hook(model, datamodule, "transfer_batch_to_device"):
         batch = internals.call_batch_hook(model, "transfer_batch_to_device", batch, device, dataloader_idx)
     else:
         batch = move_to_device(batch, device)
-    return internals.call_batch_hook(model, "on_after_batch_transfer", batch, dataloader_idx)
+    # Lightning's own does nothing, and not calling it pays for most of what we add to a step.
+    if user_hook(model, datamodule, "on_after_batch_transfer"):
+        batch = internals.call_batch_hook(model, "on_after_batch_transfer", batch, dataloader_idx)
+    return batch
 
 
 def tolerant_cast(precision: Any) -> Callable[[Any], Any] | None:
@@ -65,19 +74,23 @@ class HeldBatch(NamedTuple):
 
 
 class BatchHistory:
-    """References to the last few batches as they were before the move."""
+    """References to the last few batches as they were before the move. `add` runs in every step."""
 
     def __init__(self, trainer: Any, length: int) -> None:
-        self.held: deque[HeldBatch] = deque(maxlen=length)
+        self._entries: deque[tuple[Any, ...]] = deque(maxlen=length)
         self._trainer = trainer
         self._loader = 0
         self._begun_earlier = 0
 
+    @property
+    def held(self) -> list[HeldBatch]:
+        return [HeldBatch(*entry) for entry in self._entries]
+
     def add(self, batch: Any, loader: int) -> None:
-        trainer = self._trainer
-        begun = internals.batches_begun(trainer)
-        if loader != self._loader or not loader:
+        stage, epoch, begun = internals.position(self._trainer)
+        if loader != self._loader:
             self._loader, self._begun_earlier = loader, begun if loader else 0
-        self.held.append(
-            HeldBatch(batch, trainer.state.stage, trainer.current_epoch, begun - self._begun_earlier, loader)
-        )
+        self._entries.append((batch, stage, epoch, begun - self._begun_earlier, loader))
+
+    def clear(self) -> None:
+        self._entries.clear()
