@@ -66,6 +66,10 @@ def test_a_stream_that_is_empty_or_ends_before_its_limit(cpu, batches, flags, st
     assert first.warned_with("uneven-batches") and first.value == second.value == steps
 
 
+def test_silencing_the_warning_keeps_the_repair(cpu):
+    cpu.run_ranks(lambda: ddp({"ignore": "uneven-batches"}).fit(Net(), shard([2, 3])))[0].healthy()
+
+
 def logging(names_by_rank, **options):
     class Model(Net):
         def validation_step(self, batch, batch_idx):

@@ -132,9 +132,17 @@ def _peak_memory_kept(device: torch.device) -> Iterator[None]:
     peaks = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
     yield
     with suppress(RuntimeError):  # After a fault the context may be dead, and the fault is the news.
+        _wait_for_autograd(device)
         torch_internals.free_cublas_workspaces()
         torch.cuda.empty_cache()
         if peaks != (torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)):
             # A peak can only be reset to the current use, so the old one is then reached again by a brief allocation.
             torch.cuda.reset_peak_memory_stats(device)
             torch.empty(max(0, peaks[0] - torch.cuda.memory_allocated(device)), dtype=torch.uint8, device=device)
+
+
+def _wait_for_autograd(device: torch.device) -> None:
+    """Its thread lets go of a pass's tensors a moment after the pass returns, and before it starts the next one."""
+    with torch.inference_mode(False), torch.enable_grad():
+        nothing = torch.empty(0, device=device, requires_grad=True)
+        torch.autograd.grad(nothing.view(0), nothing, torch.empty(0, device=device))

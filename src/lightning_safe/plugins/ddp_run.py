@@ -38,7 +38,7 @@ class DDPRun(Run):
             self._start_monitor(seconds)
         with self.reporter.optional("The comparison of metric names"):
             self._agree_on_metrics()
-        if self.fitting and self.reporter.wants("uneven-batches"):
+        if self.fitting:
             with self.reporter.optional("The handling of uneven epochs"):
                 internals.training_fetcher(self.trainer)
                 epochs = EvenEpochs(self.trainer, self.reporter)
