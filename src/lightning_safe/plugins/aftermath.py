@@ -25,16 +25,20 @@ def shield_from_clean_up(trainer: Any) -> None:
 
     def teardown(proceed: Callable[[], None]) -> None:
         shields.close()
-        _unless_a_consequence(proceed)
+        try:
+            proceed()
+        except RuntimeError:  # Whatever its text: a device that has failed once fails again in many ways.
+            log.debug("The teardown after an error failed too.", exc_info=True)
         internals.restore_signal_handlers(trainer)  # The teardown's last act, which it may not have reached.
 
     internals.replace_next_teardown(trainer, teardown)
 
 
 def _unless_a_consequence(hook: Callable[..., None], *args: Any) -> None:
+    """A callback is the user's code, so an error of its own still arrives."""
     try:
         hook(*args)
     except RuntimeError as error:
         if not any(signature.on_gpu or signature.role is Role.ECHO for signature in recognise(text_of(error))):
             raise
-        log.debug("The clean-up after an error failed too.", exc_info=True)
+        log.debug("A callback failed on what the first error had broken.", exc_info=True)
