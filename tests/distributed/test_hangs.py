@@ -3,6 +3,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -12,6 +13,8 @@ from tests.support.models import AllStages, Net, ddp, loader, rank, rows
 from tests.support.programs import free_port, run_commands, write_script
 
 pytestmark = pytest.mark.compat
+
+BROADCASTS_EVERY_STEP = RequirementCache("pytorch-lightning>=2.5.2")
 
 
 def fit(model, options=None, **flags):
@@ -65,7 +68,6 @@ class InASubgroup(Net):
         ),
         (SavesOnRankZero, ["rank 0: waiting in barrier", "trainer.save_checkpoint", "test_hangs.py:"]),
         (ExtraKey, ["'class_2'"]),
-        (UnusedOnOneRank, ["no gradient for extra.weight and extra.bias", "find_unused_parameters"]),
         (InASubgroup, ["gloo group 1"]),
     ],
 )
@@ -75,6 +77,18 @@ def test_a_deadlock_ends_the_job_and_gives_each_ranks_place(cpu, model, words):
     assert [outcome.code for outcome in outcomes] == [1, 1] and outcomes[0].ids == ["deadlock"]
     for word in words:
         assert word in finding
+
+
+def test_parameters_that_one_rank_leaves_unused_are_named(cpu):
+    outcomes = cpu.run_ranks(fit(UnusedOnOneRank))
+    assert [outcome.code for outcome in outcomes] == [1, 1]
+    if BROADCASTS_EVERY_STEP:
+        finding = outcomes[0].stopped_with("deadlock")
+        assert "no gradient for extra.weight and extra.bias" in finding
+    else:  # Nothing holds rank 0 back, so it reaches DDP's own check in its next step.
+        finding = outcomes[0].stopped_with("unused-parameters")
+        assert "extra.weight and extra.bias" in finding
+    assert "find_unused_parameters" in finding
 
 
 def test_fit_raises_on_every_rank_and_ranks_in_one_place_share_a_line(cpu):
