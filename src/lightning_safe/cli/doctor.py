@@ -19,8 +19,10 @@ from lightning_safe.cli.output import UsageError, say, say_finding, say_json
 from lightning_safe.diagnosis.signatures import recognise
 from lightning_safe.findings import Finding, name_ending
 
-_SHOWN = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTORCH_CUDA_ALLOC_CONF")
-_SHOWN += ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "NCCL_SOCKET_IFNAME", "PJRT_DEVICE")  # type: ignore[assignment]
+_SHOWN = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTORCH_CUDA_ALLOC_CONF"),
+    *("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "NCCL_SOCKET_IFNAME", "PJRT_DEVICE"),
+)
 _SECRET_NAME = re.compile("TOKEN|SECRET|KEY|PASS|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 
 

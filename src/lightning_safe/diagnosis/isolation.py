@@ -18,8 +18,10 @@ import torch
 
 Result = TypeVar("Result")
 
-_REFUSED = ("socket.", "subprocess.", "shutil.", "os.system", "os.exec", "os.fork", "os.posix_spawn", "os.kill")
-_REFUSED += ("os.remove", "os.rename", "os.rmdir", "os.truncate")  # type: ignore[assignment]
+_REFUSED = (
+    *("socket.", "subprocess.", "os.system", "os.exec", "os.fork", "os.posix_spawn", "os.kill"),
+    *("shutil.", "os.remove", "os.rename", "os.rmdir", "os.truncate"),
+)
 
 
 def can_fork() -> bool:
