@@ -224,3 +224,13 @@ def test_a_late_rank_is_named_and_waited_for(cpu, late, words):
         ddp({"stall_seconds": 1.5, "ignore": "stall"}, devices=3).fit(Net(), loader())
 
     assert words in cpu.run_ranks(program, 3)[0].warned_with("ranks-missing")
+
+
+def test_a_late_rank_zero_does_not_miss_those_that_waited_for_it(cpu):
+    def program():
+        time.sleep({0: 3, 2: 8}.get(rank(), 0))
+        ddp({"stall_seconds": 1.5, "ignore": "stall"}, devices=3).fit(Net(), loader())
+
+    outcome = cpu.run_ranks(program, 3)[0]
+    assert (outcome.code, outcome.ids) == (0, ["ranks-missing"] * 2), outcome.output
+    assert "rank 1 has waited 2 s for rank 0" in outcome.output and "rank 2 of 3 had not arrived" in outcome.output

@@ -85,22 +85,26 @@ def watching_arrivals(meeting: Rendezvous, seconds: float, warn: Callable[[Findi
 
 
 def _watch(meeting: Rendezvous, seconds: float, warn: Callable[[Finding], None], met: threading.Event) -> None:
-    deadline, board = time.monotonic() + seconds, None
-    while not met.wait(min(QUIET_SECONDS, seconds / 3, max(0, deadline - time.monotonic()))):
+    deadline, pause, board = time.monotonic() + seconds, min(QUIET_SECONDS, seconds / 3), None
+    while not met.wait(min(pause, max(0, deadline - time.monotonic()))):
         board = board or _sign_in(meeting)
         if time.monotonic() >= deadline:
             with suppress(RuntimeError):
                 if finding := _who_is_missing(meeting, seconds, board):
                     warn(finding)
-            return
+            break
+    while board is None and not met.wait(pause):  # A late rank 0 would otherwise take this rank for missing.
+        board = _sign_in(meeting, overdue=True)
 
 
-def _sign_in(meeting: Rendezvous) -> Board | None:
+def _sign_in(meeting: Rendezvous, overdue: bool = False) -> Board | None:
     try:
         # The store's own attempts to connect fill the log.
         socket.create_connection((meeting.address, meeting.port), timeout=1).close()
         store = dist.TCPStore(meeting.address, meeting.port, timeout=timedelta(seconds=2), wait_for_workers=False)
         board = Board(dist.PrefixStore(store_prefix(), store), meeting.rank, meeting.world_size)
+        if overdue:
+            board.post("overdue", "yes")
         board.add_to("arrived", str(meeting.rank))
     except (OSError, RuntimeError):
         return None
@@ -117,6 +121,8 @@ def _who_is_missing(meeting: Rendezvous, seconds: float, board: Board | None) ->
         return None
     elif missing := set(range(meeting.world_size)) - set(map(int, board.items_of("arrived"))):
         message = f"after {seconds:.0f} s, {name_ranks(missing)} of {meeting.world_size} had not arrived at {place}."
+    elif board.word_on("overdue"):  # That wait has been reported, and by now torch pauses long between its attempts.
+        return None
     else:
         message = f"all ranks arrived at {place}, but after {seconds:.0f} s they have not connected to each other."
     return Finding(

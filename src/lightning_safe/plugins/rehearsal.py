@@ -18,8 +18,10 @@ _PLAIN_FACTS = (
     *("current_epoch", "global_step", "max_epochs", "max_steps", "num_training_batches", "accumulate_grad_batches"),
     *("global_rank", "local_rank", "world_size", "num_devices", "is_global_zero", "precision", "datamodule"),
 )
-_SILENCED = ("log", "log_dict", "print", "manual_backward", "clip_gradients")
-_SILENCED += ("toggle_optimizer", "untoggle_optimizer", "toggled_optimizer")  # type: ignore[assignment]
+_SILENCED = (
+    *("log", "log_dict", "print", "manual_backward", "clip_gradients"),
+    *("toggle_optimizer", "untoggle_optimizer", "toggled_optimizer"),
+)
 
 
 class Inert:
