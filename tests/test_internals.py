@@ -11,6 +11,7 @@ from lightning_safe import torch_internals
 from lightning_safe.distributed.places import _LANDMARKS
 from lightning_safe.plugins import internals
 from tests.support.models import Net, findings_warned, loader, one_cpu
+from tests.support.versions import BROADCASTS_EVERY_STEP
 
 pytestmark = pytest.mark.compat
 
@@ -53,7 +54,7 @@ def test_the_functions_that_we_recognise_in_a_stack():
         *(torch.nn.parallel.DistributedDataParallel, torch.utils.data.dataloader._BaseDataLoaderIter),
     ]
     missing = {name for name in _LANDMARKS if not any(hasattr(owner, name) for owner in owners)}
-    assert missing <= ({"_broadcast_sigterm_tensor"} if pl.__version__ < "2.5.2" else set())
+    assert missing <= (set() if BROADCASTS_EVERY_STEP else {"_broadcast_sigterm_tensor"})
     assert "batch" in inspect.signature(pl.loops._EvaluationLoop._evaluation_step).parameters
     assert "batch" in inspect.signature(pl.loops._PredictionLoop._predict_step).parameters
 

@@ -3,7 +3,6 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -11,10 +10,9 @@ from lightning_safe import LightningSafeError
 from tests.distributed.test_healthy import impatient
 from tests.support.models import AllStages, Net, ddp, loader, rank, rows
 from tests.support.programs import free_port, run_commands, write_script
+from tests.support.versions import BROADCASTS_EVERY_STEP
 
 pytestmark = pytest.mark.compat
-
-BROADCASTS_EVERY_STEP = RequirementCache("pytorch-lightning>=2.5.2")
 
 
 def fit(model, options=None, **flags):
@@ -88,7 +86,7 @@ def test_parameters_that_one_rank_leaves_unused_are_named(cpu):
     else:  # Nothing holds rank 0 back, so it reaches DDP's own check in its next step.
         finding = outcomes[0].stopped_with("unused-parameters")
         assert "extra.weight and extra.bias" in finding
-    assert "find_unused_parameters" in finding
+    assert "find_unused_parameters" in finding and len(outcomes[0].ids) == 1
 
 
 def test_fit_raises_on_every_rank_and_ranks_in_one_place_share_a_line(cpu):
