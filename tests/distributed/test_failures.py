@@ -6,9 +6,11 @@ import time
 import pytest
 from pytorch_lightning.callbacks import EarlyStopping, OnExceptionCheckpoint
 from torch import nn
+from torch.distributed import HashStore
 from torch.utils.data import TensorDataset
 
 from lightning_safe.distributed import startup
+from lightning_safe.distributed.board import Board
 from tests.distributed.test_healthy import impatient
 from tests.support.models import Net, PreparedInMemory, ddp, loader, notes, rank, rows
 from tests.support.programs import run_script
@@ -234,3 +236,26 @@ def test_a_late_rank_zero_does_not_miss_those_that_waited_for_it(cpu):
     outcome = cpu.run_ranks(program, 3)[0]
     assert (outcome.code, outcome.ids) == (0, ["ranks-missing"] * 2), outcome.output
     assert "rank 1 has waited 2 s for rank 0" in outcome.output and "rank 2 of 3 had not arrived" in outcome.output
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_is_late_within_the_stall_time_is_not_reported(cpu, late):
+    def program():
+        time.sleep(4 * (rank() == late))  # Long enough for the rank that waits to try signing in.
+        ddp({"stall_seconds": 60}).fit(Net(), loader())
+
+    for outcome in cpu.run_ranks(program):
+        outcome.healthy()
+
+
+def test_ranks_that_all_arrived_in_time_but_do_not_connect_are_reported():
+    def verdict(overdue):
+        board = Board(HashStore(), 0, 2)
+        for arrived in "01":
+            board.add_to("arrived", arrived)
+        if overdue:
+            board.post("overdue", "yes")
+        return startup._who_is_missing(startup.Rendezvous("127.0.0.1", 1234, 0, 0, 2), 5, board)
+
+    assert "after 5 s they have not connected to each other" in verdict(overdue=False).message
+    assert verdict(overdue=True) is None
