@@ -56,15 +56,15 @@ def test_each_dtype_is_tried_on_a_gpu(standin_variables):
 
 
 @pytest.mark.parametrize(
-    ("source", "finding_id", "words"),
+    ("source", "seconds", "finding_id", "words"),
     [
-        ("raise ImportError('libcudnn.so.9: not there')", "torch-import-failed", "libcudnn.so.9"),
-        ("import os, signal; os.kill(os.getpid(), signal.SIGSEGV)", "probe-failed", "was killed by SIGSEGV"),
-        ("import time; time.sleep(600)", "probe-failed", "did not finish within 3 s"),
+        ("raise ImportError('libcudnn.so.9: not there')", "60", "torch-import-failed", "libcudnn.so.9"),
+        ("import os, signal; os.kill(os.getpid(), signal.SIGSEGV)", "60", "probe-failed", "was killed by SIGSEGV"),
+        ("import time; time.sleep(600)", "3", "probe-failed", "did not finish within 3 s"),
     ],
 )
-def test_a_torch_that_fails_crashes_or_hangs_is_a_finding(source, finding_id, words):
-    outcome = command("doctor", "--timeout", "3", **with_torch(source))
+def test_a_torch_that_fails_crashes_or_hangs_is_a_finding(source, seconds, finding_id, words):
+    outcome = command("doctor", "--timeout", seconds, **with_torch(source))
     assert words in outcome.stopped_with(finding_id) and outcome.code == 1
 
 

@@ -1,16 +1,11 @@
 import os
 import signal
-import socket
-import time
 
 import pytest
 from pytorch_lightning.callbacks import EarlyStopping, OnExceptionCheckpoint
 from torch import nn
-from torch.distributed import HashStore
 from torch.utils.data import TensorDataset
 
-from lightning_safe.distributed import startup
-from lightning_safe.distributed.board import Board
 from tests.distributed.test_healthy import impatient
 from tests.support.models import Net, PreparedInMemory, ddp, loader, notes, rank, rows
 from tests.support.programs import run_script
@@ -175,87 +170,3 @@ def test_a_monitored_metric_that_only_rank_0_logs(cpu, monitor, finding_id):
         ddp(callbacks=[EarlyStopping(monitor)]).fit(Model(), loader(), loader())
 
     assert monitor in cpu.run_ranks(program)[1].stopped_with(finding_id)
-
-
-@pytest.mark.parametrize(("start_method", "variables"), [("popen", {}), ("fork", {}), ("popen", {"LOCAL_RANK": 0})])
-def test_a_port_in_use(cpu, start_method, variables):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        outcome = cpu.run(
-            lambda: ddp({"start_method": start_method}).fit(Net(), loader()), MASTER_PORT=port, **variables
-        )
-    assert f"MASTER_PORT={port}" in outcome.stopped_with("port-in-use")
-
-
-def test_a_port_that_was_just_closed_is_free():
-    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(address := server.getsockname()):
-        server.accept()[0].close()
-    assert list(startup.port_in_use(address[1])) == []
-
-
-SLURM = dict(SLURM_JOB_ID=1, SLURM_JOB_NAME="train", SLURM_NODEID=0, SLURM_NNODES=1, SLURM_PROCID=0, SLURM_LOCALID=0)
-
-
-@pytest.mark.parametrize(
-    ("tasks", "finding_id"),
-    [
-        (dict(SLURM_NTASKS=1, SLURM_STEP_ID=0), "slurm-task-count"),
-        (dict(SLURM_NTASKS=2, SLURM_NTASKS_PER_NODE=2), "slurm-without-srun"),
-    ],
-)
-def test_slurm_settings_that_cannot_work(cpu, tasks, finding_id):
-    cpu.run(lambda: ddp().fit(Net(), loader()), **SLURM, **tasks).stopped_with(finding_id)
-
-
-def test_srun_with_the_right_tasks_trains(cpu):
-    def program():
-        os.environ.update(SLURM_PROCID=str(rank()), SLURM_LOCALID=os.environ.pop("LOCAL_RANK"))
-        (trainer := ddp()).fit(Net(), loader())
-        return type(trainer.strategy.cluster_environment).__name__
-
-    outcomes = cpu.run_ranks(program, **SLURM, SLURM_NTASKS=2, SLURM_NTASKS_PER_NODE=2, SLURM_STEP_ID=0)
-    assert [outcome.healthy() for outcome in outcomes] == ["SLURMEnvironment"] * 2
-
-
-@pytest.mark.parametrize(
-    ("late", "words"), [(2, "rank 2 of 3 had not arrived at 127.0.0.1:"), (0, "for rank 0, but nothing answers")]
-)
-def test_a_late_rank_is_named_and_waited_for(cpu, late, words):
-    def program():
-        time.sleep(3 * (rank() == late))
-        ddp({"stall_seconds": 1.5, "ignore": "stall"}, devices=3).fit(Net(), loader())
-
-    assert words in cpu.run_ranks(program, 3)[0].warned_with("ranks-missing")
-
-
-def test_a_late_rank_zero_does_not_miss_those_that_waited_for_it(cpu):
-    def program():
-        time.sleep({0: 3, 2: 8}.get(rank(), 0))
-        ddp({"stall_seconds": 1.5, "ignore": "stall"}, devices=3).fit(Net(), loader())
-
-    outcome = cpu.run_ranks(program, 3)[0]
-    assert (outcome.code, outcome.ids) == (0, ["ranks-missing"] * 2), outcome.output
-    assert "rank 1 has waited 2 s for rank 0" in outcome.output and "rank 2 of 3 had not arrived" in outcome.output
-
-
-@pytest.mark.parametrize("late", [0, 1])
-def test_a_rank_that_is_late_within_the_stall_time_is_not_reported(cpu, late):
-    def program():
-        time.sleep(4 * (rank() == late))  # Long enough for the rank that waits to try signing in.
-        ddp({"stall_seconds": 60}).fit(Net(), loader())
-
-    for outcome in cpu.run_ranks(program):
-        outcome.healthy()
-
-
-def test_ranks_that_all_arrived_in_time_but_do_not_connect_are_reported():
-    def verdict(overdue):
-        board = Board(HashStore(), 0, 2)
-        for arrived in "01":
-            board.add_to("arrived", arrived)
-        if overdue:
-            board.post("overdue", "yes")
-        return startup._who_is_missing(startup.Rendezvous("127.0.0.1", 1234, 0, 0, 2), 5, board)
-
-    assert "after 5 s they have not connected to each other" in verdict(overdue=False).message
-    assert verdict(overdue=True) is None

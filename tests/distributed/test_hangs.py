@@ -1,4 +1,5 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_safe import LightningSafeError
 from tests.distributed.test_healthy import impatient
 from tests.support.models import AllStages, Net, ddp, loader, rank, rows
-from tests.support.programs import free_port, run_commands, write_script
+from tests.support.programs import free_port, run_commands, wait_until_printed, write_script
 from tests.support.versions import BROADCASTS_EVERY_STEP
 
 pytestmark = pytest.mark.compat
@@ -118,8 +119,16 @@ def test_a_deadlock_between_two_runs(cpu):
 
 
 class Slow(TensorDataset):
+    """On rank 1, one row takes until that is reported, and stalls again in the next epoch."""
+
+    reported = False
+
     def __getitem__(self, index):
-        time.sleep(3 if rank() == 1 and index == 9 else 0)
+        if rank() == 1 and index == 9:
+            pause = (time.sleep, 3) if self.reported else (wait_until_printed, "in __getitem__")
+            with ThreadPoolExecutor() as pool:  # Polling in this thread would make the helper's line the user's.
+                pool.submit(*pause).result()
+            self.reported = True
         return super().__getitem__(index)
 
 
@@ -128,12 +137,15 @@ class Slow(TensorDataset):
 )
 def test_a_stall_is_reported_once_and_the_job_goes_on(cpu, options, variables):
     def program():
-        ddp(options, use_distributed_sampler=False).fit(
+        ddp({**options, "ignore": "ranks-missing"}, use_distributed_sampler=False).fit(
             Net(), DataLoader(Slow(*rows()), 4, sampler=range(rank(), 32, 2))
         )
 
-    finding = cpu.run_ranks(program, **variables)[0].warned_with("stall")
-    assert "rank 0: waiting" in finding and "rank 1: busy" in finding and "in __getitem__" in finding
+    outcome = cpu.run_ranks(program, **variables)[0]
+    assert (outcome.code, set(outcome.ids)) == (0, {"stall"}), outcome.output
+    # A busy machine can stall for a second elsewhere too, and that is rightly reported.
+    [finding] = [finding for finding in outcome.findings("stall") if "in __getitem__" in finding]
+    assert "rank 0: waiting" in finding and "rank 1: busy" in finding
 
 
 TWO_NODES = """

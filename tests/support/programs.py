@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import importlib
+import itertools
 import json
 import os
 import re
@@ -27,12 +28,18 @@ for special in torch.backends, torch.backends.cudnn:
 ROOT = Path(__file__).parents[2]
 LIMIT = 120
 _FINDING = re.compile(r"lightning-safe\[([a-z0-9-]+)\]")
+# A port that the system chose could go to a parallel test before a rank binds it. So each of pytest's processes has
+# its own block, below the range that the system hands out.
+_FIRST_PORT = 10_000 + os.getpid() % 100 * 200
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 200))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 200):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError(f"all 200 ports from {_FIRST_PORT} on are taken")
 
 
 def environment(**variables):
@@ -52,11 +59,15 @@ class Outcome:
         """The id of each finding that was printed, in order."""
         return _FINDING.findall(self.output)
 
+    def findings(self, finding_id):
+        """The text of each finding with this id."""
+        text = re.sub(r"(?m)^\[rank\d+\]: ", "", self.output)
+        return re.findall(rf"lightning-safe\[{finding_id}\].*(?:\n  .*)*", text)
+
     def finding(self, finding_id):
         """The text of a finding that must have been printed exactly once."""
         assert self.ids.count(finding_id) == 1, self.output
-        text = re.sub(r"(?m)^\[rank\d+\]: ", "", self.output)
-        return re.search(rf"lightning-safe\[{finding_id}\].*(\n  .*)*", text)[0]
+        return self.findings(finding_id)[0]
 
     def stopped_with(self, finding_id):
         assert self.code != 0, self.output
@@ -83,17 +94,24 @@ def _members(group):
                 yield process.pid
 
 
-def _wait(condition, seconds):
+def wait_for(condition, seconds=LIMIT / 2):
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.03)
     return met
 
 
+def wait_until_printed(words):
+    """Holds a forked program back until any rank has printed this. A sleep cannot order ranks on a busy machine."""
+    log = Path(os.environ["TESTS_LOG"])
+    if not wait_for(lambda: words in log.read_text(errors="replace")):
+        raise TimeoutError("no rank printed the words that this one waits for")
+
+
 def _settle(groups, ended, log):
     """Fails for a hang or for a process left behind, and ends the groups either way."""
-    finished = _wait(ended, LIMIT)
-    gone = finished and _wait(lambda: not any(pid for group in groups() for pid in _members(group)), 10)
+    finished = wait_for(ended, LIMIT)
+    gone = finished and wait_for(lambda: not any(pid for group in groups() for pid in _members(group)), 10)
     for group in groups():
         with contextlib.suppress(ProcessLookupError):
             os.killpg(group, signal.SIGKILL)

@@ -23,7 +23,7 @@ def become(request):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    os.environ.update(request["variables"])
+    os.environ.update(request["variables"], TESTS_LOG=request["log"])
     # A script would have read its rank while importing Lightning.
     pytorch_lightning.utilities.rank_zero_only.rank = int(os.environ.get("LOCAL_RANK", 0))
     torch.seed()
