@@ -117,3 +117,8 @@ def test_one_of_the_ranks_that_wait_speaks_for_all(has_store):
 def test_ranks_that_all_arrived_in_time_but_do_not_connect_are_reported():
     finding = startup._who_is_missing(meeting(0, 2), 5, board_with([0, 1], 2))
     assert "after 5 s they have not connected to each other" in finding.message
+
+
+def test_rank_zero_is_not_said_to_wait_for_itself():
+    message = startup._who_is_missing(meeting(0, 2), 5, None).message
+    assert "rank 0 cannot reach itself at 127.0.0.1:1234" in message and "MASTER_ADDR" in message

@@ -113,7 +113,9 @@ def _sign_in(meeting: Rendezvous, overdue: bool = False) -> Board | None:
 
 def _who_is_missing(meeting: Rendezvous, seconds: float, board: Board | None) -> Finding | None:
     place = f"{meeting.address}:{meeting.port}"
-    if board is None:
+    if board is None and meeting.rank == 0:
+        message = f"after {seconds:.0f} s, rank 0 cannot reach itself at {place}. MASTER_ADDR must name its machine."
+    elif board is None:
         if meeting.local_rank != 0 and meeting.rank != 1:  # With no store to elect one, each node has a fixed speaker.
             return None
         message = f"rank {meeting.rank} has waited {seconds:.0f} s for rank 0, but nothing answers at {place}."
