@@ -1,6 +1,7 @@
 """Imports torch and Lightning once, then forks a process for each program that a test sends."""
 
 import atexit
+import importlib
 import json
 import os
 import sys
@@ -42,6 +43,8 @@ def become(request):
 
 
 def serve():
+    for module in os.environ.get("TESTS_PRELOAD", "").split():
+        importlib.import_module(module)
     for line in sys.stdin:
         request = json.loads(line)
         if (waiter := os.fork()) == 0:
