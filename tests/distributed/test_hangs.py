@@ -125,6 +125,7 @@ class Slow(TensorDataset):
 
     def __getitem__(self, index):
         if rank() == 1 and index == 9:
+            # Both pauses wait on one line, since a stall is reported once for each place.
             pause = (time.sleep, 3) if self.reported else (wait_until_printed, "in __getitem__")
             with ThreadPoolExecutor() as pool:  # Polling in this thread would make the helper's line the user's.
                 pool.submit(*pause).result()

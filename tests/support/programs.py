@@ -30,16 +30,17 @@ LIMIT = 120
 _FINDING = re.compile(r"lightning-safe\[([a-z0-9-]+)\]")
 # A port that the system chose could go to a parallel test before a rank binds it. So each of pytest's processes has
 # its own block, below the range that the system hands out.
-_FIRST_PORT = 10_000 + os.getpid() % 100 * 200
-_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 200))
+_BLOCK_SIZE = 200
+_FIRST_PORT = 10_000 + os.getpid() % 100 * _BLOCK_SIZE
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _BLOCK_SIZE))
 
 
 def free_port():
-    for port in itertools.islice(_PORTS, 200):
+    for port in itertools.islice(_PORTS, _BLOCK_SIZE):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
-    raise OSError(f"all 200 ports from {_FIRST_PORT} on are taken")
+    raise OSError(f"all {_BLOCK_SIZE} ports from {_FIRST_PORT} on are taken")
 
 
 def environment(**variables):
