@@ -48,6 +48,11 @@ def test_five_failures(cpu):
     assert outcome.ids == ["removed-argument", "deadlock", "label-out-of-range", "float64-batch", "linear-shape"]
 
 
+def test_own_check(cpu):
+    outcome = cpu.run(example("own_check.py"))
+    assert (outcome.code, outcome.ids) == (0, ["raw-pixels"]) and outcome.output.count("trained for 4 steps") == 1
+
+
 def save_tiny_roberta(folder):
     import tokenizers
     import transformers

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lightning_safe import ArgumentError, Finding, LightningSafeError, catalogue
 from lightning_safe.diagnosis.signatures import signatures
 from lightning_safe.findings import name_ranks
-from lightning_safe.reporting import Reporter, checked_ids
+from lightning_safe.reporting import Reporter
 from tests.support.models import findings_warned
 from tests.support.programs import ROOT
 
@@ -45,12 +45,6 @@ def test_an_id_can_be_silenced(monkeypatch):
     Reporter().stop(STALL)
     Reporter().annotate(error := ValueError(), [STALL])
     assert not hasattr(error, "__notes__")
-
-
-def test_a_misspelt_id_is_refused():
-    assert checked_ids("stall,deadlock") == {"stall", "deadlock"}
-    with pytest.raises(ArgumentError, match="did you mean deadlock"):
-        checked_ids(["deadlok"])
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import torch
 from pytorch_lightning.strategies import DDPStrategy
 
 from lightning_safe import torch_internals
-from lightning_safe.distributed.places import _LANDMARKS
-from lightning_safe.plugins import internals
+from lightning_safe.distributed.flight_recorder import _KNOWN_FUNCTIONS
+from lightning_safe.host import internals
+from lightning_safe.launch import ddp
 from tests.support.models import Net, findings_warned, loader, one_cpu
 from tests.support.versions import BROADCASTS_EVERY_STEP
 
@@ -20,12 +21,14 @@ pytestmark = pytest.mark.compat
     ("owner", "names"),
     [
         (pl.Trainer, "_run _teardown _active_loop"),
-        (pl.LightningModule, "_call_batch_hook"),
+        (pl.LightningModule, "_call_batch_hook _apply_batch_transfer_handler"),
+        (pl.plugins.Precision, "_after_closure"),
+        (torch.ones(1), "_backward_hooks _post_accumulate_grad_hooks"),
         (DDPStrategy(), "_accelerator _configure_launcher _setup_model _ddp_kwargs _start_method _launcher"),
-        (internals.ScriptLauncher, "_call_children_scripts"),
-        (internals.ChildProcessObserver, "_run"),
+        (ddp._SubprocessScriptLauncher, "_call_children_scripts"),
+        (ddp._ChildProcessObserver, "_run"),
         (
-            internals.ProcessLauncher(DDPStrategy()),
+            ddp._MultiProcessingLauncher(DDPStrategy()),
             "_strategy _start_method _already_fit _wrapping_function _collect_rank_zero_results "
             "_recover_results_in_main_process",
         ),
@@ -53,7 +56,7 @@ def test_the_functions_that_we_recognise_in_a_stack():
         *(pl.loops._TrainingEpochLoop, pl.trainer.connectors.logger_connector.result._ResultCollection),
         *(torch.nn.parallel.DistributedDataParallel, torch.utils.data.dataloader._BaseDataLoaderIter),
     ]
-    missing = {name for name in _LANDMARKS if not any(hasattr(owner, name) for owner in owners)}
+    missing = {name for name in _KNOWN_FUNCTIONS if not any(hasattr(owner, name) for owner in owners)}
     assert missing <= (set() if BROADCASTS_EVERY_STEP else {"_broadcast_sigterm_tensor"})
     assert "batch" in inspect.signature(pl.loops._EvaluationLoop._evaluation_step).parameters
     assert "batch" in inspect.signature(pl.loops._PredictionLoop._predict_step).parameters
@@ -64,11 +67,12 @@ def test_the_accessors_on_a_running_trainer():
         def on_train_batch_end(self, *_):
             trainer = self.trainer
             self.log("seen", 1.0)
-            assert internals.position(trainer) == ("train", 0, 1)
+            assert internals.position(trainer) == ("training", 0, 0, 1, 0)
             assert internals.active_loaders(trainer) == [trainer.train_dataloader]
             assert internals.validation_loaders(trainer) == []
             assert internals.training_fetcher(trainer).length == 1
-            assert not internals.is_computed(internals.result_collections(trainer)[0]["on_train_batch_end.seen"])
+            assert internals.step_metric(internals.result_collections(trainer)[0], "on_train_batch_end.seen") is None
+            assert internals.broadcasts_every_step(trainer) == bool(BROADCASTS_EVERY_STEP)
 
     (trainer := one_cpu(max_epochs=1, limit_train_batches=1)).fit(Model(), loader())
     assert internals.logged_names(trainer) == ["seen"]

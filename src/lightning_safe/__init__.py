@@ -7,15 +7,20 @@ and the wrapper round ``Trainer.__init__`` are installed as soon as Lightning is
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from lightning_safe.check import Check, Position, Run
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, LightningSafeWarning
 from lightning_safe.import_hook import when_imported
 
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
+    "Check",
+    "Failure",
     "Finding",
     "LightningSafeError",
     "LightningSafeWarning",
+    "Position",
+    "Run",
     "SafeCUDAAccelerator",
     "SafeDDPStrategy",
     "SafeTrainer",
@@ -25,6 +30,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Failure": "diagnosis.failure",
     "SafeCUDAAccelerator": "plugins.accelerators",
     "SafeXLAAccelerator": "plugins.accelerators",
     "SafeDDPStrategy": "plugins.ddp",
@@ -35,6 +41,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from lightning_safe.batches import move_to_device
+    from lightning_safe.diagnosis.failure import Failure
     from lightning_safe.plugins.accelerators import SafeCUDAAccelerator, SafeXLAAccelerator
     from lightning_safe.plugins.ddp import SafeDDPStrategy
     from lightning_safe.plugins.trainer import SafeTrainer
@@ -53,7 +60,7 @@ def __dir__() -> list[str]:
 
 
 def _install(namespace: str) -> None:
-    import_module(f"{__name__}.plugins.install").install(namespace)
+    import_module(f"{__name__}.host.install").install(namespace)
 
 
 when_imported("torch", lambda _: import_module(f"{__name__}.cuda.initialisation").watch())

@@ -59,7 +59,22 @@ class LightningSafeError(RuntimeError):
 
 
 class ArgumentError(LightningSafeError, TypeError, ValueError):
-    """The arguments of a Trainer or a plugin cannot be used. Python and Lightning raise both of the other bases."""
+    """The arguments of a Trainer or a plugin cannot be used.
+
+    Where Lightning has refused them, the error also has the type of Lightning's, and starts with its text.
+    """
+
+
+def refusal(kind: type[Exception], text: str, *findings: Finding) -> ArgumentError:
+    """An `ArgumentError` that is also a ``kind``."""
+
+    def reduce(self: ArgumentError) -> tuple[Any, ...]:
+        return refusal, (kind, text, *findings), vars(self)
+
+    bases = (ArgumentError,) if issubclass(ArgumentError, kind) else (ArgumentError, kind)
+    error: ArgumentError = type("ArgumentError", bases, {"__reduce__": reduce, "__module__": __name__})(*findings)
+    error.args = (f"{text}\n{error.args[0]}",)
+    return error
 
 
 def one_line(text: str) -> str:

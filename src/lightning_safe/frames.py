@@ -4,6 +4,7 @@ import ast
 import inspect
 import linecache
 import os
+import signal
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -88,3 +89,13 @@ def user_line(lines: Iterable[Line]) -> Line | None:
 
 def user_place(lines: Iterable[Line]) -> str:
     return str(user_line(lines) or "")
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler runs in the middle of whatever code the signal finds, and its error is not that code's."""
+    codes = {line.frame.f_code for line in unwound(error)}
+    for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
+        function = getattr(handler, "func", handler)
+        if (getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)) in codes:
+            return True
+    return False

@@ -2,54 +2,41 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from lightning_safe import catalogue
-from lightning_safe.findings import (
-    ArgumentError,
-    Finding,
-    LightningSafeError,
-    LightningSafeWarning,
-    did_you_mean,
-    summarise,
-)
-from lightning_safe.frames import stack, user_line
+from lightning_safe.findings import Finding, LightningSafeError, LightningSafeWarning, summarise
+from lightning_safe.frames import is_from_signal_handler, stack, user_line
 
 
-def split_ids(ids: str | Iterable[str]) -> frozenset[str]:
-    return frozenset(filter(None, (word.strip() for word in (ids.split(",") if isinstance(ids, str) else ids))))
+def split_names(names: str | Iterable[str]) -> frozenset[str]:
+    words = names.split(",") if isinstance(names, str) else map(str, names)
+    return frozenset(filter(None, map(str.strip, words)))
 
 
-def checked_ids(ignore: str | Iterable[str]) -> frozenset[str]:
-    """The ids given as ``ignore=``. A misspelt one would silence nothing, so it is refused."""
-    ids = split_ids(ignore)
-    problems = [
-        Finding(
-            "unknown-argument",
-            f"ignore= names {word!r}, which is not a finding id.",
-            fix=did_you_mean(word, catalogue.entries()) or "use the id in square brackets at the start of a finding.",
-        )
-        for word in sorted(ids)
-        if word not in catalogue.entries()
-    ]
-    if problems:
-        raise ArgumentError(*problems)
-    return ids
+def must_arrive(error: Exception) -> bool:
+    """Whether an error that came out of our code, or a check's, is anything but a fault of that code."""
+    return isinstance(error, LightningSafeError | LightningSafeWarning) or is_from_signal_handler(error)
 
 
 class Reporter:
-    """Says each finding at most once, unless the user has silenced its id.
+    """Says each finding at most once, unless the user has silenced its id or wants it to stop the run.
 
     Args:
         ignore: Ids to silence, beside those in ``LIGHTNING_SAFE_IGNORE``.
-        leader: Whether this process speaks for the run about what every rank finds alike.
+        stop_on: Ids whose warnings are raised instead, beside those in ``LIGHTNING_SAFE_STOP_ON``.
+        leader: Whether this process is the first rank.
+
+    Attributes:
+        claim: True on one rank for each topic. Until the ranks share a store, that is the leader.
     """
 
-    def __init__(self, ignore: Iterable[str] = (), leader: bool = True) -> None:
-        self.ignored = frozenset(ignore) | split_ids(os.environ.get("LIGHTNING_SAFE_IGNORE", ""))
+    def __init__(self, ignore: Iterable[str] = (), stop_on: Iterable[str] = (), leader: bool = True) -> None:
+        self.ignored = frozenset(ignore) | split_names(os.environ.get("LIGHTNING_SAFE_IGNORE", ""))
+        self.stop_on = frozenset(stop_on) | split_names(os.environ.get("LIGHTNING_SAFE_STOP_ON", ""))
         self.leader = leader
-        self._said: set[Finding] = set()
+        self.claim: Callable[[str], bool] | None = None
+        self._said: set[object] = set()
 
     def wants(self, finding_id: str) -> bool:
         return finding_id not in self.ignored
@@ -58,17 +45,18 @@ class Reporter:
         return [finding for finding in findings if self.wants(finding.id)]
 
     def warn(self, *findings: Finding) -> None:
-        """Warns of what every rank finds alike."""
-        if self.leader:
-            self.warn_from_this_rank(*findings)
+        """Warns once for each id, from whichever rank finds it first."""
+        for finding in findings:
+            self._warn(finding, finding.id, self._is_first)
+
+    def warn_from_leader(self, *findings: Finding) -> None:
+        """For what every rank finds alike."""
+        for finding in findings:
+            self._warn(finding, finding, lambda _: self.leader)
 
     def warn_from_this_rank(self, *findings: Finding) -> None:
-        for finding in self.wanted(findings):
-            if finding not in self._said:
-                self._said.add(finding)
-                line = user_line(stack())
-                file, number = (line.file, line.number) if line else ("lightning_safe", 0)
-                warnings.warn_explicit(LightningSafeWarning(finding), LightningSafeWarning, file, number)
+        for finding in findings:
+            self._warn(finding, finding, lambda _: True)
 
     def stop(self, *findings: Finding) -> None:
         """Raises, unless there is no finding or all are silenced."""
@@ -81,19 +69,35 @@ class Reporter:
             if text not in getattr(error, "__notes__", ()) and text not in str(error):
                 error.add_note(text)
 
+    def unavailable(self, what: str, evidence: str, fix: str = "") -> None:
+        fix = fix or "upgrade lightning-safe, or report this with the output of `lightning-safe doctor`."
+        finding = Finding(
+            "check-unavailable", f"{what} is off for this run, which goes on.", evidence=evidence, fix=fix
+        )
+        self._warn(finding, what, self._is_first)
+
     @contextmanager
-    def optional(self, check: str) -> Iterator[None]:
-        """Turns a check off with a warning, rather than ending the run, if torch or Lightning has changed under it."""
+    def optional(self, what: str) -> Iterator[None]:
+        """For our own code: if torch or Lightning has changed under it, a warning says what is off."""
         try:
             yield
-        except (LightningSafeError, LightningSafeWarning):
-            raise
-        except (AttributeError, ImportError, KeyError, TypeError) as error:
-            self.warn(
-                Finding(
-                    "check-unavailable",
-                    f"{check} is off for this run; training goes on without it.",
-                    evidence=summarise(error),
-                    fix="upgrade lightning-safe, or report this with the output of `lightning-safe doctor`.",
-                )
-            )
+        except Exception as error:
+            if must_arrive(error):
+                raise
+            self.unavailable(what, summarise(error))
+
+    def _warn(self, finding: Finding, topic: object, is_my_turn: Callable[[str], bool]) -> None:
+        if finding.id in self.stop_on:
+            self.stop(finding)
+        if self.wants(finding.id) and topic not in self._said:
+            self._said.add(topic)
+            if is_my_turn(f"warning/{topic}"):
+                line = user_line(stack())
+                file, number = (line.file, line.number) if line else ("lightning_safe", 0)
+                warnings.warn_explicit(LightningSafeWarning(finding), LightningSafeWarning, file, number)
+
+    def _is_first(self, topic: str) -> bool:
+        try:
+            return self.claim(topic) if self.claim else self.leader
+        except RuntimeError:  # The store has gone with rank 0, and twice is better than never.
+            return True

@@ -27,11 +27,11 @@ def attribute(owner: object, name: str, value: object) -> Iterator[None]:
 def variables(values: Mapping[str, str | None]) -> Iterator[None]:
     """Sets environment variables (``None`` unsets one), and puts back what they were whatever the block does."""
     before = {name: os.environ.get(name) for name in values}
-    _assign(values)
+    assign(values)
     try:
         yield
     finally:
-        _assign(before)
+        assign(before)
 
 
 def variables_kept(*names: str) -> AbstractContextManager[None]:
@@ -39,7 +39,7 @@ def variables_kept(*names: str) -> AbstractContextManager[None]:
     return variables({name: os.environ.get(name) for name in names})
 
 
-def _assign(values: Mapping[str, str | None]) -> None:
+def assign(values: Mapping[str, str | None]) -> None:
     for name, value in values.items():
         if value is None:
             os.environ.pop(name, None)

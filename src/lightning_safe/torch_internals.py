@@ -1,5 +1,7 @@
 """The private names of torch and Python that we use. tests/test_internals.py fails when one of them changes."""
 
+from __future__ import annotations
+
 import pickle
 import sys
 from collections.abc import Callable
@@ -73,7 +75,7 @@ def default_store() -> dist.Store:
 
 
 def process_groups() -> list[dist.ProcessGroup]:
-    return list(dist.distributed_c10d._world.pg_map)
+    return list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
 
 
 def operations_started(group: dist.ProcessGroup) -> int:
@@ -100,3 +102,7 @@ def is_joining(model: object) -> bool:
 
 def names_ignored_by_ddp(model: Module) -> set[str]:
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from tests.support import cuda_standin as gpu
 from tests.support.models import Net, ddp, loader, notes, one_gpu, rows, with_value
+from tests.support.programs import wait_for
 
 pytestmark = pytest.mark.compat
 
@@ -31,7 +32,8 @@ def at_step(model, step, fault):
 
 def kill_context_once_gloo_is_idle():
     """gloo's thread aborts the process if it frees a pinned buffer on a dead context."""
-    time.sleep(0.5)
+    threads = [task for task in Path("/proc/self/task").iterdir() if "gloo" in (task / "comm").read_text()]
+    assert threads and wait_for(lambda: all(") S " in (task / "stat").read_text() for task in threads))
     gpu.kill_context()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_safe.cuda import facts, rules
+from lightning_safe.cuda import environment_rules, facts
 from lightning_safe.cuda.facts import GPU, Environment, Library
 from tests.support import cuda_standin
 from tests.support.models import one_gpu
@@ -22,7 +22,7 @@ HEALTHY = Environment(
 
 def judge(gpu=None, dtype="float32", **changes):
     environment = dataclasses.replace(HEALTHY, **changes)
-    found = rules.why_no_gpu(environment) + rules.why_gpu_fails(
+    found = environment_rules.why_no_gpu(environment) + environment_rules.why_gpu_fails(
         environment, dataclasses.replace(A100, **gpu or {}), dtype
     )
     return list(dict.fromkeys(found))
@@ -75,13 +75,13 @@ def test_near_misses_are_healthy(changes):
 
 def test_what_cannot_be_read_raises_no_alarm():
     unknown = Environment("2.14.1+rocm")
-    assert rules.why_no_gpu(unknown) + rules.why_gpu_fails(unknown, GPU(0), "bfloat16") == []
+    assert environment_rules.why_no_gpu(unknown) + environment_rules.why_gpu_fails(unknown, GPU(0), "bfloat16") == []
 
 
 def test_facts_are_collected_without_initialising_cuda(standin):
     program = lambda: (facts.collect(), cuda_standin.driver_is_initialised())  # noqa: E731
     found, initialised = standin.run(program, STANDIN_OTHERS_MIB=1024).healthy()
-    assert not initialised and found.driver_cuda == (13, 0) and list(rules.mixed_libraries(found)) == []
+    assert not initialised and found.driver_cuda == (13, 0) and list(environment_rules.mixed_libraries(found)) == []
     assert [(gpu.capability, gpu.held_by_others, gpu.other_processes) for gpu in found.gpus] == [
         ((8, 0), GIB, (4242,))
     ] * 2
@@ -101,8 +101,9 @@ def test_a_real_cublaslt_from_another_wheel():
         shutil.copy(own.path, name)
     )
     source = """
-        from lightning_safe.cuda import facts, rules
-        print(*rules.mixed_libraries(facts.collect()))
+        from lightning_safe.cuda import facts
+        from lightning_safe.cuda import environment_rules
+        print(*environment_rules.mixed_libraries(facts.collect()))
     """
     finding = run_script(source, LD_PRELOAD=other.absolute()).finding("mixed-cuda-libraries")
     Path(name).unlink(missing_ok=True)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from lightning_safe import Finding
-from lightning_safe.diagnosis import isolation
-from lightning_safe.diagnosis.replay import Step, replay
+from lightning_safe.diagnosis.replay import sandbox
+from lightning_safe.diagnosis.replay.search import Step, replay
 from tests.support.models import Net, rows, weights, with_value
 
 BAD = (rows(4)[0], with_value(rows(4)[1], 2, 7))
@@ -18,14 +18,14 @@ def steps(run, *batches):
     return [Step(batch, f"batch {number}", run) for number, batch in enumerate(batches)]
 
 
-def loss(twin, batch):
-    return twin.loss(batch)
+def loss(cpu_model, batch):
+    return cpu_model.loss(batch)
 
 
 @pytest.fixture(params=["fork", "thread"])
 def isolated(request, monkeypatch):
     if request.param == "thread":
-        monkeypatch.setattr(isolation, "can_fork", lambda: False)
+        monkeypatch.setattr(sandbox, "can_fork", lambda: False)
 
 
 @pytest.mark.usefixtures("isolated")
@@ -41,10 +41,10 @@ def test_healthy_batches_are_inconclusive():
 
 @pytest.mark.usefixtures("isolated")
 def test_leaves_the_model_the_batch_and_the_rng_alone():
-    def run(twin, batch):
-        twin.outputs.append(twin(batch[0].add_(torch.randn(4, 4))))
-        twin.net[0].weight.zero_()
-        twin.loss(batch)
+    def run(cpu_model, batch):
+        cpu_model.outputs.append(cpu_model(batch[0].add_(torch.randn(4, 4))))
+        cpu_model.net[0].weight.zero_()
+        cpu_model.loss(batch)
 
     model = Net(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
     model.outputs = []
@@ -54,12 +54,12 @@ def test_leaves_the_model_the_batch_and_the_rng_alone():
 
 
 def test_nothing_is_printed_written_or_removed(capfd):
-    def run(twin, batch):
+    def run(cpu_model, batch):
         print("again", flush=True)
         Path("log").write_text("again")
         torch.save(1, "saved")
         random.random()
-        twin.loss(batch)
+        cpu_model.loss(batch)
 
     Path("log").write_text("once")
     state = random.getstate()
@@ -83,9 +83,9 @@ def test_a_model_too_large_for_the_memory_bound_is_still_replayed():
 
 
 def test_a_step_that_reads_its_activations_is_replayed_with_real_weights():
-    def run(twin, batch):
-        if twin(batch[0]).sum().item() < 1e9:
-            twin(batch[0]).gather(1, batch[1][:, None])
+    def run(cpu_model, batch):
+        if cpu_model(batch[0]).sum().item() < 1e9:
+            cpu_model(batch[0]).gather(1, batch[1][:, None])
 
     finding = replay(Net(), steps(run, BAD))
     assert finding.id == "index-out-of-range" and "index 7" in finding.message
@@ -94,7 +94,7 @@ def test_a_step_that_reads_its_activations_is_replayed_with_real_weights():
 def test_collectives_are_not_repeated(cpu):
     def program():
         torch.distributed.init_process_group("gloo", Path("store").absolute().as_uri(), rank=0, world_size=1)
-        isolation.can_fork = lambda: False  # In a fork, a collective could not reach the group anyway.
+        sandbox.can_fork = lambda: False  # In a fork, a collective could not reach the group anyway.
         outcome = replay(Net(), steps(lambda *_: torch.distributed.barrier(), BAD))
         return outcome, torch.distributed.group.WORLD._get_sequence_number_for_group()
 

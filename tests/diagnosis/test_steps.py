@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate
 
-from lightning_safe.plugins import crash
+from lightning_safe.checks import error_cause
 from tests.support.models import QUIET, AllStages, Net, findings_warned, loader, notes, one_cpu, rows, with_value
 
 pytestmark = pytest.mark.compat
@@ -139,11 +139,11 @@ def test_an_unknown_error_gets_its_place_and_no_guess(error):
     assert "fix:" not in note and "evidence:" not in note
 
 
-def test_a_diagnosis_that_itself_raises_changes_nothing(monkeypatch):
-    monkeypatch.setattr(crash, "find_cause", lambda *_: 1 / 0)
+def test_a_diagnosis_that_itself_raises_leaves_the_error_and_its_place(monkeypatch):
+    monkeypatch.setattr(error_cause, "find_cause", lambda *_: 1 / 0)
     with pytest.raises(IndexError, match="Target 7") as raised:
         one_cpu().fit(Net(), loader(y=with_value(rows()[1], 0, 7)))
-    assert notes(raised.value) == "" and raised.value.__context__ is None
+    assert notes(raised.value).startswith("lightning-safe[step-failed]") and raised.value.__context__ is None
 
 
 def holding(**attributes):

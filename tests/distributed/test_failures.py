@@ -2,13 +2,15 @@ import os
 import signal
 
 import pytest
+import torch
 from pytorch_lightning.callbacks import EarlyStopping, OnExceptionCheckpoint
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from tests.distributed.test_healthy import impatient
+from lightning_safe import LightningSafeError
 from tests.support.models import Net, PreparedInMemory, ddp, loader, notes, rank, rows
 from tests.support.programs import run_script
+from tests.support.spies import impatient
 
 pytestmark = pytest.mark.compat
 
@@ -170,3 +172,25 @@ def test_a_monitored_metric_that_only_rank_0_logs(cpu, monitor, finding_id):
         ddp(callbacks=[EarlyStopping(monitor)]).fit(Model(), loader(), loader())
 
     assert monitor in cpu.run_ranks(program)[1].stopped_with(finding_id)
+
+
+def from_a_store_of_ones_own():
+    server = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    client = torch.distributed.TCPStore("127.0.0.1", server.port)
+    del server
+    client.get("next shard")
+
+
+def with_gloos_words():
+    raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1")
+
+
+@pytest.mark.parametrize("action", [from_a_store_of_ones_own, with_gloos_words])
+def test_an_error_that_only_reads_like_a_lost_peer_stays_the_users(cpu, action):
+    def program():
+        with pytest.raises(RuntimeError) as raised:
+            ddp().fit(failing(1, action), loader())
+        return isinstance(raised.value, LightningSafeError), str(raised.value)
+
+    (told, text), (replaced, _) = (outcome.healthy() for outcome in cpu.run_ranks(program))
+    assert told and "rank 1 failed first" in text and not replaced

@@ -1,4 +1,3 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,9 +7,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_safe import LightningSafeError
-from tests.distributed.test_healthy import impatient
+from lightning_safe.distributed.store import Peers
 from tests.support.models import AllStages, Net, ddp, loader, rank, rows
 from tests.support.programs import free_port, run_commands, wait_until_printed, write_script
+from tests.support.spies import impatient, say, spy
 from tests.support.versions import BROADCASTS_EVERY_STEP
 
 pytestmark = pytest.mark.compat
@@ -126,7 +126,7 @@ class Slow(TensorDataset):
     def __getitem__(self, index):
         if rank() == 1 and index == 9:
             # Both pauses wait on one line, since a stall is reported once for each place.
-            pause = (time.sleep, 3) if self.reported else (wait_until_printed, "in __getitem__")
+            pause = (wait_until_printed, "stalled again" if self.reported else "in __getitem__")
             with ThreadPoolExecutor() as pool:  # Polling in this thread would make the helper's line the user's.
                 pool.submit(*pause).result()
             self.reported = True
@@ -138,6 +138,11 @@ class Slow(TensorDataset):
 )
 def test_a_stall_is_reported_once_and_the_job_goes_on(cpu, options, variables):
     def program():
+        def note(peers, topic):
+            if topic.startswith("stall/") and peers.count(f"seen/{topic}") > 1:
+                say("stalled again")
+
+        spy(Peers, "claim", note)
         ddp({**options, "ignore": "ranks-missing"}, use_distributed_sampler=False).fit(
             Net(), DataLoader(Slow(*rows()), 4, sampler=range(rank(), 32, 2))
         )

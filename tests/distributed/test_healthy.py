@@ -1,9 +1,9 @@
 """Programs that are correct on stock Lightning: identical results, no finding, nothing left behind."""
 
+import math
 import os
 import signal
 import threading
-import time
 from pathlib import Path
 
 import psutil
@@ -16,17 +16,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from lightning_safe.distributed import watchdog
 from tests.support.models import QUIET, AllStages, Net, Stream, ddp, loader, rank, rows, weights
-from tests.support.programs import run_script
+from tests.support.programs import run_script, wait_for
+from tests.support.spies import impatient, say, until_every_watchdog_has_looked
 
 pytestmark = pytest.mark.compat
-LULL = 1.2
 
 
-def impatient():
-    """Has the watchdog look for proof after half a second, so that a short pause puts it to the test."""
-    watchdog.QUIET_SECONDS = 0.5
+def pause(is_late=True):
+    if is_late:
+        until_every_watchdog_has_looked()
 
 
 def stock(**flags):
@@ -101,14 +100,14 @@ class Manual(Net):
 
 class SlowOnRankZero(Net):
     def on_train_epoch_end(self):
-        time.sleep(LULL * self.trainer.is_global_zero)
+        pause(self.trainer.is_global_zero)
 
 
 class Asynchronous(Net):
     def on_train_epoch_end(self):
-        time.sleep(LULL * self.global_rank)
+        pause(self.global_rank)
         works = [dist.all_reduce(torch.ones(size), async_op=True) for size in (1, 2, 3)]
-        time.sleep(LULL * (1 - self.global_rank) / 2)
+        pause(self.global_rank == 0)
         for work in works:
             work.wait()
 
@@ -118,7 +117,7 @@ class TwoGroups(Net):
         groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
         for group in groups[:: -1 if self.global_rank else 1]:
             self.work = dist.all_reduce(torch.ones(1 + groups.index(group)), group=group, async_op=True)
-            time.sleep(LULL)
+            pause()
         self.work.wait()
 
 
@@ -129,7 +128,8 @@ class SendsAndReceives(Net):
             dist.send(torch.ones(1), 1) if self.global_rank == 0 else dist.recv(torch.ones(1), 0)
             dist.all_reduce(torch.ones(5), group=pair)
         dist.all_reduce(torch.ones(2))
-        time.sleep(LULL * (self.global_rank == 1))
+        pause(self.global_rank == 1)
+        dist.barrier()
 
 
 class Joins(Net):
@@ -138,7 +138,7 @@ class Joins(Net):
         with inner.join():
             for _ in range(1 + 2 * self.global_rank):
                 inner(rows(2)[0]).sum().backward()
-            time.sleep(LULL * self.global_rank)
+            pause(self.global_rank)
 
 
 class ReadsMetricsEarlyOnRankZero(Net):
@@ -169,6 +169,7 @@ def test_oddities_stay_silent(cpu, model, ranks):
     def program():
         impatient()
         (trainer := ddp(max_epochs=1, devices=ranks)).fit(model(), loader())
+        say(f"rank {rank()} is done")
         trainer.strategy.barrier()
         return weights(trainer.lightning_module)
 
@@ -196,7 +197,7 @@ def test_a_model_inside_join_keeps_its_uneven_batches(cpu):
 
 
 def test_several_stages_and_trainers_leave_no_thread_or_socket_of_ours(cpu):
-    def leftovers(make):
+    def leftovers(make, most):
         def program():
             for _ in range(2):
                 trainer, model = make(), AllStages()
@@ -204,20 +205,21 @@ def test_several_stages_and_trainers_leave_no_thread_or_socket_of_ours(cpu):
                 for stage in (trainer.validate, trainer.validate, trainer.test, trainer.predict):
                     stage(model, loader())
             trainer.strategy.barrier()
-            time.sleep(0.3)
+            # The store's server closes its side of a connection a moment after the client has.
+            wait_for(lambda: len(psutil.Process().net_connections()) <= most[rank()], 10)
             left = [thread.name for thread in threading.enumerate()], len(psutil.Process().net_connections())
             trainer.strategy.barrier()
             return left, sorted(os.environ)
 
         return [outcome.healthy() for outcome in cpu.run_ranks(program)]
 
-    assert leftovers(ddp) == leftovers(stock)
+    on_stock = leftovers(stock, [math.inf] * 2)
+    assert leftovers(ddp, [left[1] for left, _ in on_stock]) == on_stock
 
 
 def test_an_error_that_every_rank_catches_allows_another_run(cpu):
     class Model(Net):
         def training_step(self, batch, batch_idx):
-            time.sleep(LULL * self.global_rank)
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     def program():
@@ -225,6 +227,7 @@ def test_an_error_that_every_rank_catches_allows_another_run(cpu):
         with pytest.raises(torch.OutOfMemoryError):
             ddp().fit(Model(), loader())
         (trainer := ddp(max_epochs=1)).fit(SlowOnRankZero(), loader())
+        say(f"rank {rank()} is done")
         return trainer.global_step
 
     assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [4, 4]

@@ -1,16 +1,16 @@
 import os
 import socket
 import threading
-import time
 
 import pytest
 from torch.distributed import HashStore, PrefixStore, TCPStore
 
-from lightning_safe.distributed import startup
-from lightning_safe.distributed.board import Board
-from lightning_safe.distributed.session import store_prefix
+from lightning_safe.distributed import rendezvous
+from lightning_safe.distributed.process_group import store_prefix
+from lightning_safe.distributed.store import Peers
 from tests.support.models import Net, ddp, loader, rank
 from tests.support.programs import free_port, wait_for, wait_until_printed
+from tests.support.spies import say, spy
 
 pytestmark = pytest.mark.compat
 
@@ -28,7 +28,7 @@ def test_a_port_in_use(cpu, start_method, variables):
 def test_a_port_that_was_just_closed_is_free():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(address := server.getsockname()):
         server.accept()[0].close()
-    assert list(startup.port_in_use(address[1])) == []
+    assert list(rendezvous.port_in_use(address[1])) == []
 
 
 SLURM = dict(SLURM_JOB_ID=1, SLURM_JOB_NAME="train", SLURM_NODEID=0, SLURM_NNODES=1, SLURM_PROCID=0, SLURM_LOCALID=0)
@@ -70,7 +70,9 @@ def test_a_late_rank_is_named_and_waited_for(cpu, late, words):
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_rank_that_is_late_within_the_stall_time_is_not_reported(cpu, late):
     def program():
-        time.sleep(4 * (rank() == late))  # Long enough for the rank that waits to try signing in.
+        spy(rendezvous, "_register", lambda *_: say("tried to register"))
+        if rank() == late:
+            wait_until_printed("tried to register")
         ddp({"stall_seconds": 60}).fit(Net(), loader())
 
     for outcome in cpu.run_ranks(program):
@@ -78,18 +80,18 @@ def test_a_rank_that_is_late_within_the_stall_time_is_not_reported(cpu, late):
 
 
 def meeting(rank, world_size, port=1234):
-    return startup.Rendezvous("127.0.0.1", port, rank, rank, world_size)
+    return rendezvous.Rendezvous("127.0.0.1", port, rank, rank, world_size)
 
 
 @pytest.mark.parametrize(("world_size", "missing"), [(2, []), (3, ["rank 2 of 3"])])
 def test_a_late_rank_zero_does_not_miss_those_that_waited_for_it(world_size, missing):
     port, from_rank_0, from_rank_1 = free_port(), [], []
-    with startup.watching_arrivals(meeting(1, world_size, port), 0.1, from_rank_1.append):
+    with rendezvous.watching_arrivals(meeting(1, world_size, port), 0.1, from_rank_1.append):
         assert wait_for(lambda: from_rank_1)
         store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
-        board = Board(PrefixStore(store_prefix(), store), 0, world_size)
-        assert wait_for(lambda: board.items_of("arrived") == ["1"])
-    startup._watch(meeting(0, world_size, port), 0, from_rank_0.append, threading.Event())
+        peers = Peers(PrefixStore(store_prefix(), store), 0, world_size)
+        assert wait_for(lambda: peers.items_of("arrived") == ["1"])
+    rendezvous._watch(meeting(0, world_size, port), 0, from_rank_0.append, threading.Event())
 
     assert [finding.message for finding in from_rank_1] == [
         f"rank 1 has waited 0 s for rank 0, but nothing answers at 127.0.0.1:{port}. The wait goes on."
@@ -99,26 +101,26 @@ def test_a_late_rank_zero_does_not_miss_those_that_waited_for_it(world_size, mis
     ]
 
 
-def board_with(arrived, world_size):
-    board = Board(HashStore(), 0, world_size)
+def peers_with(arrived, world_size):
+    peers = Peers(HashStore(), 0, world_size)
     for number in arrived:
-        board.add_to("arrived", str(number))
-    return board
+        peers.add_to("arrived", str(number))
+    return peers
 
 
 @pytest.mark.parametrize("has_store", [True, False])
 def test_one_of_the_ranks_that_wait_speaks_for_all(has_store):
     waiting = [0, 1, 2] if has_store else [1, 2, 3]
-    board = board_with(waiting, 4) if has_store else None
-    verdicts = [startup._who_is_missing(meeting(number, 4), 5, board) for number in waiting]
+    peers = peers_with(waiting, 4) if has_store else None
+    verdicts = [rendezvous._who_is_missing(meeting(number, 4), 5, peers) for number in waiting]
     assert verdicts[0].id == "ranks-missing" and verdicts[1:] == [None, None]
 
 
 def test_ranks_that_all_arrived_in_time_but_do_not_connect_are_reported():
-    finding = startup._who_is_missing(meeting(0, 2), 5, board_with([0, 1], 2))
+    finding = rendezvous._who_is_missing(meeting(0, 2), 5, peers_with([0, 1], 2))
     assert "after 5 s they have not connected to each other" in finding.message
 
 
 def test_rank_zero_is_not_said_to_wait_for_itself():
-    message = startup._who_is_missing(meeting(0, 2), 5, None).message
+    message = rendezvous._who_is_missing(meeting(0, 2), 5, None).message
     assert "rank 0 cannot reach itself at 127.0.0.1:1234" in message and "MASTER_ADDR" in message

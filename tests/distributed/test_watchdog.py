@@ -6,9 +6,9 @@ import time
 import pytest
 import torch.distributed as dist
 
-from lightning_safe.distributed import places, watchdog
-from lightning_safe.distributed.board import Board
-from lightning_safe.distributed.places import Collective, Place
+from lightning_safe.distributed import flight_recorder, watchdog
+from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.store import Peers
 from lightning_safe.reporting import Reporter
 from tests.support.models import findings_warned
 
@@ -36,42 +36,42 @@ class SimulatedRank:
     def place(self, waiting):
         return Place("at train.py:1" if waiting else "at data.py:2", waiting)
 
-    def went_quiet(self):
+    def became_idle(self):
         pass
 
 
 def job(operations):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    boards = [Board(CountingStore(store), rank, len(operations)) for rank in range(len(operations))]
+    all_peers = [Peers(CountingStore(store), rank, len(operations)) for rank in range(len(operations))]
     return [
-        watchdog.Watchdog(board, SimulatedRank(op), Reporter(), 120)
-        for board, op in zip(boards, operations, strict=True)
+        watchdog.Watchdog(peers, SimulatedRank(op), Reporter(), 120)
+        for peers, op in zip(all_peers, operations, strict=True)
     ]
 
 
 def tick(dogs, seconds, monkeypatch):
-    """One tick of each rank. While one waits for the answers to its roll call, the others get a tick of their own."""
+    """One tick of each rank. While one waits for the answers to its query call, the others get a tick of their own."""
 
-    def let_the_others_answer(board, roll):
+    def let_the_others_answer(peers, query):
         for dog in dogs:
-            if dog.board is not board:
+            if dog.peers is not peers:
                 dog.look(seconds)
         return True
 
-    monkeypatch.setattr(Board, "all_answered", let_the_others_answer)
+    monkeypatch.setattr(Peers, "all_answered", let_the_others_answer)
     for dog in dogs:
         dog.look(seconds)
 
 
 def most_calls(dogs):
-    return max(dog.board.store.calls.total() for dog in dogs)
+    return max(dog.peers.store.calls.total() for dog in dogs)
 
 
 def test_nothing_goes_through_the_store_while_ranks_progress(monkeypatch):
     dogs = job(["barrier", "broadcast"])
     for step in range(200):
         for dog in dogs:
-            dog.subject.steps += 1
+            dog.state.steps += 1
         tick(dogs, 2.0 * step, monkeypatch)
         tick(dogs, 2.0 * step + 1.9, monkeypatch)
     assert most_calls(dogs) == 0
@@ -85,7 +85,7 @@ def test_a_stall_of_1024_ranks_takes_two_lines_and_no_more_work_per_rank_than_on
             for seconds in (0, 4, 119, 121, 122):
                 tick(dogs, seconds, monkeypatch)
         work[size] = most_calls(dogs)
-    assert work[4] == work[1024] and all(dog.ending is None for dog in dogs)
+    assert work[4] == work[1024] and all(dog.peers.interrupted is None for dog in dogs)
     assert [finding.details for finding in said] == [
         ("ranks 0-1 and 3-1023: waiting in barrier (call 7 of gloo group 0) at train.py:1", "rank 2: busy at data.py:2")
     ]
@@ -95,19 +95,19 @@ def test_a_deadlock_among_1024_ranks_is_proved_once_and_reaches_all(monkeypatch)
     dogs = job(["broadcast" if rank == 700 else "barrier" for rank in range(1024)])
     for seconds in (0, 4, 5):
         tick(dogs, seconds, monkeypatch)
-    [(finding,)] = {dog.ending.findings for dog in dogs}
+    [(finding,)] = {dog.peers.interrupted.findings for dog in dogs}
     assert [line.partition(" (")[0] for line in finding.details] == [
         "ranks 0-699 and 701-1023: waiting in barrier",
         "rank 700: waiting in broadcast",
     ]
-    assert dogs[0].board.latest_roll() == 1 and most_calls(dogs) < 40
+    assert dogs[0].peers.latest_query() == 1 and most_calls(dogs) < 40
 
 
 def test_slow_steps_do_not_fill_the_store():
-    board = Board(store := dist.HashStore(), 0, 2)
-    assert not any(board.contradicts(Collective("g", n, f"op{n}", True)) for n in range(1000))
-    assert store.num_keys() <= 64 and board.contradicts(Collective("g", 999, "other", True))
-    assert not board.contradicts(Collective("g", 999 - 64, "other", True))
+    peers = Peers(store := dist.HashStore(), 0, 2)
+    assert not any(peers.contradicts(Collective("g", n, f"op{n}", True)) for n in range(1000))
+    assert store.num_keys() <= 64 and peers.contradicts(Collective("g", 999, "other", True))
+    assert not peers.contradicts(Collective("g", 999 - 64, "other", True))
 
 
 def entry(number, name, sizes, state="scheduled", retired=False, p2p=False):
@@ -133,7 +133,7 @@ def test_nccls_record_is_read_without_its_sends_and_with_counts_rather_than_shap
         entry(1, "nccl:send 0->1", [[9]], p2p=True),
         entry(2, "nccl:all_to_all", [[5]]),
     ]
-    assert places.parse_record(record, since) == [
+    assert flight_recorder.parse_record(record, since) == [
         Collective("nccl group 0", 1, "all_reduce of 6 element(s)", pending=False),
         Collective("nccl group 0", 2, "all_to_all", pending=True),
     ]

@@ -1,3 +1,4 @@
+import collections
 import copy
 import dataclasses
 import importlib
@@ -34,7 +35,7 @@ class MyStrategy(SafeDDPStrategy):
 
 @pytest.mark.usefixtures("two_gpus")
 class TestAssembly:
-    def test_a_strategy_brings_the_accelerator_and_stays_the_users_object(self, lightning):
+    def test_a_strategy_upgrades_the_accelerator_and_stays_the_users_object(self, lightning):
         strategy = MyStrategy("hello", find_unused_parameters=True)
         trainer = lightning.Trainer(strategy=strategy)
         assert trainer.strategy is strategy and isinstance(strategy, MyStrategy)
@@ -42,7 +43,7 @@ class TestAssembly:
         assert type(strategy).setup is lightning.strategies.DDPStrategy.setup
 
     @pytest.mark.parametrize("accelerator", [lambda: "safe_cuda", lambda: "safe_gpu", SafeCUDAAccelerator])
-    def test_an_accelerator_brings_the_strategy(self, lightning, accelerator):
+    def test_an_accelerator_upgrades_the_strategy(self, lightning, accelerator):
         assert str(lightning.Trainer(accelerator=accelerator(), devices=[1]).strategy.root_device) == "cuda:1"
         assert isinstance(lightning.Trainer(accelerator=accelerator(), devices=2).strategy, SafeDDPStrategy)
 
@@ -52,7 +53,7 @@ class TestAssembly:
         assert isinstance(strategy, SafeDDPStrategy) and strategy.finds_unused_parameters
         assert type(strategy.launcher).__name__ == "SafeProcessLauncher"
 
-    def test_what_has_no_safe_twin_is_kept(self, lightning):
+    def test_what_has_no_safe_subclass_is_kept(self, lightning):
         own = type("Own", (lightning.strategies.DDPStrategy,), {})
         assert type(lightning.Trainer(accelerator="safe_cuda", strategy=own()).strategy) is own
         fsdp = lightning.Trainer(accelerator="safe_cuda", strategy="fsdp").strategy
@@ -210,3 +211,28 @@ def test_one_device_is_bit_identical_and_leaves_nothing_attached():
         attached = set(vars(trainer.strategy)), set(vars(trainer.precision_plugin)), len(trainer.callbacks)
         results.append((weights(model), torch.get_rng_state().tolist(), attached))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [dict(accelerator="cuda", devices=9), dict(devices=0), dict(strategy="dp"), dict(precision="fp16"), dict(epochs=1)],
+    ids=str,
+)
+def test_where_lightning_refuses_its_type_and_text_are_kept(lightning, arguments, monkeypatch):
+    with pytest.raises(Exception) as stock:
+        lightning.Trainer(**arguments)
+    monkeypatch.setenv("LIGHTNING_SAFE_ALL", "1")
+    with pytest.raises(type(stock.value)) as ours:
+        lightning.Trainer(**arguments)
+    for error in ours.value, pickle.loads(pickle.dumps(ours.value)):
+        assert isinstance(error, ArgumentError) and isinstance(error, type(stock.value)) and error.findings
+        assert str(error).startswith(f"{stock.value}\nlightning-safe[")
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_what_lightning_accepts_is_not_refused():
+    hydra_list = collections.UserList([1])
+    assert SafeTrainer(accelerator="gpu", devices=hydra_list).device_ids == [1]
+    with findings_warned():
+        assert SafeTrainer(gpus=hydra_list).device_ids == [1]
+    assert SafeTrainer(accelerator="gpu", devices="+1").device_ids == [0]

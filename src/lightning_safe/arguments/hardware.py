@@ -1,6 +1,7 @@
 """Which devices a call asks for: ``devices``, and the 1.x arguments ``gpus``, ``tpu_cores`` and ``num_processes``."""
 
 import re
+from collections.abc import MutableSequence
 from typing import Any
 
 from lightning_safe.arguments.call import SAFE_PREFIX, Call
@@ -54,7 +55,7 @@ def parse_devices(value: Any) -> Devices | None:
             return int(value)
         is_list = re.fullmatch(r"\s*\[?\s*\d+\s*(,\s*\d+\s*)*,?\s*\]?\s*", value)
         return [int(index) for index in re.findall(r"\d+", value)] if is_list else None
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, MutableSequence | tuple | range):
         return list(value) if all(type(index) is int and index >= 0 for index in value) else None
     return value if type(value) is int and value >= -1 else None
 
@@ -62,7 +63,7 @@ def parse_devices(value: Any) -> Devices | None:
 def _device_names(call: Call) -> None:
     """Translates ``devices="cuda:1"`` and lists of such names or of torch devices."""
     given = call.chosen("devices")
-    names = given if isinstance(given, list | tuple) else [given]
+    names = given if isinstance(given, MutableSequence | tuple) else [given]
     matches = [match for name in names if (match := re.fullmatch(r"cuda:(\d+)", str(name)))]
     if not matches or len(matches) < len(names):
         return

@@ -125,3 +125,13 @@ def fields(batch: object, name: str = "batch") -> Iterator[tuple[str, Any]]:
         elif id(value) not in seen:
             seen[id(value)] = value
             pending += reversed([(path + step, item) for step, item in parts(value, kind)])
+
+
+def is_array(value: object) -> bool:
+    return type(value).__name__ == "ndarray"
+
+
+def is_dense_on_cpu(value: object) -> bool:
+    if type(value) is not torch.Tensor:
+        return False
+    return value.is_cpu and value.layout == torch.strided and not (value.is_nested or value.is_quantized)

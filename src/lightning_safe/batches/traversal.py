@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_safe.batches.search import ArraySearch
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, shape_of
 from lightning_safe.findings import Finding, LightningSafeError
 
@@ -23,6 +24,7 @@ Convert = Callable[[Any], Any]
 Memo = dict[int, Any]
 
 _all_scalars = SCALARS.issuperset
+_COMPLETE_SEARCH = ArraySearch(bounded=False)
 
 
 def move_to_device(batch: Batch, device: torch.device | str | int) -> Batch:
@@ -34,36 +36,44 @@ def move_to_device(batch: Batch, device: torch.device | str | int) -> Batch:
     Raises:
         LightningSafeError: The batch is nested more than 100 levels deep.
     """
-    moved: Batch = _mover(device).visit(batch, {}, 0)
+    moved: Batch = mover(device).visit(batch, {}, 0)
     return moved
 
 
 def map_tensors(batch: Batch, convert: Convert) -> Batch:
     """Returns the batch with ``convert(tensor)`` for every tensor, those inside objects with a ``.to`` too."""
-    mapped: Batch = _Traversal(convert).visit(batch, {}, 0)
+    mapped: Batch = Traversal(convert).visit(batch, {}, 0)
     return mapped
 
 
 def cast_tensors(batch: Batch, convert: Convert) -> Batch:
     """Like `map_tensors`, but only for what Lightning's precision cast reaches: casting more would change results."""
-    cast: Batch = _Traversal(convert, as_lightning_casts=True).visit(batch, {}, 0)
+    cast: Batch = Traversal(convert, as_lightning_casts=True).visit(batch, {}, 0)
     return cast
 
 
+def snapshot(batch: Batch, search: ArraySearch) -> Batch:
+    """The same tensors in containers and objects of their own, which a move in place does not reach."""
+    copied: Batch = Traversal(lambda tensor: tensor, search=search, runs_users_code=False).visit(batch, {}, 0)
+    return copied
+
+
 @functools.lru_cache(maxsize=64)
-def _mover(target: torch.device | str | int) -> "_Traversal":
+def mover(target: torch.device | str | int) -> "Traversal":
     device = torch.device(target)
     # A non-blocking copy to the host can be read before it has arrived, and on MPS that holds in both directions.
     non_blocking = device.type not in ("cpu", "mps")
-    return _Traversal(methodcaller("to", device, non_blocking=non_blocking), device, non_blocking)
+    return Traversal(methodcaller("to", device, non_blocking=non_blocking), device, non_blocking)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _Traversal:
+class Traversal:
     convert: Convert
     device: torch.device | None = None
     non_blocking: bool = False
     as_lightning_casts: bool = False
+    search: ArraySearch = _COMPLETE_SEARCH
+    runs_users_code: bool = True
 
     def visit(self, value: Any, memo: Memo, depth: int) -> Any:
         """The hot path: exact dicts, lists and tuples, with their tensors converted in line to save a call each."""
@@ -106,8 +116,8 @@ class _Traversal:
             return self.convert(value)
         if has_to and self.device is not None:
             # Hugging Face and PyTorch Geometric batches move in place, so they are handed a copy to move.
-            mover = value if kind in (Kind.MODULE, Kind.OPAQUE) else _detached_copy(value)
-            return mover if (moved := mover.to(self.device)) is None else moved
+            movable = value if kind in (Kind.MODULE, Kind.OPAQUE) else _detached_copy(value)
+            return movable if (moved := movable.to(self.device)) is None else moved
         if kind is Kind.BUILTIN:
             return self._rebuild_builtin(value, memo, depth)
         if kind is Kind.COLLECTION:
@@ -119,7 +129,7 @@ class _Traversal:
         # Inside a batch, something with a length and an index is taken for a dataset.
         is_data = kind is Kind.OBJECT or (kind is Kind.INDEXABLE and (depth == 1 or has_to))
         if is_data and not self.as_lightning_casts:
-            visited = [name for name, item in attributes(value).items() if self._holds_work(item)]
+            visited = [name for name, item in attributes(value).items() if self.holds_work(item)]
             return self._fill(_blank(value), value, visited, memo, depth) if visited else value
         return value
 
@@ -157,36 +167,31 @@ class _Traversal:
         return self._fill(rebuilt, value, None, memo, depth)
 
     def _rebuild_collection(self, value: Any, memo: Memo, depth: int) -> Any:
-        if _Traversal(self.convert)._holds_work(value):  # noqa: SLF001
+        if Traversal(self.convert, search=self.search).holds_work(value):
             return self._fill(_blank(value), value, None, memo, depth)
+        if not self.runs_users_code:
+            return value
         # Its items are kept out of sight or made on demand, which leaves the constructor, as in Lightning.
         memo[id(value)] = value
         memo[-id(value)] = items = dict(value.items()) if isinstance(value, Mapping) else list(value)
-        if self._holds_work(items):
+        if self.holds_work(items):
             memo[id(value)] = type(value)(self.visit(items, memo, depth - 1))
         return memo[id(value)]
 
-    def _holds_work(self, root: object) -> bool:
+    def holds_work(self, root: object) -> bool:
         """Whether anything under ``root`` would change. It has no depth limit: most objects hold no tensor at all."""
-        seen: set[int] = set()
-        pending: list[Any] = [root]
-        while pending:
-            value = pending.pop()
-            if type(value) in SCALARS or id(value) in seen:
-                continue
-            seen.add(id(value))
-            kind, has_to, _ = shape_of(value)
-            if kind is Kind.TENSOR:
-                if value.device != self.device:
-                    return True
-            elif has_to and self.device is not None and kind is not Kind.MODULE:
-                return True
-            elif kind is Kind.BUILTIN:
-                items = value.values() if isinstance(value, Mapping) else value
-                pending += () if _all_scalars(map(type, items)) else items
-            elif kind in (Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT) or (kind is Kind.INDEXABLE and has_to):
-                pending += attributes(value).values()
-        return False
+        return self.search.holds(root, self._is_work)
+
+    def _is_work(self, value: Any) -> bool:
+        kind, has_to, _ = shape_of(value)
+        if kind is Kind.TENSOR:
+            return bool(value.device != self.device)
+        return has_to and self.device is not None and kind is not Kind.MODULE and self.search is _COMPLETE_SEARCH
+
+
+def replace_attributes(value: Any, state: Mapping[Any, Any]) -> Any:
+    """An object of the same class with this state, made without running its code."""
+    return _with_attributes(_blank(value), state)
 
 
 def _blank(value: Any) -> Any:

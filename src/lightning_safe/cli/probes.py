@@ -32,13 +32,13 @@ def environment() -> Result:
             return {}, [Finding("torch-import-failed", f"{name} cannot be imported: {summarise(error)}", fix=fix)]
     import torch
 
-    from lightning_safe.cuda import facts, rules
+    from lightning_safe.cuda import environment_rules, facts
     from lightning_safe.xla import runtime
 
     found, usable = facts.collect(), torch.cuda.device_count()
-    findings = list(rules.mixed_libraries(found))
+    findings = list(environment_rules.mixed_libraries(found))
     if found.gpus and not usable:
-        findings += rules.why_no_gpu(found)
+        findings += environment_rules.why_no_gpu(found)
     if (xla := runtime.installation()).xla_version:
         findings += runtime.installation_problems(xla)
     return {
@@ -60,7 +60,7 @@ def _describe(gpu: Any) -> dict[str, Any]:
 def gpu(index: str, *flags: str) -> Result:
     import torch
 
-    from lightning_safe.cuda import facts, rules, warmup
+    from lightning_safe.cuda import environment_rules, facts, warmup
 
     device = torch.device("cuda", int(index))
     try:
@@ -69,9 +69,11 @@ def gpu(index: str, *flags: str) -> Result:
         return {}, warmup.explain(warmup.Fault("GEMM", "float32", f"failed with {summarise(error)}"), device)
     found = facts.collect()
     card = facts.gpu_in_use(found, device)
-    if findings := list(rules.no_kernels(found, card)):
+    if findings := list(environment_rules.no_kernels(found, card)):
         return {}, findings
-    dtypes = [name for name in ("float32", "float16", "bfloat16") if not any(rules.dtype_unsupported(card, name))]
+    dtypes = [
+        name for name in ("float32", "float16", "bfloat16") if not any(environment_rules.dtype_unsupported(card, name))
+    ]
     faults = (warmup.first_fault(device, [getattr(torch, name)], "cudnn" in flags) for name in dtypes)
     return {"dtypes": dtypes}, [finding for fault in faults if fault for finding in warmup.explain(fault, device)]
 

@@ -10,7 +10,7 @@ import torch
 
 from lightning_safe import torch_internals
 from lightning_safe.cuda import initialisation
-from lightning_safe.diagnosis import isolation
+from lightning_safe.diagnosis.replay import sandbox
 from lightning_safe.findings import Finding
 
 _NOT_INITIALIZED = 3
@@ -52,7 +52,7 @@ def autograd_has_run() -> bool:
             (leaf * 2).backward()
         return numbers[0]
 
-    return isolation.can_fork() and isolation.run_isolated(earlier_passes, seconds=10, memory=2**36) != 0
+    return sandbox.can_fork() and sandbox.run_in_sandbox(earlier_passes, seconds=10, memory=2**36) != 0
 
 
 def fork_hazard(adds_a_device: bool = False) -> Finding | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_safe import torch_internals
-from lightning_safe.cuda import facts, rules
+from lightning_safe.cuda import environment_rules, facts
 from lightning_safe.findings import Finding, in_units, summarise
 
 # The inputs are -1, 0 and 1, so every true result is a small whole number that each dtype holds exactly.
@@ -61,7 +61,7 @@ def explain(fault: Fault, device: torch.device) -> list[Finding]:
     """The fault as a finding, followed by whatever in the set-up accounts for it."""
     environment = facts.collect()
     gpu = facts.gpu_in_use(environment, device)
-    causes = rules.why_gpu_fails(environment, gpu, fault.dtype)
+    causes = environment_rules.why_gpu_fails(environment, gpu, fault.dtype)
     free = in_units(gpu.free) if gpu.free is not None else "unknown"
     if causes:
         fix = "see the finding below."

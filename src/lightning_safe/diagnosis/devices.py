@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.utils.data import Dataset
 
 from lightning_safe.batches import fields
-from lightning_safe.diagnosis.scene import Scene, own_attributes
+from lightning_safe.diagnosis.failure import Failure, own_attributes
 from lightning_safe.findings import Finding
 from lightning_safe.frames import Line, user_line
 
@@ -19,17 +19,17 @@ _CONFIRMED = "confirmed: the failing line used this tensor, and it is on the CPU
 _MAKE_ON_DEVICE = "make it with device=self.device (or device=x.device in a plain layer), or add .to(self.device)."
 
 
-def tensor_on_cpu(scene: Scene) -> Finding | None:
-    line = user_line(scene.lines)
-    if "tensor-on-cpu" not in scene.suspects or line is None:
+def tensor_on_cpu(failure: Failure) -> Finding | None:
+    line = user_line(failure.lines)
+    if "tensor-on-cpu" not in failure.suspects or line is None:
         return None
     nodes = line.syntax()
     statement = _statement_at(nodes, line.number)
     written = {ast.unparse(node): _value_of(node, line) for node in statement if isinstance(node, ast.expr)}
-    inner = scene.lines[: scene.lines.index(line)]
+    inner = failure.lines[: failure.lines.index(line)]
     used = [*(value for callee in inner for value in _held_by(callee)), *written.values()]
     for tensor in filter(_is_left_behind, used):
-        if finding := _in_batch(tensor, scene) or _on_model(tensor, scene.model):
+        if finding := _in_batch(tensor, failure) or _on_model(tensor, failure.model):
             return finding
     for name, value in written.items():
         if _is_left_behind(value):
@@ -43,8 +43,8 @@ def tensor_on_cpu(scene: Scene) -> Finding | None:
     return None
 
 
-def cuda_in_dataset(scene: Scene, loaders: Iterable[Any]) -> Finding | None:
-    if "cuda-in-dataset" not in scene.suspects:
+def cuda_in_dataset(failure: Failure, loaders: Iterable[Any]) -> Finding | None:
+    if "cuda-in-dataset" not in failure.suspects:
         return None
     for loader in loaders:
         workers, pinned = getattr(loader, "num_workers", 0), getattr(loader, "pin_memory", False)
@@ -54,7 +54,7 @@ def cuda_in_dataset(scene: Scene, loaders: Iterable[Any]) -> Finding | None:
         if path and (workers or pinned):
             message = f"{path} is a CUDA tensor, which a DataLoader with {setting} cannot use."
             return Finding("cuda-in-dataset", message, evidence="confirmed by looking in the dataset.", fix=fix)
-        if workers and "DataLoader worker" in str(scene.error) and "CUDA" in str(scene.error):
+        if workers and "DataLoader worker" in str(failure.error) and "CUDA" in str(failure.error):
             message = f"the dataset or its collate function uses CUDA, which a DataLoader with {setting} cannot do."
             return Finding("cuda-in-dataset", message, evidence="likely: a worker raised this error.", fix=fix)
     return None
@@ -79,8 +79,8 @@ def _held_by(line: Line) -> Iterator[object]:
         yield from value.parameters(recurse=False) if isinstance(value, Module) else [value]
 
 
-def _in_batch(tensor: Tensor, scene: Scene) -> Finding | None:
-    if not (path := scene.field_that_is(tensor)):
+def _in_batch(tensor: Tensor, failure: Failure) -> Finding | None:
+    if not (path := failure.field_that_is(tensor)):
         return None
     fix = "move it in your transfer_batch_to_device or in the batch's .to method, or return it in a dict or a tuple."
     return Finding("tensor-on-cpu", f"{path} was left on the CPU.", evidence=_CONFIRMED, fix=fix)

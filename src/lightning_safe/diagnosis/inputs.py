@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from lightning_safe.diagnosis.scene import Scene
+from lightning_safe.batches.shapes import is_array
+from lightning_safe.diagnosis.failure import Failure
 from lightning_safe.findings import Finding, listed
 
 
-def linear_shape(scene: Scene) -> Finding | None:
-    if not scene.layers:
+def linear_shape(failure: Failure) -> Finding | None:
+    if not failure.layers:
         return None
-    path, layer, line = scene.layers[0]
+    path, layer, line = failure.layers[0]
     given = line.frame.f_locals.get("input")
     if not (isinstance(layer, nn.Linear) and line.in_framework) or not isinstance(given, Tensor) or not given.dim():
         return None
@@ -26,12 +27,12 @@ def linear_shape(scene: Scene) -> Finding | None:
     )
 
 
-def float64_field(scene: Scene) -> Finding | None:
-    wide = [path for path, item in scene.fields if isinstance(item, Tensor) and item.dtype == torch.float64]
-    weights = {weight.dtype for weight in scene.model.parameters() if weight.is_floating_point()}
-    if "float64-batch" not in scene.suspects or not wide or not weights or torch.float64 in weights:
+def float64_field(failure: Failure) -> Finding | None:
+    wide = [path for path, item in failure.fields if isinstance(item, Tensor) and item.dtype == torch.float64]
+    weights = {weight.dtype for weight in failure.model.parameters() if weight.is_floating_point()}
+    if "float64-batch" not in failure.suspects or not wide or not weights or torch.float64 in weights:
         return None
-    culprits, evidence = _narrow_down(scene, wide)
+    culprits, evidence = _narrow_down(failure, wide)
     dtype = listed(sorted(str(weight).removeprefix("torch.") for weight in weights))
     return Finding(
         "float64-batch",
@@ -42,14 +43,14 @@ def float64_field(scene: Scene) -> Finding | None:
     )
 
 
-def numpy_field(scene: Scene) -> Finding | None:
-    arrays = [path for path, item in scene.fields if type(item).__name__ == "ndarray"]
-    if "numpy-batch" not in scene.suspects or not arrays:
+def numpy_field(failure: Failure) -> Finding | None:
+    arrays = [path for path, item in failure.fields if is_array(item)]
+    if "numpy-batch" not in failure.suspects or not arrays:
         return None
     # An array's `size` is a number, where a tensor's is a method.
-    if "not callable" in str(scene.error) and ".size(" not in scene.lines[0].source:
+    if "not callable" in str(failure.error) and ".size(" not in failure.lines[0].source:
         return None
-    culprits, evidence = _narrow_down(scene, arrays)
+    culprits, evidence = _narrow_down(failure, arrays)
     return Finding(
         "numpy-batch",
         f"{listed(culprits)}: a numpy array reached code that needs a tensor. Arrays are never converted or moved.",
@@ -58,14 +59,14 @@ def numpy_field(scene: Scene) -> Finding | None:
     )
 
 
-def _narrow_down(scene: Scene, candidates: list[str]) -> tuple[list[str], str]:
+def _narrow_down(failure: Failure, candidates: list[str]) -> tuple[list[str], str]:
     """Of several suspect fields, those that the innermost call was given."""
-    for held in _fields_by_frame(scene):
+    for held in _fields_by_frame(failure):
         if culprits := [path for path in candidates if path in held]:
             return culprits, "confirmed: the failing code was holding this field."
     return candidates, "likely: the error is of this kind, and the batch has no other such field."
 
 
-def _fields_by_frame(scene: Scene) -> Iterator[set[str | None]]:
-    for line in scene.lines:
-        yield {scene.field_that_is(value) for value in line.frame.f_locals.values()}
+def _fields_by_frame(failure: Failure) -> Iterator[set[str | None]]:
+    for line in failure.lines:
+        yield {failure.field_that_is(value) for value in line.frame.f_locals.values()}

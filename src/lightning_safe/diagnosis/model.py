@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from lightning_safe.batches.shapes import Kind, parts, shape_of
-from lightning_safe.diagnosis.scene import own_attributes
+from lightning_safe.diagnosis.failure import own_attributes
 from lightning_safe.findings import Finding, listed
 
 # A container this long holds data, and walking it would delay the first step.

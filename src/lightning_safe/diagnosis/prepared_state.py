@@ -4,23 +4,23 @@ import dis
 import inspect
 from collections.abc import Iterable
 
-from lightning_safe.diagnosis.scene import Scene
+from lightning_safe.diagnosis.failure import Failure
 from lightning_safe.findings import Finding
 
 
-def prepared_state(scene: Scene, unprepared: Iterable[object]) -> Finding | None:
+def prepared_state(failure: Failure, unprepared: Iterable[object]) -> Finding | None:
     """``unprepared`` are the module and the data module whose ``prepare_data`` this rank has not run."""
     for owner in unprepared:
         assigned = _assigned_by(type(owner), "prepare_data", set())
-        missing = getattr(scene.error, "name", None) if isinstance(scene.error, AttributeError) else None
+        missing = getattr(failure.error, "name", None) if isinstance(failure.error, AttributeError) else None
         # nn.Module raises its own AttributeError, which has no `name` on some Python versions.
         for name in sorted(assigned):
-            if not hasattr(owner, name) and (name == missing or f"no attribute {name!r}" in str(scene.error)):
+            if not hasattr(owner, name) and (name == missing or f"no attribute {name!r}" in str(failure.error)):
                 return _finding(
                     owner, name, "confirmed: this rank did not run prepare_data, and has no such attribute."
                 )
-        if "NoneType" in str(scene.error):
-            read = _read_by(scene, owner)
+        if "NoneType" in str(failure.error):
+            read = _read_by(failure, owner)
             for name in sorted(assigned & read):
                 if vars(owner).get(name, ...) is None:
                     return _finding(owner, name, "likely: this rank did not run prepare_data, and it is still None.")
@@ -38,10 +38,10 @@ def _assigned_by(cls: type, method: str, visited: set[str]) -> set[str]:
     return stored.union(*(_assigned_by(cls, name, visited) for name in code.co_names))
 
 
-def _read_by(scene: Scene, owner: object) -> set[str]:
+def _read_by(failure: Failure, owner: object) -> set[str]:
     """A None travels before it fails, so the hooks that hand data on count as readers too."""
     hooks = [name for name in dir(type(owner)) if name == "setup" or name.endswith("_dataloader")]
-    codes = [line.frame.f_code for line in scene.lines if not line.in_framework]
+    codes = [line.frame.f_code for line in failure.lines if not line.in_framework]
     codes += [code for hook in hooks if (code := getattr(getattr(type(owner), hook), "__code__", None))]
     return {name for code in codes for name in code.co_names}
 

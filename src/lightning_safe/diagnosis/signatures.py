@@ -75,6 +75,10 @@ def suspects(error: BaseException) -> set[str]:
     return {cause for signature in recognise(text_of(error)) for cause, _ in signature.causes}
 
 
+def is_from_gpu(error: BaseException) -> bool:
+    return any(signature.on_gpu for signature in recognise(text_of(error)))
+
+
 def text_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 

@@ -1,1 +1,1 @@
-"""Several ranks: the watchdog, agreement between ranks, and checks of the cluster."""
+"""Several ranks: the store, the watchdog, the rendezvous, and how a failed job ends."""

@@ -9,10 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-import torch.distributed as dist
-
-from lightning_safe.distributed import session, verdicts
-from lightning_safe.distributed.board import Ending
+from lightning_safe.distributed import hang_findings, process_group
+from lightning_safe.distributed.store import Ending
 from lightning_safe.findings import Finding
 
 PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
@@ -25,8 +23,10 @@ def has_living_parent() -> bool:
     return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
 
 
-def exit_with(findings: Iterable[Finding]) -> NoReturn:
+def exit_with(findings: Iterable[Finding], children: "Children | None" = None) -> NoReturn:
     """The last resort, for when the main thread cannot be made to raise."""
+    if children is not None:
+        children.end_all()
     with suppress(OSError, ValueError):
         sys.stdout.flush()
         print("", *findings, sep="\n", file=sys.stderr, flush=True)
@@ -46,20 +46,20 @@ class Children:
         self.own_rank = own_rank
         self.processes = dict(enumerate(processes, start=own_rank + 1))
         self.running = False
-        self._meeting = False
+        self._in_rendezvous = False
         self.handling = False
         self.dismissed = False
-        self.spoken = threading.Event()
+        self.reported = threading.Event()
         self._announced: set[int] = set()
 
     @contextmanager
-    def waiting_to_meet(self) -> Iterator[None]:
+    def during_rendezvous(self) -> Iterator[None]:
         """Until the ranks have met, even a clean exit means that one will never come."""
-        self._meeting = True
+        self._in_rendezvous = True
         try:
             yield
         finally:
-            self._meeting = False
+            self._in_rendezvous = False
 
     def exits(self) -> dict[int, int]:
         return {rank: code for rank, process in self.processes.items() if (code := process.poll()) is not None}
@@ -67,12 +67,12 @@ class Children:
     def observe(self) -> bool:
         """Passes a child's end on to the other ranks, and ends the job if it failed. True when all have ended."""
         exits = self.exits()
-        if failed := [(code, rank) for rank, code in exits.items() if code or self._meeting]:
+        if failed := [(code, rank) for rank, code in exits.items() if code or self._in_rendezvous]:
             self._fail(*min(failed))
             return True
         for rank in exits.keys() - self._announced if self.running else ():
             self._announced.add(rank)
-            _post(Ending((verdicts.rank_exited(rank, 0),), finished=rank), for_good=True)
+            _post(Ending((hang_findings.rank_exited(rank, 0),), finished=rank), for_good=True)
         return len(exits) == len(self.processes)
 
     def wait(self, seconds: float) -> bool:
@@ -83,7 +83,7 @@ class Children:
 
     def end_all(self, seconds: float = 0.0) -> None:
         """Gives them time to print their own errors, so that ours comes last."""
-        self.spoken.set()
+        self.reported.set()
         if not self.wait(seconds):
             for process in self.processes.values():
                 process.kill()
@@ -91,31 +91,30 @@ class Children:
 
     def at_exit(self) -> None:
         """A job must not exit 0 because its first rank did."""
-        if self.spoken.is_set() or self.dismissed:
+        if self.reported.is_set() or self.dismissed:
             return
         if not self.wait(1):
-            _post(Ending((verdicts.rank_exited(self.own_rank, 0),), finished=self.own_rank), for_good=True)
+            _post(Ending((hang_findings.rank_exited(self.own_rank, 0),), finished=self.own_rank), for_good=True)
             self.wait(_GRACE_SECONDS + 2)
         if failed := [(code, rank) for rank, code in self.exits().items() if code]:
             code, rank = min(failed)
             self.end_all()
-            exit_with(_post(Ending((verdicts.rank_exited(rank, code),))).findings)
+            exit_with(_post(Ending((hang_findings.rank_exited(rank, code),))).findings)
         if self.handling:
             self.end_all()
 
     def _fail(self, code: int, rank: int) -> None:
-        ending = _post(Ending((verdicts.rank_exited(rank, code),)))
+        ending = _post(Ending((hang_findings.rank_exited(rank, code),)))
         started = time.monotonic()
         while time.monotonic() - started < (_GRACE_WHILE_HANDLING if self.handling else _GRACE_SECONDS):
-            if self.spoken.wait(0.1) or self.dismissed:
+            if self.reported.wait(0.1) or self.dismissed:
                 return
-        self.end_all()
-        exit_with(ending.findings)
+        exit_with(ending.findings, self)
 
 
 def _post(ending: Ending, for_good: bool = False) -> Ending:
     """Returns the ending that stands, which is a child's own account if it had time to give one."""
     with suppress(RuntimeError, ValueError):  # The main thread may destroy the group at any moment.
-        if dist.is_initialized():
-            return session.current().connect().end(ending, for_good)
+        if process_group.is_initialised():
+            return process_group.current().connect().end(ending, for_good)
     return ending

@@ -1,38 +1,41 @@
 """Parameters that differ between ranks, or that took no part in the loss."""
 
+import json
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 
 import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from lightning_safe import torch_internals
-from lightning_safe.distributed import agreement
-from lightning_safe.findings import Finding, listed, name_ranks
+from lightning_safe.distributed.store import Peers, digest
+from lightning_safe.findings import Finding, listed
 
 
-def shapes_differ(model: Module, device: torch.device) -> Iterator[Finding]:
-    """A collective. DDP pairs parameters by position, so their names may differ but their shapes may not."""
-    shapes = [(name, tuple(weight.shape)) for name, weight in _synchronised(model) if not is_lazy(weight)]
-    if agreement.same_everywhere(str([shape for _, shape in shapes]), device):
+def shapes_differ(model: Module, peers: Peers) -> Iterator[Finding]:
+    """Against the first rank to get here. DDP pairs parameters by position, so only their names may differ."""
+    own = [(name, list(weight.shape)) for name, weight in _synchronised(model) if not is_lazy(weight)]
+    key = digest(str([shape for _, shape in own]))
+    if peers.read("shapes") is None:
+        peers.post(f"shapes/{key}", json.dumps(own))
+    first_rank, first_key = peers.first("shapes", f"{peers.rank} {key}").split()
+    if first_key == key:
         return
-    everyone = agreement.gather(shapes)
-    for position in range(max(map(len, everyone.values()))):
-        here = {rank: own[position] if position < len(own) else ("", None) for rank, own in everyone.items()}
-        if len({shape for _, shape in here.values()}) > 1:
-            yield Finding(
-                "parameters-differ",
-                "the ranks have built different models. The first parameter that differs:",
-                details=tuple(
-                    f"{name_ranks(ranks)}: {f'{name} has shape {shape}' if name else 'no further parameter'}"
-                    for (name, shape), ranks in agreement.by_value(here)
-                ),
-                evidence="confirmed by comparing the shapes across ranks.",
-                fix="build the model from values that are the same on every rank: count classes or tokens on the "
-                "whole dataset rather than a shard, and seed anything random.",
-            )
-            return
+    pairs = zip_longest(json.loads(peers.read(f"shapes/{first_key}") or "[]"), own, fillvalue=("", [-1]))
+    differing = next(pair for pair in pairs if pair[0][1] != pair[1][1])
+    yield Finding(
+        "parameters-differ",
+        "the ranks have built different models. The first parameter that differs:",
+        details=tuple(
+            f"rank {rank}: {f'{name} has shape {tuple(shape)}' if name else 'no further parameter'}"
+            for rank, (name, shape) in sorted(zip((int(first_rank), peers.rank), differing, strict=True))
+        ),
+        evidence="confirmed by comparing the shapes across ranks.",
+        fix="build the model from values that are the same on every rank: count classes or tokens on the whole "
+        "dataset rather than a shard, and seed anything random.",
+    )
 
 
 def without_gradient(model: Module) -> list[str]:
@@ -42,9 +45,9 @@ def without_gradient(model: Module) -> list[str]:
     return missed if len(missed) < len(trainable) else []
 
 
-def unused_parameters(model: Module, error: BaseException) -> Finding | None:
+def unused_parameters(model: Module, error: str) -> Finding | None:
     trainable = [name for name, weight in _synchronised(model) if weight.requires_grad]
-    indices = re.search(r"indices which did not receive grad for rank \d+:((?: \d+)+)", str(error))
+    indices = re.search(r"indices which did not receive grad for rank \d+:((?: \d+)+)", error)
     named = [trainable[index] for index in map(int, indices[1].split()) if index < len(trainable)] if indices else []
     if not (names := named or without_gradient(model)):
         return None

@@ -3,25 +3,28 @@
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Protocol
 
-from lightning_safe.distributed import verdicts
-from lightning_safe.distributed.board import Board, Ending, digest
-from lightning_safe.distributed.places import Collective, Place
-from lightning_safe.findings import ArgumentError, Finding
+from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.store import Ending, Peers, digest
+from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
 from lightning_safe.reporting import Reporter
 
 TICK = 0.25
-QUIET_SECONDS = 3.0
-ROLL_SECONDS = 2.0
+_LONGEST_TICK = 2.0
+IDLE_SECONDS = 3.0
+QUERY_SECONDS = 2.0
 DEFAULT_STALL_SECONDS = 120.0
-# After this many ticks of a lull, the store is asked only once a second.
+# After this many idle ticks, the store is asked only once a second.
 _EAGER_TICKS = 20
-STORE_LOST = Ending((verdicts.ranks_vanished([0], "the job's store, on its node, no longer answers."),), finished=0)
+STORE_LOST = Ending(
+    (hang_findings.ranks_vanished([0], "the job's store, on its node, no longer answers."),), finished=0
+)
 
 
 def stall_seconds(chosen: float | None) -> float:
@@ -37,7 +40,7 @@ def stall_seconds(chosen: float | None) -> float:
     )
 
 
-class Subject(Protocol):
+class WatchedRank(Protocol):
     """The rank that is being watched."""
 
     def progress(self) -> object:
@@ -47,31 +50,30 @@ class Subject(Protocol):
 
     def place(self, waiting: Collective | None) -> Place: ...
 
-    def went_quiet(self) -> None: ...
+    def became_idle(self) -> None: ...
 
-    def interrupt(self, ending: Ending, patience: Callable[[float], bool]) -> None:
-        """Ends the wait. ``patience(seconds)`` waits that long for the run to end, and says whether it has."""
+    def interrupt(self, ending: Ending, wait_for_stop: Callable[[float], bool]) -> None:
+        """Ends the wait. ``wait_for_stop(seconds)`` waits that long for the run to end, and says whether it has."""
 
 
 @dataclass
-class _Lull:
+class _IdlePeriod:
     """A stretch without progress."""
 
     progress: object
     since: float
-    seen_roll: int | None = None
+    seen_query: int | None = None
     ticks: int = 0
     reported: bool = False
 
 
 class Watchdog:
-    def __init__(self, board: Board, subject: Subject, reporter: Reporter, stall_seconds: float) -> None:
-        self.board = board
-        self.subject = subject
+    def __init__(self, peers: Peers, state: WatchedRank, reporter: Reporter, stall_seconds: float) -> None:
+        self.peers = peers
+        self.state = state
         self.reporter = reporter
         self.stall_seconds = stall_seconds
-        self.ending: Ending | None = None
-        self._lull = _Lull(None, time.monotonic())
+        self._idle = _IdlePeriod(None, 0.0)
         self._answered = 0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning-safe-watchdog", daemon=True)
@@ -81,84 +83,90 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.join(ROLL_SECONDS)
+        if self._thread.is_alive():
+            self._thread.join(QUERY_SECONDS)
 
     def _watch(self) -> None:
-        with self.reporter.optional("The DDP watchdog"):
-            while not self._stopped.wait(TICK) and self.ending is None:
+        with self.reporter.optional("The check watchdog"):
+            now, last = 0.0, monotonic()
+            while not self._stopped.wait(TICK) and self.peers.interrupted is None:
+                # Time for which the whole process was suspended is no stall.
+                now, last = now + min(monotonic() - last, _LONGEST_TICK), monotonic()
                 # The user may destroy a group, and the store may go away, at any moment.
                 with suppress(RuntimeError, ValueError):
-                    self.look(time.monotonic())
-        if self.ending is not None:
-            self.subject.interrupt(self.ending, self._stopped.wait)
+                    self.look(now)
+        if self.peers.interrupted is not None:
+            self.state.interrupt(self.peers.interrupted, self._stopped.wait)
 
     def look(self, now: float) -> None:
-        """One tick. The store is touched only after a lull."""
-        if (progress := self.subject.progress()) != self._lull.progress:
-            self._lull = _Lull(progress, now)
-        lull = self._lull
-        if now - lull.since < min(QUIET_SECONDS, self.stall_seconds / 2):
+        """One tick. The store is touched only once the rank is idle."""
+        if (progress := self.state.progress()) != self._idle.progress:
+            self._idle = _IdlePeriod(progress, now)
+        idle = self._idle
+        if now - idle.since < min(IDLE_SECONDS, self.stall_seconds / 2):
             return
-        lull.ticks += 1
-        if lull.ticks > _EAGER_TICKS and lull.ticks % 4:
+        idle.ticks += 1
+        if idle.ticks > _EAGER_TICKS and idle.ticks % 4:
             return
         ending = self._posted_ending()
         if ending and (waiting := self._waiting()) and (ending.finished is None or waiting.involves_all_ranks):
-            self.ending = ending
+            self.peers.interrupted = ending
             return
-        if lull.seen_roll is None:
-            lull.seen_roll = self.board.latest_roll()
-            self.subject.went_quiet()
+        if idle.seen_query is None:
+            idle.seen_query = self.peers.latest_query()
+            self.state.became_idle()
             self._look_for_proof()
-        if (roll := self.board.latest_roll()) > self._answered:
-            self._answer(roll)
-        if now - lull.since >= self.stall_seconds and not lull.reported:
-            lull.reported = True
-            # A roll during this lull means that another rank is reporting it.
-            if roll == lull.seen_roll and self.board.claim_for_good(f"roll after {roll}"):
+        if (query := self.peers.latest_query()) > self._answered:
+            self._answer(query)
+        if now - idle.since >= self.stall_seconds and not idle.reported:
+            idle.reported = True
+            # A query while this rank was idle means that another rank is reporting it.
+            if query == idle.seen_query and self.peers.claim_for_good(f"query after {query}"):
                 self._report_stall()
 
     def _posted_ending(self) -> Ending | None:
         try:
-            ending = self.board.ending()
+            ending = self.peers.ending()
         except RuntimeError:
             ending = STORE_LOST
         return ending if ending and self.reporter.wants(ending.findings[0].id) else None
 
     def _waiting(self) -> Collective | None:
-        return next((collective for collective in self.subject.collectives() if collective.pending), None)
+        return next((collective for collective in self.state.collectives() if collective.pending), None)
 
     def _look_for_proof(self) -> None:
-        collectives = self.subject.collectives()
+        collectives = self.state.collectives()
         if not any(collective.pending for collective in collectives) or not self.reporter.wants("deadlock"):
             return
-        disputed = [collective for collective in collectives if self.board.contradicts(collective)]
-        if disputed and self.board.claim_for_good(f"proof/{disputed[0].group}/{disputed[0].number}"):
-            finding = verdicts.deadlock(self._call_roll(), self.board.world_size, disputed[0])
+        disputed = [collective for collective in collectives if self.peers.contradicts(collective)]
+        if disputed and self.peers.claim_for_good(f"proof/{disputed[0].group}/{disputed[0].number}"):
+            finding = hang_findings.deadlock(self._query_ranks(), self.peers.world_size, disputed[0])
             if finding is not None:
-                self.board.end(Ending((finding,)), for_good=True)
+                self.peers.end(Ending((finding,)), for_good=True)
 
     def _report_stall(self) -> None:
-        answers = self._call_roll()
+        answers = self._query_ranks()
         # A long hook comes back in every epoch, and once is enough.
         culprits = [place.code for place in answers if place.waiting is None] or [place.code for place in answers]
-        is_new = self.board.claim(f"stall/{digest(str(sorted(culprits)))}")
-        if is_new and not self._stopped.is_set() and self.board.ending() is None:
-            self._warn(verdicts.stall(answers, self.board.world_size, self.stall_seconds))
+        is_new = self.peers.claim(f"stall/{digest(str(sorted(culprits)))}")
+        if is_new and not self._stopped.is_set() and self.peers.ending() is None:
+            self._warn(hang_findings.stall(answers, self.peers.world_size, self.stall_seconds))
 
     def _warn(self, finding: Finding) -> None:
         try:
             self.reporter.warn_from_this_rank(finding)
+        except LightningSafeError:  # The user has asked to stop on it.
+            self.peers.interrupted = self.peers.end(Ending((finding,)))
         except Warning:  # With warnings as errors, raising here would only end this thread.
             print(finding, file=sys.stderr, flush=True)
 
-    def _answer(self, roll: int) -> None:
-        self._answered = roll
-        self.board.answer(roll, self.subject.place(self._waiting()))
+    def _answer(self, query: int) -> None:
+        self._answered = query
+        self.peers.answer(query, self.state.place(self._waiting()))
 
-    def _call_roll(self) -> verdicts.Answers:
-        self._answer(roll := self.board.open_roll())
-        deadline = time.monotonic() + ROLL_SECONDS
-        while not self.board.all_answered(roll) and time.monotonic() < deadline and not self._stopped.wait(0.05):
+    def _query_ranks(self) -> hang_findings.Answers:
+        self._answer(query := self.peers.open_query())
+        deadline = monotonic() + QUERY_SECONDS
+        while not self.peers.all_answered(query) and monotonic() < deadline and not self._stopped.wait(0.05):
             pass
-        return self.board.answers(roll)
+        return self.peers.answers(query)

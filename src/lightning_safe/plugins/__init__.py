@@ -1,4 +1,3 @@
-"""The only code that imports Lightning: thin classes, launchers, the registry names and the Trainer wrapper."""
+"""The released classes, at the paths by which pickles and LightningCLI files name them."""
 
-# First, because importing it installs these modules, and none of them may be half loaded by then.
-import pytorch_lightning  # noqa: F401
+import lightning_safe.host  # noqa: F401  (it imports Lightning, which has to come first)

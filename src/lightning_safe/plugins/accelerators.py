@@ -1,36 +1,18 @@
 """The safe accelerators."""
 
-import inspect
-import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from pytorch_lightning.accelerators import CUDAAccelerator, XLAAccelerator
 from typing_extensions import override
 
-from lightning_safe.arguments import parse_devices, unknown_arguments
+from lightning_safe.arguments import parse_devices
+from lightning_safe.check import Check
 from lightning_safe.findings import ArgumentError, LightningSafeError
-from lightning_safe.frames import stack, user_place
-from lightning_safe.plugins.namespaces import Portable
-from lightning_safe.reporting import Reporter, checked_ids
+from lightning_safe.host.options import Names, checked_options
+from lightning_safe.plugins.base import SafePlugin
 from lightning_safe.xla import runtime
-
-
-class SafePlugin(Portable):
-    """What our accelerators and strategies share. Giving one to a Trainer turns everything on."""
-
-    # On the class, so that a stock object can become a safe one without being built again.
-    ignore: frozenset[str] = frozenset()
-
-    def _accept(self, ignore: str | Iterable[str], given: Iterable[str], *takers: Any) -> None:
-        """Refuses any argument that none of the ``takers`` names; the parents would swallow it, or fail much later."""
-        self.ignore = checked_ids(ignore)
-        parameters = [p for taker in takers for p in inspect.signature(taker).parameters.values()]
-        known = [p.name for p in parameters if p.name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        problems = unknown_arguments(type(self).__name__, given, known, user_place(stack()))
-        if problems := Reporter(self.ignore).wanted(problems):
-            raise ArgumentError(*problems)
 
 
 class SafeCUDAAccelerator(SafePlugin, CUDAAccelerator):
@@ -39,12 +21,24 @@ class SafeCUDAAccelerator(SafePlugin, CUDAAccelerator):
     Args:
         warmup: Whether to try them. ``LIGHTNING_SAFE_WARMUP=0`` also turns that off.
         ignore: Ids of findings to silence.
+        stop_on: Ids of warnings that are to stop the run.
+        disable: Names of checks and repairs to turn off.
+        checks: Your own subclasses of `Check`.
     """
 
     warmup = True
 
-    def __init__(self, *, warmup: bool = True, ignore: str | Iterable[str] = (), **kwargs: Any) -> None:
-        self._accept(ignore, kwargs, SafeCUDAAccelerator.__init__)
+    def __init__(
+        self,
+        *,
+        warmup: bool = True,
+        ignore: Names = (),
+        stop_on: Names = (),
+        disable: Names = (),
+        checks: Sequence[type[Check]] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._accept(checked_options(ignore, stop_on, disable, checks), kwargs, SafeCUDAAccelerator.__init__)
         super().__init__()
         self.warmup = warmup
 
@@ -54,10 +48,21 @@ class SafeXLAAccelerator(SafePlugin, XLAAccelerator):
 
     Args:
         ignore: Ids of findings to silence.
+        stop_on: Ids of warnings that are to stop the run.
+        disable: Names of checks and repairs to turn off.
+        checks: Your own subclasses of `Check`.
     """
 
-    def __init__(self, *, ignore: str | Iterable[str] = (), **kwargs: Any) -> None:
-        self._accept(ignore, kwargs, SafeXLAAccelerator.__init__)
+    def __init__(
+        self,
+        *,
+        ignore: Names = (),
+        stop_on: Names = (),
+        disable: Names = (),
+        checks: Sequence[type[Check]] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._accept(checked_options(ignore, stop_on, disable, checks), kwargs, SafeXLAAccelerator.__init__)
         require_xla()
         super().__init__()
 
@@ -98,8 +103,3 @@ class SafeXLAAccelerator(SafePlugin, XLAAccelerator):
 def require_xla() -> None:
     if problems := list(runtime.installation_problems(runtime.installation())):
         raise LightningSafeError(*problems)
-
-
-def wants_warmup(accelerator: object) -> bool:
-    switched_off = os.environ.get("LIGHTNING_SAFE_WARMUP", "").strip().lower() in ("0", "false", "no", "off")
-    return not switched_off and (not isinstance(accelerator, SafeCUDAAccelerator) or accelerator.warmup)

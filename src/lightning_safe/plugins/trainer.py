@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pytorch_lightning import Trainer
@@ -10,9 +10,10 @@ from torch.nn import Module
 from typing_extensions import override
 
 from lightning_safe import torch_internals
-from lightning_safe.plugins.accelerators import SafePlugin
-from lightning_safe.plugins.namespaces import STANDALONE, UNIFIED, class_for, home_of, namespace_among, namespace_of
-from lightning_safe.reporting import checked_ids
+from lightning_safe.check import Check
+from lightning_safe.host.namespaces import STANDALONE, UNIFIED, class_for, home_of, namespace_among, namespace_of
+from lightning_safe.host.options import Names, checked_options
+from lightning_safe.plugins.base import SafePlugin
 
 
 class SafeTrainer(SafePlugin, Trainer):
@@ -22,12 +23,23 @@ class SafeTrainer(SafePlugin, Trainer):
 
     Args:
         ignore: Ids of findings to silence.
+        stop_on: Ids of warnings that are to stop the run.
+        disable: Names of checks and repairs to turn off.
+        checks: Your own subclasses of `Check`.
     """
 
     callbacks: list[Any]
 
-    def __init__(self, *, ignore: str | Iterable[str] = (), **kwargs: Any) -> None:
-        self.ignore = checked_ids(ignore)
+    def __init__(
+        self,
+        *,
+        ignore: Names = (),
+        stop_on: Names = (),
+        disable: Names = (),
+        checks: Sequence[type[Check]] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._accept(checked_options(ignore, stop_on, disable, checks))
         named = namespace_among(kwargs.values())
         self.__class__ = class_for(type(self), named or _likely_namespace())
         strategy = kwargs.get("strategy")

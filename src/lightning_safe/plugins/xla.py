@@ -1,6 +1,6 @@
 """SafeXLAStrategy."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_safe import scoped
+from lightning_safe.check import Check
+from lightning_safe.host.namespaces import UNIFIED, class_for, home_of, namespace_among
+from lightning_safe.host.options import Names, checked_options
 from lightning_safe.plugins.accelerators import require_xla
-from lightning_safe.plugins.namespaces import UNIFIED, class_for, home_of, namespace_among
-from lightning_safe.plugins.transfer import SafeStrategy
-from lightning_safe.plugins.xla_launcher import SafeXLALauncher
-from lightning_safe.plugins.xla_run import XLARun
+from lightning_safe.plugins.base import SafeStrategy
 from lightning_safe.xla.threads import HostCollectives, ThreadRank
 
 _REDUCTIONS: dict[str, Any] = {
@@ -35,16 +35,31 @@ class SafeXLAStrategy(SafeStrategy, XLAStrategy):
 
     Args:
         ignore: Ids of findings to silence.
+        stop_on: Ids of warnings that are to stop the run.
+        disable: Names of checks and repairs to turn off.
+        checks: Your own subclasses of `Check`.
     """
 
-    run_class = XLARun
     # Off where it stands in for SingleDeviceXLAStrategy, since reading ahead changes which random numbers a batch gets.
     prefetch_on_one_device = True
     host: HostCollectives | None = None
     _shares_its_process = False
 
-    def __init__(self, *args: Any, ignore: str | Iterable[str] = (), **kwargs: Any) -> None:
-        self._accept(ignore, list(kwargs.keys()), SafeXLAStrategy.__init__, XLAStrategy.__init__)
+    def __init__(
+        self,
+        *args: Any,
+        ignore: Names = (),
+        stop_on: Names = (),
+        disable: Names = (),
+        checks: Sequence[type[Check]] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._accept(
+            checked_options(ignore, stop_on, disable, checks),
+            list(kwargs.keys()),
+            SafeXLAStrategy.__init__,
+            XLAStrategy.__init__,
+        )
         require_xla()
         # The parent checks the classes of its plugins at once, before a Trainer could tell us the namespace.
         if namespace_among([*args, *kwargs.values()]) == UNIFIED:
@@ -70,6 +85,8 @@ class SafeXLAStrategy(SafeStrategy, XLAStrategy):
 
     @override
     def _configure_launcher(self) -> None:
+        from lightning_safe.launch.xla import SafeXLALauncher
+
         self._launcher = None if self.on_one_device else class_for(SafeXLALauncher, home_of(self))(self, "fork")
 
     @override

@@ -11,25 +11,25 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from lightning_safe.batches import cast_tensors
 
-Parcel = tuple[int, list[Tensor]]
+FlatBatch = tuple[int, list[Tensor]]
 
 
 class DeviceLoader(MpDeviceLoader):
     """Sends only flat lists of tensors through torch-xla's threads, and puts each batch together again afterwards."""
 
     def __init__(self, loader: Any, device: torch.device) -> None:
-        self.parcels = _Parcels(loader)
-        super().__init__(self.parcels, device)
+        self.flat_batches = _FlatBatches(loader)
+        super().__init__(self.flat_batches, device)
         # Lightning looks for these, and needs the samplers to reshuffle in each epoch.
         self.dataset = getattr(loader, "dataset", None)
         self.sampler = getattr(loader, "sampler", None)
         self.batch_sampler = getattr(loader, "batch_sampler", None)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.parcels.unpack, super().__iter__())
+        return map(self.flat_batches.unpack, super().__iter__())
 
 
-class _Parcels:
+class _FlatBatches:
     """Iterated in torch-xla's thread. Each batch stays here under a number while its tensors travel."""
 
     def __init__(self, loader: Any) -> None:
@@ -40,13 +40,13 @@ class _Parcels:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Parcel]:
+    def __iter__(self) -> Iterator[FlatBatch]:
         try:
             yield from map(self._pack, self._loader)
         except Exception as error:  # Raised in this thread, it would only end the epoch early.
             yield self._pack(None, error)
 
-    def _pack(self, batch: Any, error: Exception | None = None) -> Parcel:
+    def _pack(self, batch: Any, error: Exception | None = None) -> FlatBatch:
         tensors: list[Tensor] = []
 
         def collect(tensor: Tensor) -> Tensor:
@@ -56,8 +56,8 @@ class _Parcels:
         self._waiting.append((number := next(self._numbers), cast_tensors(batch, collect), error))
         return number, tensors
 
-    def unpack(self, parcel: Parcel) -> Any:
-        number, tensors = parcel
+    def unpack(self, flat: FlatBatch) -> Any:
+        number, tensors = flat
         while self._waiting[0][0] != number:  # Left over from an epoch that was cut short.
             self._waiting.popleft()
         _, batch, error = self._waiting.popleft()

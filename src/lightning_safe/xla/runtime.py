@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ def installation() -> Installation:
         module = importlib.import_module("torch_xla")
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
         return Installation(str(torch.__version__), version, summarise(error, limit=160))
-    return Installation(str(torch.__version__), version or module.__version__)
+    return Installation(str(torch.__version__), version or getattr(module, "__version__", None))
 
 
 def installation_problems(found: Installation) -> Iterator[Finding]:
@@ -51,7 +52,9 @@ def installation_problems(found: Installation) -> Iterator[Finding]:
 
 
 def is_usable() -> bool:
-    return importlib.util.find_spec("torch_xla") is not None and installation().import_error is None
+    if "torch_xla" not in sys.modules and importlib.util.find_spec("torch_xla") is None:
+        return False
+    return not any(installation_problems(installation()))
 
 
 def on_cpu() -> bool:
@@ -134,3 +137,9 @@ def wrong_precision(device: torch.device) -> Iterator[Finding]:
             evidence="confirmed by a multiplication on the device.",
             fix="use one precision per process: restart it, or the notebook's kernel.",
         )
+
+
+def worker_variables(precision: object) -> dict[str, str | None]:
+    """What a process needs while it trains on XLA, and must not keep afterwards."""
+    bfloat16 = {"XLA_USE_BF16": "1"} if precision == "bf16-true" else {}
+    return {"CUDA_VISIBLE_DEVICES": "", **bfloat16, **offline_variables_here()}

@@ -24,11 +24,11 @@ class WorkerTraceback(Exception):
     """Shows where a worker's error was raised, since a traceback cannot be pickled."""
 
 
-def sign_in(folder: Path, rank: int) -> None:
+def register(folder: Path, rank: int) -> None:
     (folder / f"{rank}.pid").write_text(str(os.getpid()))
 
 
-def leave_with(folder: Path, rank: int, error: BaseException) -> NoReturn:
+def exit_with_error(folder: Path, rank: int, error: BaseException) -> NoReturn:
     """Records the error and ends this process, which breaks the pool and so ends the others."""
     notes = vars(error).pop("__notes__", [])
     try:

@@ -1,0 +1,133 @@
+"""What every check together adds to a step, against stock Lightning in processes that never import us.
+
+Whole runs differ by several per cent on a small machine, which would drown the answer. So three runs take turns, a
+stretch of steps each: stock, safe, and stock again, which shows the noise.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import socket
+import time
+import warnings
+
+import numpy as np
+import psutil
+import pytorch_lightning as pl
+import torch
+
+BATCH = (torch.ones(4, 4), torch.zeros(4, dtype=torch.int64))
+TURNS = ("stock", "safe", "stock again")
+STRETCHES = 40
+# Ranks, seconds of arithmetic in a step, steps in a stretch, and whether the loader has a length.
+CASES = {
+    "One device, `Linear(4, 3)`": (1, 0, 200, True),
+    "One device, 20 ms": (1, 0.02, 10, True),
+    "Two ranks, `Linear(4, 3)`": (2, 0, 50, True),
+    "Two ranks, 20 ms": (2, 0.02, 10, True),
+    "Two ranks, 20 ms, a stream": (2, 0.02, 10, False),
+}
+
+
+class Model(pl.LightningModule):
+    def __init__(self, seconds=0):
+        super().__init__()
+        self.net, self.seconds, self.matrix = torch.nn.Linear(4, 3), seconds, torch.ones(64, 64)
+
+    def training_step(self, batch, batch_idx):
+        until = time.perf_counter() + self.seconds
+        while time.perf_counter() < until:
+            self.matrix @ self.matrix
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class TakingTurns(Model):
+    def __init__(self, seconds, stretch, my_turn, next_turn):
+        super().__init__(seconds)
+        self.stretch, self.my_turn, self.next_turn = stretch, my_turn, next_turn
+        self.clock = []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx % self.stretch == 0 and self.trainer.is_global_zero:
+            self.my_turn.acquire()
+        self.clock.append(time.perf_counter())
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if (batch_idx + 1) % self.stretch == 0 and self.trainer.is_global_zero:
+            self.next_turn.release()
+
+
+class WatchingMemory(Model):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx % 10_000 == 9_999:
+            self.print(f"step {batch_idx + 1}: {psutil.Process().memory_info().rss / 2**20:.1f} MiB resident")
+
+
+def fit(model, ranks, steps, safe, sized=True):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    torch.set_num_threads(1)
+    if safe:
+        import lightning_safe  # noqa: F401
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = pl.Trainer(
+        accelerator="safe_cpu" if safe else "cpu", devices=ranks, max_epochs=1, use_distributed_sampler=False, **quiet
+    )
+    loader = torch.utils.data.DataLoader(range(steps), batch_size=None, collate_fn=lambda _: BATCH)
+    trainer.fit(model, loader if sized else (batch for batch in loader))
+
+
+def rank_main(case, turn, rank, port, semaphores, results):
+    ranks, seconds, stretch, sized = case
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    model = TakingTurns(seconds, stretch, semaphores[turn], semaphores[(turn + 1) % len(TURNS)])
+    fit(model, ranks, STRETCHES * stretch, TURNS[turn] == "safe", sized)
+    if rank == 0:
+        results.put((turn, np.median(np.diff(np.reshape(model.clock, (STRETCHES, stretch))), axis=1) * 1e6))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def measure(case):
+    """Each run's median step in each stretch but the first, in microseconds."""
+    context = multiprocessing.get_context("fork")
+    semaphores, results = [context.Semaphore(turn == 0) for turn in range(len(TURNS))], context.Queue()
+    processes = [
+        context.Process(target=rank_main, args=(case, turn, rank, port, semaphores, results), daemon=True)
+        for turn, port in enumerate(free_port() for _ in TURNS)
+        for rank in range(case[0])
+    ]
+    for process in processes:
+        process.start()
+    times = dict(results.get(timeout=600) for _ in TURNS)
+    for process in processes:
+        process.join(60)
+    return [times[turn][1:] for turn in range(len(TURNS))]
+
+
+def against(stock, other):
+    change = 100 * (other - stock) / stock.mean()
+    return f"{change.mean():+.1f}% ± {2 * change.std(ddof=1) / len(change) ** 0.5:.1f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--memory", action="store_true", help="watch the memory over 100,000 safe steps instead")
+    if parser.parse_args().memory:
+        fit(WatchingMemory(), 2, 100_000, safe=True)
+        return
+    print("| Step | Stock (µs) | Safe (µs) | Safe against stock | Stock against stock |\n|---|---|---|---|---|")
+    for name, case in CASES.items():
+        stock, safe, again = measure(case)
+        print(f"| {name} | {stock.mean():.0f} | {safe.mean():.0f} | {against(stock, safe)} | {against(stock, again)} |")
+
+
+if __name__ == "__main__":
+    main()

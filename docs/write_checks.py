@@ -1,0 +1,53 @@
+"""Writes the tables of checks.md from the lists of checks and repairs, by asking each where it applies."""
+
+import inspect
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from lightning_safe.checks import CHECKS
+from lightning_safe.repairs.listing import REPAIRS
+
+PAGE = Path(__file__).with_name("checks.md")
+_ONE = {"world_size": 1, "layout": "single", "group": None, "wraps_whole_model": False, "splits_data": False}
+_DDP = {"world_size": 2, "layout": "replicated", "group": object(), "wraps_whole_model": True, "splits_data": True}
+# The facts that the host reads from each. tests/checks/test_strategies.py compares these with real runs.
+STRATEGIES = {
+    "One device": _ONE,
+    "DDP": _DDP,
+    "Own `configure_ddp`": _DDP | {"wraps_whole_model": False},
+    "FSDP, ModelParallel": _DDP | {"layout": "sharded", "wraps_whole_model": False},
+    "XLA": _DDP | {"group": None, "wraps_whole_model": False},
+}
+
+
+def applies(check, strategy, device, stage="fit"):
+    common = {"stage": stage, "device": torch.device(device), "rank": 0, "wants_warmup": True, "reduces_in_group": True}
+    return check.applies(SimpleNamespace(**common, **STRATEGIES[strategy]))
+
+
+def cell(check, strategy):
+    device = "xla" if strategy == "XLA" else "cpu"
+    if not applies(check, strategy, device):
+        return "GPU" if device == "cpu" and applies(check, strategy, "cuda") else ""
+    return "yes" if applies(check, strategy, device, "test") else "fit"
+
+
+def table(classes):
+    rows = [["`disable=`", "What it does", *STRATEGIES], ["---"] * (2 + len(STRATEGIES))]
+    for check in classes:
+        summary = " ".join(inspect.getdoc(check).split())
+        rows.append([f"`{check.name}`", summary, *(cell(check, strategy) for strategy in STRATEGIES)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def page():
+    tables = iter([table(REPAIRS), table(CHECKS)])
+    generated = r"(<!-- Written by docs/write_checks.py. -->\n\n)(\|.*\n)*"
+    return re.sub(generated, lambda match: match[1] + next(tables), PAGE.read_text())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

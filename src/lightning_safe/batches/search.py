@@ -1,0 +1,69 @@
+"""Finds the tensors in a batch, at a cost that does not grow with a large object that rides along in it."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, is_array, shape_of
+
+# Of a longer container, one item of each type among its first few hundred stands for the rest.
+LONGEST_SEARCHED = 256
+MOST_PARTS = 2_000
+
+
+class ArraySearch:
+    """Lasts for a run, to remember the objects that were too large to search."""
+
+    def __init__(self, bounded: bool = True) -> None:
+        self._longest, self._most = (LONGEST_SEARCHED, MOST_PARTS) if bounded else (sys.maxsize, sys.maxsize)
+        self._too_large: deque[object] = deque(maxlen=8)
+
+    def holds(self, root: object, wanted: Callable[[Any], bool]) -> bool:
+        """Whether ``root``, or anything near the top of it, is wanted."""
+        if any(root is known for known in self._too_large):
+            return False
+        pending, seen = [root], set()
+        for value in islice(pending, self._most):
+            if type(value) in SCALARS or id(value) in seen:
+                continue
+            if wanted(value):
+                return True
+            seen.add(id(value))
+            items = _items(value)
+            if len(items) > self._longest:
+                items = {type(item): item for item in islice(items, LONGEST_SEARCHED)}.values()
+            if len(pending) <= self._most and not SCALARS.issuperset(map(type, items)):
+                pending += items
+        if len(pending) > self._most:
+            self._too_large.append(root)
+        return False
+
+    def arrays(self, batch: object) -> Iterator[Any]:
+        """Its tensors and numpy arrays."""
+        pending, seen = [batch], set()
+        for value in pending:
+            if _has_bytes(value):
+                yield value
+            elif type(value) not in SCALARS and id(value) not in seen:
+                seen.add(id(value))
+                items = attributes(value).values() if value is batch and not _items(value) else _items(value)
+                if shape_of(value).kind is not Kind.BUILTIN:
+                    pending += [item for item in items if self.holds(item, _has_bytes)]
+                elif len(items) <= LONGEST_SEARCHED or self.holds(value, _has_bytes):
+                    pending += items
+
+
+def _has_bytes(value: object) -> bool:
+    return isinstance(value, Tensor) or is_array(value)
+
+
+def _items(value: Any) -> Any:
+    kind, has_to, _ = shape_of(value)
+    if kind is Kind.BUILTIN:
+        return value.values() if isinstance(value, Mapping) else value
+    is_data = kind in (Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT) or (kind is Kind.INDEXABLE and has_to)
+    return attributes(value).values() if is_data else ()

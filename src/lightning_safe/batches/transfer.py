@@ -1,0 +1,103 @@
+"""The move inside a Trainer: Lightning's result wherever Lightning has one, and `move_to_device`'s elsewhere."""
+
+import dataclasses
+import functools
+from abc import ABC
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from lightning_safe.batches.search import ArraySearch
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, shape_of
+from lightning_safe.batches.traversal import Traversal, mover, replace_attributes
+
+# What Lightning's walk raises for a container that it cannot rebuild.
+CANNOT_REBUILD = (TypeError, ValueError, AttributeError, KeyError, RecursionError)
+_all_scalars = SCALARS.issuperset
+
+
+class _Leaf(ABC):  # noqa: B024
+    """What `apply_to_collection` hands to us instead of rebuilding it."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        if callable(getattr(other, "to", None)):
+            return True
+        if dataclasses.is_dataclass(other):
+            return other.__dataclass_params__.frozen or not all(f.init for f in dataclasses.fields(other))  # type: ignore[attr-defined]
+        return not issubclass(other, Mapping | Sequence)
+
+
+class Transfer:
+    """Moves batches to one device.
+
+    Attributes:
+        extra: The ids of the tensors in the latest batch that Lightning would have left where they were.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.extra: set[int] = set()
+        self._others: Traversal = dataclasses.replace(mover(device), search=ArraySearch())
+        self._non_blocking = self._others.non_blocking
+        self._batch_id = 0
+        self._in_users_code = False
+
+    def __call__(self, batch: Any) -> Any:
+        self.extra.clear()
+        self._batch_id, self._in_users_code = id(batch), False
+        try:
+            return self._visit(batch)
+        except RecursionError:  # It holds itself.
+            return self._others.visit(batch, {}, 0)
+
+    def _visit(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is Tensor:
+            return value.to(self.device, None, self._non_blocking)
+        if cls in SCALARS:
+            return value
+        if cls is dict:
+            return {key: self._visit(item) for key, item in value.items()}
+        if cls is list or cls is tuple:
+            if value and type(value[0]) in SCALARS and _all_scalars(map(type, value)):
+                return value[:]
+            return cls(map(self._visit, value))
+        try:
+            return apply_to_collection(value, _Leaf, self._visit_leaf)
+        except CANNOT_REBUILD:
+            if self._in_users_code:
+                raise
+        return self._others.visit(value, {}, 1)
+
+    def _visit_leaf(self, value: Any) -> Any:
+        if callable(getattr(value.__class__, "to", None)):
+            self._in_users_code = True
+            options = {"non_blocking": True} if self._non_blocking and isinstance(value, Tensor) else {}
+            moved = value.to(self.device, **options)
+            self._in_users_code = False
+            return value if moved is None else moved
+        if not dataclasses.is_dataclass(type(value)):
+            return self._move_extra(value)
+        given = {field.name for field in dataclasses.fields(value) if field.init}
+        state = {
+            key: (self._visit if getattr(key, "__name__", key) in given else self._move_extra)(item)
+            for key, item in attributes(value).items()
+            if not isinstance(getattr(type(value), str(key), None), functools.cached_property)
+        }
+        return replace_attributes(value, state)
+
+    def _move_extra(self, value: Any) -> Any:
+        # Only the batch itself may have a length and an index without being taken for a dataset.
+        is_batch = (kind := shape_of(value).kind) is Kind.INDEXABLE and id(value) == self._batch_id
+        if self.device.type == "cpu" or not (is_batch or kind is Kind.OBJECT or self._others.holds_work(value)):
+            return value
+        memo: dict[int, Any] = {}
+        self._in_users_code = True
+        moved = self._others.visit(value, memo, 0 if is_batch else 1)
+        self._in_users_code = False
+        self.extra.update(id(new) for old, new in memo.items() if isinstance(new, Tensor) and id(new) != old)
+        return moved

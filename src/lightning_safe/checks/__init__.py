@@ -1,0 +1,37 @@
+"""Our checks, one to a file. None of them knows Lightning."""
+
+from lightning_safe.checks.base import BuiltinCheck
+from lightning_safe.checks.data_split import DataSplit
+from lightning_safe.checks.error_cause import ErrorCause
+from lightning_safe.checks.failed_step import FailedStep
+from lightning_safe.checks.gpu_errors import GPUErrors
+from lightning_safe.checks.loss import Loss
+from lightning_safe.checks.metric_names import MetricNames
+from lightning_safe.checks.model_structure import ModelStructure
+from lightning_safe.checks.parameter_shapes import ParameterShapes
+from lightning_safe.checks.rendezvous import RendezvousCheck
+from lightning_safe.checks.stream_shards import StreamShards
+from lightning_safe.checks.unused_parameters import UnusedParameters
+from lightning_safe.checks.warmup import Warmup
+from lightning_safe.checks.watchdog import WatchdogCheck
+from lightning_safe.checks.xla_compilations import XLACompilations
+from lightning_safe.checks.xla_precision import XLAPrecisionCheck
+
+# Events reach them in this order, and the first that can explain an error does.
+CHECKS: tuple[type[BuiltinCheck], ...] = (
+    ErrorCause,
+    GPUErrors,
+    RendezvousCheck,
+    UnusedParameters,
+    WatchdogCheck,
+    ModelStructure,
+    Warmup,
+    ParameterShapes,
+    MetricNames,
+    DataSplit,
+    StreamShards,
+    Loss,
+    XLAPrecisionCheck,
+    XLACompilations,
+    FailedStep,
+)

@@ -1,0 +1,96 @@
+"""The facts and events that our own checks have beyond the public ones. A host provides them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_safe.check import Check, Position, Run
+from lightning_safe.distributed.children import Children
+from lightning_safe.distributed.process_group import GroupState
+from lightning_safe.distributed.rendezvous import Rendezvous
+
+
+class SyncedMetric(NamedTuple):
+    """A logged value that is about to be reduced across ranks.
+
+    Attributes:
+        key: Tells it from every other of its loop.
+        hook: The loop, method and loader that logged it.
+        group: The name of the process group.
+        attribute: For a torchmetrics object, its name on the model.
+    """
+
+    key: str
+    name: str
+    hook: str
+    group: str
+    attribute: str | None
+
+
+class EndEpoch(StopIteration):
+    """Raised by a repair to end the epoch before this batch."""
+
+
+class BuiltinRun(Run):
+    """A fact is read when it is first asked for, so one that cannot be read costs only the checks that need it.
+
+    Attributes:
+        group: The default process group, if it holds exactly the run's ranks. Only then is ``peers`` shared.
+        children: The ranks that this process has started.
+        wraps_whole_model: DDP will insist on the same parameters on every rank.
+        needs_every_gradient: DDP waits for a gradient for each parameter in every step.
+        splits_data: Each rank is meant to get other data than all the others.
+        reduces_in_group: A synced metric is a collective on the group that it names.
+        may_skip_steps: A scaler or the user's code stands between a gradient and the weights.
+        batches_trained: Over all epochs.
+        unprepared: The objects whose ``prepare_data`` this rank has not run.
+        replay_step: Gives a function that repeats the step at a position on a copy of the model.
+    """
+
+    group: GroupState | None
+    children: Children | None
+    rendezvous: Rendezvous
+    stall_seconds: float
+    wants_warmup: bool
+    precision: str
+    compute_dtype: torch.dtype
+    wraps_whole_model: bool
+    needs_every_gradient: bool
+    splits_data: bool
+    reduces_in_group: bool
+    may_skip_steps: bool
+    batches_trained: Callable[[], int]
+    loaders: Callable[[], list[Any]]
+    validation_loaders: Callable[[], list[Any]]
+    optimizers: Callable[[], list[torch.optim.Optimizer]]
+    logged_names: Callable[[], list[str]]
+    unprepared: Callable[[], Iterable[object]]
+    replay_step: Callable[[Position], Callable[[Any, Any], object]]
+
+
+class BuiltinCheck(Check[BuiltinRun]):
+    """It is built, and asked whether it applies, at the first event that it has a method for, or else at ``start``."""
+
+    def before_rendezvous(self) -> None:
+        """The default process group is about to be made."""
+
+    def on_device(self) -> None:
+        """This rank's device has been chosen, and no kernel has run on it."""
+
+    def on_connected(self) -> None:
+        """The ranks have met, or there is only one."""
+
+    def before_setup(self) -> None:
+        """The model is complete, and has not been moved or wrapped."""
+
+    def on_epoch_start(self) -> None: ...
+
+    def before_step_metric(self, metric: SyncedMetric) -> None: ...
+
+    def before_epoch_metrics(self, metrics: Sequence[SyncedMetric]) -> None: ...
+
+    def on_success(self) -> None: ...
+
+    def on_failure(self) -> None:
+        """Comes before ``explain``."""

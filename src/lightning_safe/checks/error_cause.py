@@ -1,0 +1,15 @@
+from collections.abc import Iterable
+
+from lightning_safe.checks.base import BuiltinCheck
+from lightning_safe.diagnosis.causes import find_cause
+from lightning_safe.diagnosis.failure import Failure
+from lightning_safe.findings import Finding
+
+
+class ErrorCause(BuiltinCheck):
+    """After an error, looks for its cause in the values that the traceback holds."""
+
+    name = "error-cause"
+
+    def explain(self, failure: Failure) -> Iterable[Finding]:
+        return filter(None, [find_cause(failure, self.run.loaders(), self.run.unprepared())])

@@ -1,0 +1,49 @@
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from lightning_safe.checks.base import BuiltinCheck, BuiltinRun
+from lightning_safe.diagnosis.failure import Failure
+from lightning_safe.distributed import rendezvous
+from lightning_safe.distributed.children import exit_with
+from lightning_safe.findings import Finding, LightningSafeError
+
+_LONGEST_START_UP = 60.0
+
+
+class RendezvousCheck(BuiltinCheck):
+    """Stops for a port in use or SLURM settings that cannot work, and reports ranks that do not arrive."""
+
+    name = "rendezvous"
+
+    def __init__(self, run: BuiltinRun) -> None:
+        super().__init__(run)
+        self._watching = ExitStack()
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.world_size > 1 and run.device.type != "xla"
+
+    def before_rendezvous(self) -> None:
+        seconds = self.run.stall_seconds
+        if self.run.children is not None:
+            # They have only just been started, and have the same imports and set-up ahead as this process had.
+            seconds += min(time.process_time(), _LONGEST_START_UP)
+        self._watching.enter_context(rendezvous.watching_arrivals(self.run.rendezvous, seconds, self._warn))
+
+    def on_connected(self) -> None:
+        self.close()
+
+    def explain(self, failure: Failure) -> Iterable[Finding]:
+        in_rendezvous = any(line.function == "init_process_group" for line in failure.lines)
+        is_suspect = in_rendezvous and "port-in-use" in failure.suspects
+        return rendezvous.port_in_use(self.run.rendezvous.port) if is_suspect else ()
+
+    def close(self) -> None:
+        self._watching.close()
+
+    def _warn(self, finding: Finding) -> None:
+        try:
+            self.run.report.warn_from_this_rank(finding)
+        except LightningSafeError:  # The user has asked to stop on it, and torch's wait cannot be made to raise.
+            exit_with([finding], self.run.children)

@@ -1,0 +1,121 @@
+"""After a CUDA error: tells a dead context from low memory from a library fault."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_safe.batches import fields
+from lightning_safe.cuda import environment_rules, facts, warmup
+from lightning_safe.diagnosis.failure import Failure
+from lightning_safe.findings import Finding, in_units, summarise
+
+_LOW_MEMORY = 512 * 2**20
+
+
+def explain_gpu_error(
+    failure: Failure,
+    device: torch.device,
+    dtype: torch.dtype,
+    optimizers: Iterable[Optimizer],
+    replay: Callable[[], Finding | str],
+) -> list[Finding]:
+    environment = facts.collect()
+    gpu = facts.gpu_in_use(environment, device)
+    setup = environment_rules.why_gpu_fails(environment, gpu, str(dtype).removeprefix("torch."))
+    if not torch.cuda.is_initialized():
+        return setup
+    if "out of memory" in str(failure.error):
+        evidence = "confirmed by the allocator's statistics at the time of the error."
+        return [_out_of_memory(failure, device, gpu, optimizers, evidence), *environment_rules.memory_held(gpu)]
+    death = _sticky_error(device)
+    if death is None and "out-of-memory" in failure.suspects:
+        nearly_full = gpu.free is not None and gpu.free < _LOW_MEMORY
+        if nearly_full or "ALLOC_FAILED" in str(failure.error):
+            evidence = (
+                f"{'confirmed' if nearly_full else 'likely'}: the context is alive, and {summarise(failure.error)}"
+            )
+            return [_out_of_memory(failure, device, gpu, optimizers, evidence), *setup]
+    outcome = replay()
+    if isinstance(outcome, Finding):
+        return [outcome]
+    if death is not None:
+        return [_dead_context(failure, death, outcome), *(cause for cause in setup if cause.id != "gpu-memory-held")]
+    fault = warmup.first_fault(device, dict.fromkeys([torch.float32, dtype]), "cudnn" in str(failure.error).lower())
+    return [_library_fault(failure, device, gpu, environment, fault, outcome), *setup]
+
+
+def _sticky_error(device: torch.device) -> str | None:
+    """A failed kernel makes every later call fail; a failed library call or allocation does not."""
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return summarise(error)
+    return None
+
+
+def _dead_context(failure: Failure, death: str, replayed: str) -> Finding:
+    return Finding(
+        "cuda-context-dead",
+        "an earlier kernel failed and left the GPU unusable. CUDA reports late, so the error above may be only the "
+        f"first call to notice: {summarise(failure.error)}",
+        where=failure.where,
+        evidence=f"confirmed: synchronize() raises {death}; {replayed}.",
+        fix="run once with CUDA_LAUNCH_BLOCKING=1 to get the true line, and look above for a kernel's own assertion.",
+    )
+
+
+def _library_fault(
+    failure: Failure,
+    device: torch.device,
+    gpu: facts.GPU,
+    environment: facts.Environment,
+    fault: warmup.Fault | None,
+    replayed: str,
+) -> Finding:
+    if fault and not fault.falls_back:
+        evidence = f"confirmed: a small {fault.route} in {fault.dtype} now fails too, so your model is not the cause"
+        fix = "run `lightning-safe doctor`; try a fresh environment, then another GPU."
+    else:
+        evidence = "likely: the context is alive and small GEMMs work, so the fault may be tied to this one shape"
+        fix = "try another batch size or sequence length (a multiple of 8), another precision, or another torch build."
+    free = in_units(gpu.free) if gpu.free is not None else "unknown"
+    return Finding(
+        "cuda-library-fault",
+        f"a CUDA library failed on {device}: {summarise(failure.error)}",
+        details=(f"{gpu.name or 'unknown GPU'}, free memory {free}; {environment.versions}",),
+        where=failure.where,
+        evidence=f"{evidence}; {replayed}.",
+        fix=fix,
+    )
+
+
+def _out_of_memory(
+    failure: Failure, device: torch.device, gpu: facts.GPU, optimizers: Iterable[Optimizer], evidence: str
+) -> Finding:
+    weights = list(failure.model.parameters())
+    shares = {
+        "weights": _bytes_on(device, [*weights, *failure.model.buffers()]),
+        "gradients": _bytes_on(device, [weight.grad for weight in weights]),
+        "optimizer state": _bytes_on(device, [list(optimizer.state.values()) for optimizer in optimizers]),
+    }
+    fixed = sum(shares.values())
+    shares["activations and other tensors"] = max(0, torch.cuda.memory_allocated(device) - fixed)
+    shares["torch's cache"] = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    holders = {**shares, "other processes": gpu.held_by_others, "free": gpu.free}
+    return Finding(
+        "out-of-memory",
+        f"{device} ran out of memory{f' ({in_units(gpu.total)} in all)' if gpu.total else ''}.",
+        details=(", ".join(f"{name} {in_units(size)}" for name, size in holders.items() if size is not None),),
+        where=failure.where,
+        evidence=evidence,
+        fix='the model itself takes most of it: try precision="bf16-true", strategy="fsdp" or a smaller model.'
+        if gpu.total and fixed > gpu.total / 2
+        else "lower batch_size and accumulate gradients, use mixed precision, and detach outputs that you keep.",
+    )
+
+
+def _bytes_on(device: torch.device, holder: object) -> int:
+    tensors = (item for _, item in fields(holder) if isinstance(item, Tensor) and item.device == device)
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,93 @@
+"""What the rules look at after an error: its traceback, the model and the batch."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from lightning_safe.batches import fields
+from lightning_safe.diagnosis import signatures
+from lightning_safe.findings import Finding
+from lightning_safe.frames import Line, place_in_file, unwound, user_place
+
+_NOT_THE_USERS = frozenset({*vars(Module()), "_hparams", "_hparams_initial", "_trainer"})
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What `Check.explain` is given.
+
+    Attributes:
+        batch: As the step received it; ``None`` if the error did not come from a step.
+        position: The rank, loop, epoch and batch, in words. ``where`` adds the user's line and the layer.
+    """
+
+    error: BaseException
+    model: Module
+    batch: object = None
+    position: str = ""
+    in_step: bool = False
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        return unwound(self.error)
+
+    @cached_property
+    def suspects(self) -> set[str]:
+        return signatures.suspects(self.error)
+
+    @cached_property
+    def fields(self) -> list[tuple[str, Any]]:
+        return list(fields(self.batch))
+
+    @cached_property
+    def layers(self) -> list[tuple[str, Module, Line]]:
+        """The model's layers that were running, innermost first, each with its path and its frame."""
+        paths = {id(module): path for path, module in self.model.named_modules() if path}
+        owners = ((line.frame.f_locals.get("self"), line) for line in self.lines)
+        return [(paths[id(owner)], owner, line) for owner, line in owners if owner is not None and id(owner) in paths]
+
+    @property
+    def layer(self) -> str:
+        return self.layers[0][0] if self.layers else ""
+
+    @property
+    def where(self) -> str:
+        line = user_place(self.lines) or self._step_behind_backward()
+        code = ", ".join(filter(None, [line, self.layer and f"layer {self.layer}"]))
+        return "; ".join(filter(None, [code, self.position]))
+
+    def _step_behind_backward(self) -> str:
+        """Lightning calls backward after the step has returned, so no line of the user's is in the traceback."""
+        step = getattr(type(self.model), "training_step", None)
+        if not inspect.isfunction(step) or not any(line.function == "backward" for line in self.lines):
+            return ""
+        code = inspect.unwrap(step).__code__
+        return f"the backward pass of {place_in_file(code.co_filename, code.co_firstlineno)} in training_step"
+
+    def locate(self, finding: Finding) -> Finding:
+        return replace(finding, where=self.where)
+
+    def field_that_is(self, value: object) -> str | None:
+        """The path of the field that is this value, or of which it is a view."""
+        memory = _memory_of(value)
+        return next((path for path, item in self.fields if item is value or memory == _memory_of(item) != 0), None)
+
+
+def own_attributes(model: Module) -> Iterator[tuple[str, Any]]:
+    """What the user has put on the model and its layers, beside parameters, buffers and sublayers."""
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name not in _NOT_THE_USERS:
+                yield f"{path}.{name}".lstrip("."), value
+
+
+def _memory_of(value: object) -> int:
+    try:
+        return value.untyped_storage().data_ptr() if type(value) is Tensor and value.device.type != "xla" else 0
+    except RuntimeError:  # Sparse and other tensors have no single storage.
+        return 0

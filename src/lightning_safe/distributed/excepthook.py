@@ -1,0 +1,92 @@
+"""When an error ends a job, has one rank tell its cause, and has that rank print last.
+
+Every rank's exception carries the findings. This only decides who prints them, and only if the error is not caught.
+"""
+
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+from lightning_safe.distributed.children import Children
+from lightning_safe.distributed.process_group import GroupState
+
+# A launcher stops every rank when one exits, so the others hold back for the one that reports.
+HOLD_BACK_SECONDS = 2.0
+_ROLE = "_lightning_safe_role"
+
+
+@dataclass(frozen=True)
+class Role:
+    """What this rank does if its error ends the job. It is kept on the error, and does not survive pickling.
+
+    Attributes:
+        reports: It prints the findings.
+        own_error: The error is its own, and not the echo of another rank's, so its traceback is worth printing.
+        children: The processes that it started.
+        external: The ranks were started by torchrun, SLURM or the like.
+    """
+
+    reports: bool
+    own_error: bool
+    children: Children | None
+    external: bool
+    group: GroupState | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class _Hook:
+    def __init__(self, previous: Callable[..., Any]) -> None:
+        self.previous = previous
+        self.errors = 0
+
+    def __call__(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        role = vars(error).get(_ROLE)
+        if role is None:
+            self.previous(kind, error, traceback)
+            return
+        _tell_torchrun(error, traceback)
+        if role.own_error and not role.reports:
+            error.__notes__ = [note for note in getattr(error, "__notes__", []) if "lightning-safe[" not in note]
+            self.previous(kind, error, traceback)
+        if role.group is not None:
+            role.group.break_default_group()  # The others find out now, rather than when this process has ended.
+        if role.children is not None:
+            role.children.end_all(seconds=3)
+        elif role.external:
+            time.sleep(0.5 if role.reports else HOLD_BACK_SECONDS)
+        if role.reports:
+            self.previous(kind, error, traceback)
+
+    def forget_one(self) -> None:
+        self.errors -= 1
+        if not self.errors and sys.excepthook is self:
+            sys.excepthook = self.previous
+
+
+def if_uncaught(error: BaseException, role: Role) -> None:
+    """The hook stays for as long as the error exists."""
+    hook = sys.excepthook if isinstance(sys.excepthook, _Hook) else _Hook(sys.excepthook)
+    hook.errors += 1
+    vars(error)[_ROLE] = role
+    weakref.finalize(role, hook.forget_one)
+    sys.excepthook = hook
+
+
+def _tell_torchrun(error: BaseException, traceback: TracebackType | None) -> None:
+    """torchrun ends with a summary, which shows the error only of a worker that has recorded it."""
+    if "TORCHELASTIC_ERROR_FILE" not in os.environ:
+        return
+    from torch.distributed.elastic.multiprocessing.errors.handlers import get_error_handler
+
+    try:
+        raise error
+    except BaseException:
+        get_error_handler().record_exception(error)
+    error.__traceback__ = traceback

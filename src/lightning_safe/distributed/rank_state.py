@@ -1,0 +1,112 @@
+"""What the watchdog's thread sees of the thread that trains, and how it interrupts that thread."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from time import monotonic, process_time
+
+from torch.nn import Module
+
+from lightning_safe import torch_internals
+from lightning_safe.distributed import abort, flight_recorder, parameters
+from lightning_safe.distributed.children import Children, exit_with
+from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.process_group import GroupState
+from lightning_safe.distributed.store import Ending, Peers
+from lightning_safe.findings import listed
+from lightning_safe.frames import stack
+
+_DEBUGGERS = ("bdb", "pydevd", "_pydevd", "debugpy")
+# The share of one core above which a process is computing rather than waiting.
+_BUSY = 0.1
+
+
+class LoneRank:
+    """With no rank waiting for it, a long computation harms nobody: only a wait, or a loader, can stall.
+
+    Args:
+        wake_with: A signal whose handler raises in the watched thread.
+    """
+
+    def __init__(self, position: Callable[[], object], wake_with: int | None) -> None:
+        self._position = position
+        self._wake_with = wake_with
+        self._thread_id = threading.get_ident()
+        self._clocks = monotonic(), process_time()
+        self._excused = 0
+
+    def progress(self) -> object:
+        (wall, cpu), self._clocks = self._clocks, (monotonic(), process_time())
+        lines = stack(torch_internals.frame_of_thread(self._thread_id))
+        is_busy = self._clocks[1] - cpu > _BUSY * (self._clocks[0] - wall)
+        is_loading = any(line.function == "_next_data" for line in lines)
+        is_paused = any(str(line.frame.f_globals.get("__name__")).startswith(_DEBUGGERS) for line in lines[:8])
+        self._excused += is_paused or (is_busy and not is_loading)
+        return self._position(), self._excused
+
+    def collectives(self) -> list[Collective]:
+        return []
+
+    def place(self, waiting: Collective | None) -> Place:
+        return Place(flight_recorder.describe_code(stack(torch_internals.frame_of_thread(self._thread_id))))
+
+    def became_idle(self) -> None:
+        pass
+
+    def interrupt(self, ending: Ending, wait_for_stop: Callable[[float], bool]) -> None:
+        if self._wake_with is not None:
+            signal.pthread_kill(self._thread_id, self._wake_with)
+        if not wait_for_stop(5):
+            exit_with(ending.findings)
+
+
+class GroupRank:
+    """One of the ranks of a process group.
+
+    Args:
+        strict_model: The model, if DDP expects a gradient for each of its parameters in every step.
+        metric_names: Gives the names of the metrics that this rank has logged, without a collective.
+    """
+
+    def __init__(
+        self,
+        position: Callable[[], object],
+        group: GroupState,
+        peers: Peers,
+        children: Children | None,
+        strict_model: Module | None,
+        metric_names: Callable[[], Iterable[str]],
+    ) -> None:
+        self._position = position
+        self._group = group
+        self._peers = peers
+        self._children = children
+        self._strict_model = strict_model
+        self._metric_names = metric_names
+        self._thread_id = threading.get_ident()
+
+    def progress(self) -> object:
+        return self._position(), flight_recorder.operations_started()
+
+    def collectives(self) -> list[Collective]:
+        return flight_recorder.recent_collectives(self._group.started_ns)
+
+    def place(self, waiting: Collective | None) -> Place:
+        lines = stack(torch_internals.frame_of_thread(self._thread_id))
+        past_backward = any(line.function in ("_broadcast_sigterm_tensor", "_pre_forward") for line in lines)
+        missed = parameters.without_gradient(self._strict_model) if self._strict_model and past_backward else []
+        remark = f"; no gradient for {listed(missed)}" if missed else ""
+        return Place(flight_recorder.describe_code(lines), waiting, remark)
+
+    def became_idle(self) -> None:
+        if self._peers.rank == 0:
+            self._peers.post("metrics", "\n".join(self._metric_names()))
+
+    def interrupt(self, ending: Ending, wait_for_stop: Callable[[float], bool]) -> None:
+        # An abort waits for NCCL's own threads, which may be stuck too.
+        threading.Thread(target=abort.abort_nccl, name="lightning-safe-abort", daemon=True).start()
+        self._group.break_default_group()
+        if not wait_for_stop(1):
+            self._group.break_every_group()
+        if not wait_for_stop(4):
+            exit_with(ending.findings, self._children)

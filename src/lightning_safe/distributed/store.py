@@ -1,0 +1,212 @@
+"""What ranks tell each other through the job's store. No rank's share of the work grows with the number of ranks."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, Any
+
+from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.findings import Finding
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+# Collectives share this many keys per group, so that a long job with slow steps does not fill the store.
+_SLOTS = 64
+# A rank that does not answer may be waiting for this one in a collective, so no wait for it is endless.
+WAIT_SECONDS = 30.0
+_TALLY_BITS = 20
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why the ranks that are waiting will wait in vain.
+
+    Attributes:
+        findings: What to tell the user.
+        raised_on: The rank whose own error says so, if there is one.
+        finished: A rank that has merely reached its end. The others may still work together in groups without it.
+    """
+
+    findings: tuple[Finding, ...]
+    raised_on: int | None = None
+    finished: int | None = None
+
+
+class Peers:
+    """One rank's access to the shared notes.
+
+    Args:
+        store: A connection of our own: torch's may be held by a blocked call.
+        run: How many runs this process group has had. An error that was caught must not end the next one.
+
+    Attributes:
+        interrupted: Why this rank's watchdog has aborted its collectives, if it has.
+    """
+
+    def __init__(self, store: "Store | MemoryStore", rank: int, world_size: int, run: int = 0) -> None:
+        self.store = store
+        self.rank = rank
+        self.world_size = world_size
+        self.run = run
+        self.interrupted: Ending | None = None
+
+    def close(self) -> None:
+        """A store's socket closes with its last reference, and a traceback may keep this object for long."""
+        self.store = MemoryStore()
+
+    def count(self, topic: str) -> int:
+        """How many ranks, this one included, have brought up a topic in this run."""
+        return self.store.add(f"count/{self.run}/{topic}", 1)
+
+    def claim(self, topic: str) -> bool:
+        """True on exactly one rank."""
+        return self.count(topic) == 1
+
+    def claim_for_good(self, topic: str) -> bool:
+        """True on exactly one rank, even if the ranks are in different runs."""
+        return self.store.add(f"claim/{topic}", 1) == 1
+
+    def first(self, topic: str, value: str) -> str:
+        """The value that the first rank to post on this topic gave."""
+        return self._swap(f"value/{self.run}/{topic}", "", value)
+
+    def post(self, topic: str, value: str) -> None:
+        self.store.set(f"value/{self.run}/{topic}", value)
+
+    def read(self, topic: str) -> str | None:
+        return self._read(f"value/{self.run}/{topic}")
+
+    def add_to(self, topic: str, item: str) -> None:
+        self.store.append(f"list/{topic}", f"{item}\n")  # type: ignore[union-attr]
+
+    def items_of(self, topic: str) -> list[str]:
+        return (self._read(f"list/{topic}") or "").splitlines()
+
+    def all_gather(self, topic: str, value: object) -> dict[int, Any] | None:
+        """Every rank's value, through JSON; ``None`` if some rank gives none in time."""
+        self.add_to(f"{self.run}/{topic}", json.dumps([self.rank, value]))
+        key = f"gathered/{self.run}/{topic}"
+        if self.store.add(key, 1) < self.world_size and not self.wait(
+            lambda: self.store.add(key, 0) >= self.world_size
+        ):
+            return None
+        return dict(sorted(map(json.loads, self.items_of(f"{self.run}/{topic}"))))
+
+    def vote(self, topic: str, number: int, choice: int) -> set[int] | None:
+        """Which of the choices 0, 1 and 2 the ranks made in a numbered round; ``None`` if some rank is not in time."""
+        key, votes = f"vote/{self.run}/{topic}/", [0, 0, 0]
+
+        def is_complete(amount: int = 0) -> bool:
+            total = self.store.add(f"{key}{number}", amount)
+            votes[:] = [(total >> _TALLY_BITS * place) % 2**_TALLY_BITS for place in range(3)]
+            return sum(votes) == self.world_size
+
+        if is_complete(1 << _TALLY_BITS * choice):
+            self.store.delete_key(f"{key}{number - 1}")  # Every rank has left that round.
+        elif not self.wait(is_complete):
+            return None
+        return {place for place, count in enumerate(votes) if count}
+
+    def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Polls, since a wait inside the store cannot be interrupted. A rank's failure ends it early."""
+        started = monotonic()
+        while not condition():
+            waited = monotonic() - started
+            if waited > (seconds or WAIT_SECONDS) or (waited > 0.1 and self.ending()):
+                return False
+            sleep(min(waited / 8, 0.02))
+        return True
+
+    def end(self, ending: Ending, for_good: bool = False) -> Ending:
+        """Posts an ending for this run, or for the group whichever run each rank is in. The first one stands."""
+        return _parse_ending(self._swap("ending" if for_good else f"ending/{self.run}", "", json.dumps(asdict(ending))))
+
+    def ending(self) -> Ending | None:
+        text = self._read(f"ending/{self.run}") or self._read("ending")
+        return _parse_ending(text) if text else None
+
+    def contradicts(self, mine: Collective) -> bool:
+        """Posts a collective, and tells whether another rank made a different call under the same number."""
+        key, text = f"call/{mine.group}/{mine.number % _SLOTS}", json.dumps(asdict(mine))
+        posted = self._swap(key, "", text)
+        while (theirs := Collective(**json.loads(posted))).number < mine.number:
+            posted = self._swap(key, posted, text)
+        return theirs.number == mine.number and theirs.operation != mine.operation and (theirs.pending or mine.pending)
+
+    def latest_query(self) -> int:
+        return self.store.add("query", 0)
+
+    def open_query(self) -> int:
+        """Asks every idle rank where it is."""
+        return self.store.add("query", 1)
+
+    def answer(self, query: int, place: Place) -> None:
+        text = json.dumps(asdict(place))
+        self.store.set(f"place/{digest(text)}", text)
+        self.add_to(f"query/{query}", f"{self.rank} {digest(text)}")
+        self.store.add(f"answers/{query}", 1)
+
+    def all_answered(self, query: int) -> bool:
+        return self.store.add(f"answers/{query}", 0) >= self.world_size
+
+    def answers(self, query: int) -> dict[Place, list[int]]:
+        """One read for the ranks, and one for each distinct place."""
+        ranks: dict[str, list[int]] = {}
+        for rank, key in sorted((int(rank), key) for rank, key in map(str.split, self.items_of(f"query/{query}"))):
+            ranks.setdefault(key, []).append(rank)
+        return {_parse_place(self.store.get(f"place/{key}")): members for key, members in ranks.items()}
+
+    def _swap(self, key: str, expected: str, text: str) -> str:
+        return self.store.compare_set(key, expected, text).decode()
+
+    def _read(self, key: str) -> str | None:
+        return self.store.get(key).decode() if self.store.check([key]) else None
+
+
+class MemoryStore:
+    """The store of a run that has no other, which needs no ``torch.distributed``."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+
+    def set(self, key: str, value: str) -> None:
+        self._values[key] = value
+
+    def get(self, key: str) -> bytes:
+        return self._values[key].encode()
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def add(self, key: str, amount: int) -> int:
+        self.set(key, str(total := int(self._values.get(key, 0)) + amount))
+        return total
+
+    def delete_key(self, key: str) -> None:
+        self._values.pop(key, None)
+
+    def append(self, key: str, value: str) -> None:
+        self.set(key, self._values.get(key, "") + value)
+
+    def compare_set(self, key: str, expected: str, value: str) -> bytes:
+        if self._values.get(key, "") == expected:
+            self.set(key, value)
+        return self.get(key)
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=7).hexdigest()
+
+
+def _parse_place(text: bytes) -> Place:
+    fields = json.loads(text)
+    return Place(**{**fields, "waiting": fields["waiting"] and Collective(**fields["waiting"])})
+
+
+def _parse_ending(text: str) -> Ending:
+    fields = json.loads(text)
+    findings = tuple(map(Finding.from_dict, fields["findings"]))
+    return Ending(**{**fields, "findings": findings})

@@ -1,0 +1,190 @@
+"""Turns what Lightning does in one run, in one process, into calls on checks and repairs."""
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Trainer
+
+from lightning_safe.check import Position
+from lightning_safe.checks.dispatch import Dispatcher
+from lightning_safe.diagnosis.failure import Failure
+from lightning_safe.distributed import process_group, watchdog
+from lightning_safe.distributed.store import MemoryStore, Peers
+from lightning_safe.findings import Finding, LightningSafeError
+from lightning_safe.frames import unwound
+from lightning_safe.host import internals, rank_failure, xla
+from lightning_safe.host.hooks import Hooks
+from lightning_safe.host.options import Options, reporter_for
+from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.teardown import keep_first_error
+
+log = logging.getLogger("lightning_safe")
+
+
+class Host:
+    def __init__(self, trainer: Trainer, options: Options) -> None:
+        self.trainer = trainer
+        self.report = reporter_for(trainer)
+        self.hooks = Hooks()
+        self.checks = Dispatcher(options.enabled(), self._describe, self.report)
+        self._peers = Peers(MemoryStore(), 0, 1)
+        self._group: process_group.GroupState | None = None
+        self._on_xla = internals.inherits(trainer.strategy, "XLAStrategy", "SingleDeviceXLAStrategy")
+        self._started = False
+        self._loader = 0
+        self._batches_of_earlier_loaders = 0
+
+    def attach(self) -> None:
+        strategy = self.trainer.strategy
+        watchdog.stall_seconds(getattr(strategy, "stall_seconds", None))  # A bad value is refused before any work.
+        xla.attach(self.trainer, self.hooks, self.report)
+        with self.report.optional("every check"):
+            if hasattr(strategy, "cluster_environment") and dist.is_available() and not self._on_xla:
+                makes_group = "setup_distributed" if hasattr(strategy, "setup_distributed") else "setup_environment"
+                self.hooks.around(strategy, makes_group, self._rendezvous)
+            self.hooks.after(strategy.accelerator, "setup_device", functools.partial(self._prepare, "on_device"))
+            self.hooks.after(strategy, "setup_environment", self._connect)
+            self.hooks.before(strategy, "setup", lambda *_, **__: self._prepare("before_setup"))
+            self.hooks.after(strategy, "setup", self._start)
+
+    def handle(self, error: Exception) -> Exception:
+        """Returns the error to raise. Whatever goes wrong in here, the user's own still arrives."""
+        if internals.is_tuner_exit(error):
+            return error
+        try:
+            self.checks.emit("on_failure")
+            run = self._describe()
+            keep_first_error(run)
+            if run.world_size > 1 and not self._on_xla and not self.trainer.received_sigterm:
+                return rank_failure.handle(run, error, self._diagnose)
+            if not isinstance(error, LightningSafeError):
+                self.report.annotate(error, self._diagnose(error)[1])
+        except Exception:
+            log.debug("The diagnosis failed.", exc_info=True)
+        return error
+
+    def close(self, failed: bool) -> None:
+        try:
+            self.checks.close(failed)
+        finally:
+            self.hooks.remove()
+            self._peers.close()
+            if children := self._describe().children:
+                children.running = False
+
+    def _describe(self) -> TrainerRun:
+        return TrainerRun(
+            self.trainer, self.report, self._peers, self._group, self._position, self.hooks, self.checks.call
+        )
+
+    def _position(self) -> Position:
+        at = internals.position(self.trainer)
+        if not self._loader or at.loop == "training":
+            return at
+        return at._replace(batch=max(0, at.batch - self._batches_of_earlier_loaders), loader=self._loader)
+
+    def _prepare(self, event: str) -> None:
+        if not self._started:
+            self.checks.build(event)
+            self.checks.emit(event)
+
+    def _rendezvous(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if not process_group.is_initialised():
+                with self.report.optional("the watch over the rendezvous"):
+                    getattr(self.trainer.strategy, "set_world_ranks", lambda: None)()
+                    if children := self._describe().children:
+                        stack.enter_context(children.during_rendezvous())
+                    stack.enter_context(process_group.creating_group())
+                    self._prepare("before_rendezvous")
+            return proceed(*args, **kwargs)
+
+    def _connect(self) -> None:
+        if self._started or self._group is not None:
+            return
+        run = self._describe()
+        self.report.leader = run.rank == 0
+        if run.world_size != 1 and not self._on_xla:  # XLA has no store, as the manual says.
+            with self.report.optional("every comparison of ranks"):
+                self._share_store(run)
+        self._prepare("on_connected")
+
+    def _share_store(self, run: TrainerRun) -> None:
+        if not process_group.is_initialised() or (dist.get_rank(), dist.get_world_size()) != (run.rank, run.world_size):
+            evidence = f"the {run.world_size} ranks of this strategy are not those of torch's default process group."
+            self.report.unavailable("every comparison of ranks", evidence, 'pass ignore="check-unavailable".')
+            return
+        group = process_group.current()
+        group.runs += 1
+        self._peers, self._group = group.connect(), group
+        self.report.claim = self._peers.claim
+        if run.children is not None:
+            run.children.running, run.children.handling = True, False
+
+    def _start(self) -> None:
+        """Only what some check listens to is hooked. The user's ``setup`` may have replaced parts until now."""
+        if self._started:
+            return
+        self._started = True
+        self.checks.build()
+        self.checks.emit("start")
+        trainer, hooks, emit = self.trainer, self.hooks, self.checks.emit
+        strategy, epoch_loop = trainer.strategy, trainer.fit_loop.epoch_loop
+        attachments: dict[str, Callable[[Callable[..., None]], None]] = {
+            "on_batch": lambda _: hooks.before(strategy, "batch_to_device", self._on_batch),
+            "before_backward": lambda tell: hooks.before(strategy, "backward", _with_argument(tell, 0, "closure_loss")),
+            "before_optimizer_step": lambda tell: hooks.before(
+                trainer.precision_plugin, internals.AFTER_CLOSURE, _with_argument(tell, 1, "optimizer")
+            ),
+            "on_epoch_start": lambda tell: hooks.before(epoch_loop, "run", lambda *_, **__: tell()),
+            "on_epoch_end": lambda tell: hooks.after(epoch_loop, "run", tell),
+            "before_epoch_metrics": lambda _: self._hook_metrics(),
+        }
+        for event, attach in attachments.items():
+            if self.checks.listeners(event):
+                with self.report.optional(f"every check's {event}"):
+                    attach(functools.partial(emit, event))
+
+    def _on_batch(self, batch: Any = None, device: Any = None, dataloader_idx: int = 0, *_: Any, **__: Any) -> None:
+        if dataloader_idx != self._loader:
+            self._loader = dataloader_idx
+            with self.report.optional("the count of batches"):
+                self._batches_of_earlier_loaders = internals.position(self.trainer).batch
+        self.checks.emit("on_batch", batch)
+
+    def _hook_metrics(self) -> None:
+        def before_log(results: Any, key: str, *_: Any, **__: Any) -> None:
+            with self.report.optional("the comparison of metrics"):
+                if metric := internals.step_metric(results, key):
+                    self.checks.emit("before_step_metric", metric)
+
+        def before_compute(results: Any, on_step: bool) -> None:
+            # Read anew for each listener, since a repair may have changed their order.
+            for listener in () if on_step else self.checks.listeners("before_epoch_metrics"):
+                with self.report.optional("the comparison of metrics"):
+                    self.checks.call(listener, internals.epoch_metrics(results))
+
+        for results in internals.result_collections(self.trainer):
+            self.hooks.before(results, "update_metrics", functools.partial(before_log, results))
+            self.hooks.before(results, "metrics", functools.partial(before_compute, results))
+
+    def _diagnose(self, error: Exception) -> tuple[Failure, list[Finding]]:
+        batches, at = list(internals.batch_in_progress(unwound(error))), self._position()
+        words = [f"rank {self.trainer.global_rank}", *([str(at)] if batches else [at.loop, f"epoch {at.epoch}"])]
+        model, batch = self.trainer.lightning_module, next(iter(batches), None)
+        failure = Failure(error, model, batch, ", ".join(filter(None, words)), in_step=bool(batches))
+        return failure, list(error.findings) if isinstance(error, LightningSafeError) else self.checks.explain(failure)
+
+
+def _with_argument(tell: Callable[[Any], None], index: int, name: str) -> Callable[..., None]:
+    """A step with manual optimisation calls these from compiled code, which must not take in the checks."""
+
+    def listener(*args: Any, **kwargs: Any) -> None:
+        tell(args[index] if len(args) > index else kwargs.get(name))
+
+    return torch.compiler.disable(listener)  # type: ignore[no-any-return]

@@ -1,0 +1,39 @@
+"""What makes a Trainer safe: it stays on the Trainer, is pickled with it, and starts a host for each run."""
+
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from lightning_safe.host import internals
+from lightning_safe.host.events import Host
+from lightning_safe.host.hooks import Hook
+from lightning_safe.host.options import Options
+
+
+class Guard:
+    def __init__(self, trainer: Trainer, options: Options) -> None:
+        self.trainer = trainer
+        self.options = options
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 had ``ignore`` alone."""
+        self.trainer = state["trainer"]
+        self.options = state.get("options") or Options(ignore=state["ignore"])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self.trainer
+        if isinstance(vars(trainer.strategy).get("setup"), Hook):  # A run inside a run is watched as part of it.
+            return internals.run_unguarded(trainer, *args, **kwargs)
+        host, failed = Host(trainer, self.options), True
+        try:
+            host.attach()
+            results = internals.run_unguarded(trainer, *args, **kwargs)
+            host.checks.emit("on_success")
+            failed = False
+        except Exception as error:
+            if (cause := host.handle(error)) is error:
+                raise
+            raise cause.with_traceback(error.__traceback__) from None
+        finally:
+            host.close(failed)
+        return results

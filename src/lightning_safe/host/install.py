@@ -1,0 +1,33 @@
+"""Adds the registry names and the wrapper round ``Trainer.__init__`` to a Lightning namespace."""
+
+import importlib
+from typing import Any
+
+from lightning_safe.arguments import SAFE_PREFIX
+from lightning_safe.host.namespaces import UNIFIED, counterpart, stock_base
+from lightning_safe.host.trainer_init import wrap
+from lightning_safe.host.upgrade import SAFE_CLASSES, safe_class_for
+
+_ALIASES = {"gpu": "cuda", "xla": "tpu"}
+
+
+def install(namespace: str) -> None:
+    lightning: Any = importlib.import_module(namespace)
+    accelerators, strategies = lightning.accelerators.AcceleratorRegistry, lightning.strategies.StrategyRegistry
+    if f"{SAFE_PREFIX}cuda" in accelerators:
+        return
+    _register(accelerators, "accelerator", {**{name: name for name in accelerators}, **_ALIASES}, namespace)
+    _register(strategies, "strategy", {name: name for name in strategies}, namespace)
+    lightning.Trainer.__init__ = wrap(lightning.Trainer, namespace)
+    if namespace == UNIFIED:
+        # LightningCLI checks a class path against the Trainer's annotations before any instance exists.
+        for safe in SAFE_CLASSES:
+            counterpart(stock_base(safe)).register(safe)
+
+
+def _register(registry: Any, kind: str, names: dict[str, str], namespace: str) -> None:
+    for name, stock_name in names.items():
+        entry = registry[stock_name]
+        cls = safe_class_for(entry[kind], namespace) or entry[kind]
+        description = f"{entry['description']}, with lightning-safe's checks"
+        registry.register(SAFE_PREFIX + name, cls, description=description, **entry["init_params"])

@@ -1,0 +1,214 @@
+"""Lightning's private names. tests/test_internals.py fails when one of them changes.
+
+Each is looked up when it is used, so one that has gone costs only the check that needs it. The only others that we use
+are the launchers' bases, in launch/ddp.py, and what our strategies and launchers inherit.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning_fabric.utilities import seed
+from pytorch_lightning import Trainer
+from pytorch_lightning.strategies import Strategy
+
+from lightning_safe import scoped
+from lightning_safe.check import Position
+from lightning_safe.checks.base import SyncedMetric
+from lightning_safe.frames import Line
+from lightning_safe.host.hooks import unhooked
+
+_LOOPS: dict[str | None, Any] = {
+    "train": "training",
+    "sanity_check": "sanity check",
+    "validate": "validation",
+    "test": "test",
+    "predict": "prediction",
+    None: "",
+}
+# Methods that are hooked.
+AFTER_CLOSURE = "_after_closure"
+TEARDOWN = "_teardown"
+XLA_CLOSURE = "_xla_wrap_closure"
+
+
+def arguments_from_variables(trainer_class: type) -> dict[str, Any]:
+    try:
+        from pytorch_lightning.utilities.argparse import _parse_env_variables
+    except ImportError:  # Lightning still reads them; only our checks do without.
+        return {}
+    return vars(_parse_env_variables(trainer_class))
+
+
+def rng_states() -> dict[str, Any]:
+    return seed._collect_rng_states(include_cuda=False)
+
+
+def set_rng_states(states: dict[str, Any]) -> None:
+    seed._set_rng_states(states)
+
+
+def is_stock(method: object) -> bool:
+    """Whether a bound method is still Lightning's own. The code is asked, since ``wraps`` copies the name."""
+    return type(method := unhooked(method)) is MethodType and _is_from_lightning(method.__func__)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_from_lightning(function: object) -> bool:
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("pytorch_lightning.", "lightning."))
+
+
+def inherits(value: object, *names: str) -> bool:
+    """By name, to cover both Lightning packages."""
+    return any(base.__name__ in names for base in type(value).__mro__)
+
+
+def own_accelerator(strategy: object) -> Any:
+    return getattr(strategy, "_accelerator", None)
+
+
+def configure_launcher(strategy: Strategy) -> None:
+    strategy._configure_launcher()
+
+
+def route_runs_through(trainer: Trainer, guard: object) -> None:
+    """``_run`` is inside the worker under every launcher, and inside Lightning's own handling of errors."""
+    trainer._run  # noqa: B018
+    vars(trainer)["_run"] = guard
+
+
+def guard_of(trainer: Trainer | None) -> Any:
+    return getattr(trainer, "_run", None)
+
+
+def run_unguarded(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    return type(trainer)._run(trainer, *args, **kwargs)
+
+
+def restore_signal_handlers(trainer: Trainer) -> None:
+    trainer._signal_connector.teardown()
+
+
+def no_distributed_sampler(trainer: Trainer) -> AbstractContextManager[None]:
+    return scoped.attribute(trainer._accelerator_connector, "use_distributed_sampler", False)
+
+
+def builds_ddp_itself(strategy_class: Any) -> bool:
+    methods = [getattr(strategy_class, name, None) for name in ("_setup_model", "configure_ddp")]
+    return not all(map(_is_from_lightning, methods))
+
+
+def ddp_options(strategy: Strategy) -> dict[str, Any]:
+    return dict(strategy._ddp_kwargs)  # type: ignore[attr-defined]
+
+
+def is_tuner_exit(error: BaseException) -> bool:
+    """The Tuner ends its own fit with an exception, which is no failure."""
+    return type(error).__name__ == "_TunerExitException"
+
+
+def user_hook(model: Any, datamodule: Any, name: str) -> Any:
+    """The user's version of a batch hook; as in Lightning, the data module's comes first."""
+    if datamodule is not None and not is_stock(hook := getattr(datamodule, name)):
+        return hook
+    return None if is_stock(hook := getattr(model, name)) else hook
+
+
+def moves_batches_itself(model: Any, datamodule: Any) -> bool:
+    return bool(user_hook(model, datamodule, "transfer_batch_to_device")) or not is_stock(
+        model._apply_batch_transfer_handler
+    )
+
+
+def call_batch_hook(model: Any, name: str, *args: Any) -> Any:
+    return model._call_batch_hook(name, *args)
+
+
+def detach_for_replay(module: object, trainer: object) -> None:
+    """Points the copy of a LightningModule, or of a data module, away from the real Trainer and device."""
+    state = vars(module)
+    state.update({name: trainer for name in ("_trainer", "trainer") if name in state})
+    if "_device" in state:
+        state["_device"] = torch.device("cpu")
+
+
+def position(trainer: Trainer) -> Position:
+    """In an evaluation, the batches are counted over all loaders."""
+    name, fit_loop = _LOOPS[getattr(trainer.state.stage, "_value_", None)], trainer.fit_loop
+    loop: Any = fit_loop.epoch_loop if name == "training" else trainer._active_loop
+    batch = getattr(loop, "epoch_loop", loop).batch_progress.current.completed if loop else 0
+    return Position(name, fit_loop.epoch_progress.current.completed, batch, trainer.global_step, 0)
+
+
+def batch_in_progress(lines: Iterable[Line]) -> Iterator[object]:
+    """The batch as the step received it, if these frames go through one of Lightning's steps."""
+    for line in lines:
+        is_step = line.function in ("advance", "_evaluation_step", "_predict_step") and line.in_framework
+        if is_step and "batch" in line.frame.f_locals:
+            yield line.frame.f_locals["batch"]
+
+
+def active_loaders(trainer: Trainer) -> list[Any]:
+    combined = getattr(trainer._active_loop, "_combined_loader", None)
+    return list(combined.flattened) if combined is not None else []
+
+
+def validation_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return list(combined.flattened) if combined is not None else []
+
+
+def training_fetcher(trainer: Trainer) -> Any:
+    return trainer.fit_loop._data_fetcher
+
+
+def broadcasts_every_step(trainer: Trainer) -> bool:
+    return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
+
+
+def logged_names(trainer: Trainer) -> list[str]:
+    """Unlike ``trainer.callback_metrics``, this computes nothing."""
+    return list(trainer._logger_connector._callback_metrics)
+
+
+def result_collections(trainer: Trainer) -> list[Any]:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return [loop._results for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)]
+
+
+def step_metric(results: Any, key: str) -> SyncedMetric | None:
+    """The value under this key, if logging it starts a collective."""
+    item = results[key]
+    return _synced(key, item) if item.is_tensor and item.meta.on_step else None
+
+
+def epoch_metrics(results: Any) -> list[SyncedMetric]:
+    """Those that Lightning is about to reduce, in its order. It has cached the others."""
+    due = ((key, item) for key, item in results.valid_items() if item.meta.on_epoch and item._computed is None)
+    return [metric for key, item in due if (metric := _synced(key, item))]
+
+
+def _synced(key: str, item: Any) -> SyncedMetric | None:
+    meta = item.meta
+    if item.is_tensor:
+        if not meta.sync.should or meta.sync.rank_zero_only:
+            return None
+        group, attribute = meta.sync.group, None
+    else:
+        parts = (part for part in item.value.modules() if getattr(part, "sync_on_compute", False))
+        if not any(part.metric_state and part._computed is None and part.distributed_available_fn() for part in parts):
+            return None
+        group, attribute = item.value.process_group, meta.metric_attribute or meta.name
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):  # This rank is not a member.
+        return None
+    suffix = f"/dataloader_idx_{meta.dataloader_idx}" if meta.dataloader_idx and meta.add_dataloader_idx else ""
+    return SyncedMetric(key, f"{meta.name}{suffix}", meta.fx, group.group_name, attribute)
+
+
+def has_process_launcher(trainer: Trainer) -> bool:
+    return inherits(trainer.strategy.launcher, "_MultiProcessingLauncher")

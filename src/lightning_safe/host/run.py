@@ -1,0 +1,162 @@
+"""Reads the facts about a run from a Trainer."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar, cast
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+
+from lightning_safe import torch_internals
+from lightning_safe.check import Layout, Position, Stage
+from lightning_safe.checks.base import BuiltinRun
+from lightning_safe.distributed import watchdog
+from lightning_safe.distributed.children import Children
+from lightning_safe.distributed.process_group import GroupState
+from lightning_safe.distributed.rendezvous import Rendezvous
+from lightning_safe.distributed.store import Peers
+from lightning_safe.host import internals
+from lightning_safe.host.hooks import Hooks
+from lightning_safe.host.replay_step import replay_step
+from lightning_safe.reporting import Reporter
+
+_DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
+_SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
+_BETWEEN_GRADIENT_AND_WEIGHTS = (
+    *("backward", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
+    *("configure_gradient_clipping", "optimizer_step"),
+)
+Fact = TypeVar("Fact")
+
+
+def _fact(read: Callable[[Any], Fact]) -> Fact:
+    """A cached property, typed as the plain attribute that `BuiltinRun` declares."""
+    return cast(Fact, functools.cached_property(read))
+
+
+class Guarded(Protocol):
+    def __call__(self, method: Any, /, *args: Any) -> Any:
+        """Calls a method of a check or a repair, and drops its owner if it raises."""
+
+
+class TrainerRun(BuiltinRun):
+    """Repairs, unlike checks, may also use ``trainer``, ``hooks`` and ``call``."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        report: Reporter,
+        peers: Peers,
+        group: GroupState | None,
+        position: Callable[[], Position],
+        hooks: Hooks,
+        call: Guarded,
+    ) -> None:
+        self.trainer, self.strategy = trainer, trainer.strategy
+        self.report, self.peers, self.group, self.position = report, peers, group, position
+        self.hooks, self.call = hooks, call
+        self.loaders = functools.partial(internals.active_loaders, trainer)
+        self.validation_loaders = functools.partial(internals.validation_loaders, trainer)
+        self.logged_names = functools.partial(internals.logged_names, trainer)
+        self.replay_step = functools.partial(replay_step, trainer)
+        self.optimizers = lambda: trainer.optimizers
+        self.batches_trained = lambda: trainer.fit_loop.total_batch_idx + 1
+        self.unprepared = self._unprepared
+
+    @_fact
+    def model(self) -> LightningModule:  # type: ignore[override]
+        return self.trainer.lightning_module
+
+    @_fact
+    def device(self) -> torch.device:
+        return torch.device(self.strategy.root_device)
+
+    @_fact
+    def stage(self) -> Stage:
+        return cast(Stage, getattr(self.trainer.state.fn, "value", self.trainer.state.fn))
+
+    @_fact
+    def layout(self) -> Layout:
+        if self.world_size == 1:
+            return "single"
+        return "sharded" if internals.inherits(self.strategy, *_SHARDING) else "replicated"
+
+    @_fact
+    def rank(self) -> int:
+        return self.trainer.global_rank
+
+    @_fact
+    def world_size(self) -> int:
+        return self.trainer.world_size
+
+    @_fact
+    def children(self) -> Children | None:
+        children = getattr(self.strategy.launcher, "children", None)
+        return children if isinstance(children, Children) else None
+
+    @_fact
+    def rendezvous(self) -> Rendezvous:
+        cluster = self.strategy.cluster_environment  # type: ignore[attr-defined]
+        return Rendezvous(cluster.main_address, cluster.main_port, self.rank, self.trainer.local_rank, self.world_size)
+
+    @_fact
+    def stall_seconds(self) -> float:
+        return watchdog.stall_seconds(getattr(self.strategy, "stall_seconds", None))
+
+    @_fact
+    def wants_warmup(self) -> bool:
+        switched_off = os.environ.get("LIGHTNING_SAFE_WARMUP", "").strip().lower() in ("0", "false", "no", "off")
+        return not switched_off and bool(getattr(self.strategy.accelerator, "warmup", True))
+
+    @_fact
+    def precision(self) -> str:
+        return str(self.trainer.precision)
+
+    @_fact
+    def compute_dtype(self) -> torch.dtype:
+        return _DTYPES.get(self.precision.partition("-")[0], torch.float32)
+
+    @_fact
+    def wraps_whole_model(self) -> bool:
+        strategy = self.strategy
+        if self.layout != "replicated" or not internals.inherits(strategy, "DDPStrategy"):
+            return False
+        options = internals.ddp_options(strategy)
+        is_stock = internals.is_stock(strategy.setup) and not internals.builds_ddp_itself(type(strategy))
+        return is_stock and options.get("init_sync", True) and options.get("process_group") is None
+
+    @_fact
+    def needs_every_gradient(self) -> bool:
+        if self.stage != "fit" or not self.wraps_whole_model:
+            return False
+        return not any(map(internals.ddp_options(self.strategy).get, ["find_unused_parameters", "static_graph"]))
+
+    @_fact
+    def splits_data(self) -> bool:
+        sampling = getattr(self.strategy, "distributed_sampler_kwargs", None) or {}
+        return bool(sampling.get("num_replicas") == self.world_size)
+
+    @_fact
+    def reduces_in_group(self) -> bool:
+        return internals.is_stock(self.strategy.reduce)
+
+    @_fact
+    def may_skip_steps(self) -> bool:
+        plugin = self.trainer.precision_plugin
+        owners = [self.model, plugin, self.strategy, *self.trainer.callbacks]  # type: ignore[attr-defined]
+        methods = (getattr(owner, name, None) for owner in owners for name in _BETWEEN_GRADIENT_AND_WEIGHTS)
+        return (
+            self.precision.startswith("16-")
+            or getattr(plugin, "scaler", None) is not None
+            or not self.model.automatic_optimization
+            or any(method is not None and not internals.is_stock(method) for method in methods)
+            or any(map(torch_internals.has_gradient_hooks, self.model.parameters()))
+            or any(not type(optimizer).__module__.startswith("torch.") for optimizer in self.trainer.optimizers)
+        )
+
+    def _unprepared(self) -> Iterator[object]:
+        trainer = self.trainer
+        for owner in (trainer.datamodule, self.model):  # type: ignore[attr-defined]
+            if owner is not None and (trainer.local_rank or (trainer.node_rank and not owner.prepare_data_per_node)):
+                yield owner

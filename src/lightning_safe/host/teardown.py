@@ -1,0 +1,50 @@
+"""Keeps Lightning's clean-up after an error from replacing that error."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from lightning_safe.diagnosis.signatures import Role, recognise, text_of
+from lightning_safe.host import internals
+from lightning_safe.host.hooks import Hooks
+from lightning_safe.host.run import TrainerRun
+
+log = logging.getLogger("lightning_safe")
+
+
+def keep_first_error(run: TrainerRun) -> None:
+    """Lightning next calls ``on_exception``, which may save a checkpoint, and then moves the model to the CPU.
+
+    Both fail on a dead context or without the other ranks. These hooks come off at that teardown, or when an error
+    keeps Lightning from reaching it.
+    """
+    trainer, hooks = run.trainer, Hooks()
+    # A worker of the process launcher ends without a clean-up.
+    if (run.device.type == "cpu" and run.world_size == 1) or internals.has_process_launcher(trainer):
+        return
+
+    def on_exception(proceed: Callable[..., None], *args: Any) -> None:
+        try:
+            proceed(*args)
+        except BaseException as error:
+            if not _is_a_consequence(error):  # It is the user's code, so an error of its own still arrives.
+                hooks.remove()
+                raise
+            log.debug("The clean-up failed on what the first error had broken.", exc_info=True)
+
+    def teardown(proceed: Callable[[], None]) -> None:
+        hooks.remove()
+        try:
+            proceed()
+        except RuntimeError:  # Whatever its text: a device that has failed once fails again in many ways.
+            log.debug("The teardown after an error failed too.", exc_info=True)
+        internals.restore_signal_handlers(trainer)  # The teardown's last act, which it may not have reached.
+
+    hooks.around(trainer, internals.TEARDOWN, teardown)
+    for owner in filter(None, [*trainer.callbacks, trainer.datamodule]):  # type: ignore[attr-defined]
+        hooks.around(owner, "on_exception", on_exception)
+
+
+def _is_a_consequence(error: BaseException) -> bool:
+    known = recognise(text_of(error)) if isinstance(error, RuntimeError) else []
+    return any(signature.on_gpu or signature.role is Role.ECHO for signature in known)

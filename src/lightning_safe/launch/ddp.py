@@ -1,0 +1,153 @@
+"""Lightning's DDP launchers, with checks before the launch and an account of a rank that dies.
+
+It is imported only once a Trainer has a launcher, which stays as it is if a private name used here has gone.
+"""
+
+import atexit
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from lightning_fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
+from lightning_fabric.utilities.distributed import _set_num_threads_if_needed
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import ClusterEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from typing_extensions import override
+
+from lightning_safe import scoped
+from lightning_safe.checks.rendezvous import RendezvousCheck
+from lightning_safe.cuda.fork import fork_hazard
+from lightning_safe.distributed import hang_findings, rendezvous
+from lightning_safe.distributed.children import PARENT_VARIABLE, Children
+from lightning_safe.host.namespaces import Portable
+from lightning_safe.host.options import options_of, reporter_for
+from lightning_safe.launch import spawn
+
+_STOCK_OBSERVER_SECONDS = 5
+# What our subclasses call on their bases.
+_INHERITED = (
+    _SubprocessScriptLauncher._call_children_scripts,  # noqa: SLF001
+    _MultiProcessingLauncher._wrapping_function,  # noqa: SLF001
+    _MultiProcessingLauncher._recover_results_in_main_process,  # noqa: SLF001
+)
+
+
+def _check_cluster(
+    trainer: Trainer | None, cluster: ClusterEnvironment, devices: int, nodes: int, starts_ranks: bool
+) -> None:
+    if not dist.is_available() or dist.is_initialized() or not options_of(trainer).is_enabled(RendezvousCheck.name):
+        return
+    # A subclass may well count its tasks in another way.
+    if type(cluster).__name__ == "SLURMEnvironment":
+        reporter_for(trainer).stop(*rendezvous.slurm_mismatch(os.environ, devices, nodes))
+    if starts_ranks and cluster.node_rank() == 0 and not dist.is_torchelastic_launched():
+        reporter_for(trainer).stop(*rendezvous.port_in_use(cluster.main_port))
+
+
+class _Observer(_ChildProcessObserver):
+    """Lightning's answers a child's failure with SIGKILL for the parent, before the parent can say anything."""
+
+    def __init__(self, children: Children) -> None:
+        super().__init__(os.getpid(), list(children.processes.values()), sleep_period=0.2)  # type: ignore[arg-type]
+        self._children = children
+
+    @override
+    def _run(self) -> bool:
+        if not self._children.dismissed:
+            return self._children.observe() and not self._children.dismissed
+        time.sleep(_STOCK_OBSERVER_SECONDS)
+        return super()._run()
+
+
+class SafeScriptLauncher(Portable, _SubprocessScriptLauncher):
+    children: Children | None = None
+
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
+        cluster = self.cluster_environment
+        starts_ranks = not cluster.creates_processes_externally
+        _check_cluster(trainer, cluster, self.num_processes, self.num_nodes, starts_ranks)
+        cluster.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        if starts_ranks:
+            with scoped.variables({PARENT_VARIABLE: str(os.getpid())}):
+                self._call_children_scripts()
+            if self.procs:
+                # On the class, because the children serve every later Trainer of this process too.
+                SafeScriptLauncher.children = children = Children(self.procs, cluster.node_rank() * self.num_processes)
+                _Observer(children).start()
+                atexit.register(children.at_exit)
+        _set_num_threads_if_needed(num_processes=self.num_processes)
+        return function(*args, **kwargs)
+
+    @override
+    def kill(self, signum: Any) -> None:
+        if self.children is not None:
+            self.children.dismissed = True
+        super().kill(signum)
+
+
+class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
+    @property
+    def _ddp(self) -> DDPStrategy:
+        return cast(DDPStrategy, self._strategy)
+
+    @property
+    def _cluster(self) -> ClusterEnvironment:
+        return cast(ClusterEnvironment, self._strategy.cluster_environment)
+
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
+        strategy, cluster, reporter = self._ddp, self._cluster, reporter_for(trainer)
+        _check_cluster(trainer, cluster, strategy.num_processes, strategy.num_nodes, starts_ranks=True)
+        try:
+            if self._start_method != "fork" or self.refuses(trainer) or not (hazard := fork_hazard()):
+                return super().launch(function, *args, trainer=trainer, **kwargs)
+            with tempfile.TemporaryDirectory() as folder:
+                spawn.pack(spawn.Job(self, trainer, function, args, kwargs), Path(folder))
+                reporter.warn(hazard)
+                self._run_spawned(Path(folder))
+                return self.recover_results(trainer, Path(folder))
+        except mp.ProcessExitedException as error:
+            rank = cluster.node_rank() * strategy.num_processes + error.error_index
+            reporter.annotate(error, [hang_findings.rank_exited(rank, error.exit_code)])
+            raise
+
+    def refuses(self, trainer: Trainer | None) -> bool:
+        """Whether Lightning refuses this launch: the optimizer's state from a first fit has stayed in its workers."""
+        return self._already_fit and trainer is not None and trainer.state.fn == "fit"
+
+    def work(self, index: int, job: spawn.Job, folder: Path) -> None:
+        self._wrapping_function(index, job.trainer, job.function, job.args, job.kwargs, spawn.Results(folder))  # type: ignore[arg-type]
+
+    def recover_results(self, trainer: Trainer | None, folder: Path) -> Any:
+        """Gives the parent rank 0's weights, metrics and results."""
+        output = spawn.Results(folder).get()
+        if trainer is None:
+            return output
+        self._already_fit |= trainer.state.fn == "fit"
+        self._recover_results_in_main_process(output, trainer)
+        return output.trainer_results
+
+    def _run_spawned(self, folder: Path) -> None:
+        os.environ["MASTER_PORT"] = str(self._cluster.main_port)
+        with spawn.without_main_script():
+            workers = mp.start_processes(_work, (folder,), self._ddp.num_processes, join=False, start_method="spawn")
+        self.procs = workers.processes
+        try:
+            while not workers.join():
+                pass
+        finally:
+            for process in self.procs:  # A notebook's interrupt reaches only the parent.
+                process.kill()
+
+
+def _work(index: int, folder: Path) -> None:
+    job = spawn.unpack(folder)
+    job.launcher.work(index, job, folder)

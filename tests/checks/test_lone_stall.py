@@ -1,0 +1,93 @@
+"""The stall report on one device."""
+
+import bdb
+import re
+import threading
+
+import pytest
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_safe import LightningSafeError
+from lightning_safe.distributed import watchdog
+from tests.support import spies
+from tests.support.models import Net, loader, one_cpu, rows
+
+pytestmark = pytest.mark.compat
+LIMIT = {"LIGHTNING_SAFE_STALL_SECONDS": 1}
+
+
+def after_watching_for(seconds):
+    """An event that is set once the watchdog's clock has got this far, counted from now."""
+    passed, times = threading.Event(), []
+    spies.spy(watchdog.Watchdog, "look", lambda _, now: times.append(now) or now - times[0] < seconds or passed.set())
+    return passed
+
+
+def wait_until(event):
+    event.wait()
+
+
+def compute_until(event):
+    while not event.is_set():
+        sum(range(1000))
+
+
+def dataset_that(pause):
+    class Stuck(TensorDataset):
+        def __getitem__(self, index):
+            if index == 9:
+                pause()
+            return super().__getitem__(index)
+
+    return DataLoader(Stuck(*rows()), 4)
+
+
+@pytest.mark.parametrize("pause", [wait_until, compute_until], ids=["waits", "spins"])
+def test_a_loader_that_is_stuck_is_named_and_waited_for(cpu, pause):
+    def program():
+        (trainer := one_cpu(max_epochs=1)).fit(Net(), dataset_that(lambda: pause(after_watching_for(2))))
+        return trainer.global_step
+
+    outcome = cpu.run(program, **LIMIT)
+    assert re.search(r"where: \S*test_lone_stall.py:\d+ in (wait_until|compute_until)", outcome.warned_with("stall"))
+    assert outcome.value == 8
+
+
+def in_a_debugger(event):
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            event.wait()
+            self.set_continue()
+
+    Debugger().set_trace()
+    return event
+
+
+@pytest.mark.parametrize("pause", [compute_until, in_a_debugger])
+def test_a_long_computation_or_a_breakpoint_is_no_stall(cpu, pause):
+    class Model(Net):
+        def on_train_epoch_end(self):
+            pause(after_watching_for(2))
+
+    cpu.run(lambda: one_cpu(max_epochs=1).fit(Model(), loader()), **LIMIT).healthy()
+
+
+def test_a_download_before_the_run_is_not_watched():
+    class Model(Net):
+        def prepare_data(self):
+            self.before = [thread.name for thread in threading.enumerate()]
+
+        def on_train_start(self):
+            self.during = [thread.name for thread in threading.enumerate()]
+
+    one_cpu(max_steps=1).fit(model := Model(), loader())
+    assert "lightning-safe-watchdog" in set(model.during) - set(model.before)
+
+
+def test_stop_on_makes_the_wait_raise(cpu):
+    def program():
+        with pytest.raises(LightningSafeError) as raised:
+            one_cpu(stop_on="stall").fit(Net(), dataset_that(threading.Event().wait))
+        return raised.value.findings[0].id
+
+    assert cpu.run(program, **LIMIT).healthy() == "stall"

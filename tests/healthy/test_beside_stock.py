@@ -1,0 +1,124 @@
+"""Each realistic program, with Lightning's default flags, on stock and with us: the two must not be told apart."""
+
+import importlib
+import os
+import pkgutil
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+
+from lightning_safe import Check, SafeTrainer
+from lightning_safe.host.options import Options
+from tests.healthy.programs import PROGRAMS
+from tests.support import spies
+from tests.support.models import Net, loader, rank, weights
+from tests.support.programs import ROOT
+
+TABLE = runpy.run_path(str(ROOT / "docs/write_checks.py"))
+# A progress bar is drawn by the clock. What it shows is compared through progress_bar_metrics.
+_BY_THE_CLOCK = re.compile(r"it/s|s/it|\d+%\||━")
+
+
+def discovered():
+    """Every check and repair in the source, whether or not it has been listed."""
+    packages = [importlib.import_module(f"lightning_safe.{name}") for name in ("checks", "repairs")]
+    names = [module.name for p in packages for module in pkgutil.iter_modules(p.__path__, f"{p.__name__}.")]
+    members = {
+        member for name in names for member in vars(importlib.import_module(name)).values() if isinstance(member, type)
+    }
+    return sorted((cls for cls in members if issubclass(cls, Check) and "name" in vars(cls)), key=lambda cls: cls.name)
+
+
+def observe(server, program, ranks, safe, **hardware):
+    def build(ddp="ddp", **flags):
+        defaults = {"max_epochs": 2, "accelerator": "cpu", "devices": ranks, "strategy": ddp if ranks > 1 else "auto"}
+        return (SafeTrainer if safe else pl.Trainer)(**{**defaults, **hardware, **flags})
+
+    def main():
+        looked, log = spies.checks_that_look(), Path(f"output{rank()}")
+        with log.open("w") as file:
+            os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
+        pl.seed_everything(1)
+        trainer, *results = program(build)
+        trainer.strategy.barrier()
+        text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|_[0-9a-f-]{36}", "", log.read_text()).replace("SafeDDP", "DDP")
+        return looked, {
+            "weights": weights(trainer.lightning_module),
+            "metrics": repr([trainer.callback_metrics, trainer.progress_bar_metrics, trainer.logged_metrics, results]),
+            "random state": torch.get_rng_state().tolist(),
+            "collectives": spies.collectives(),
+            "output": [line for line in text.splitlines() if line.strip() and not _BY_THE_CLOCK.search(line)],
+        }
+
+    os.mkdir("run"), os.chdir("run")
+    outcomes = server.run_ranks(main, ranks, TORCH_FR_BUFFER_SIZE=5000)
+    assert not any(outcome.code for outcome in outcomes), [path.read_text() for path in Path().glob("output*")]
+    files = sorted(re.sub(r"tfevents.*", "", str(path)) for path in Path().rglob("*"))
+    os.chdir(".."), shutil.rmtree("run")
+    looked, seen = zip(*(outcome.healthy() for outcome in outcomes), strict=True)
+    return looked[0], [{**own, "files": files} for own in seen]
+
+
+def checks_expected(strategy, device, failing=False):
+    explains_only = {"error-cause", "failed-step", "unused-parameters"}
+    names = {cls.name for cls in discovered() if TABLE["applies"](cls, strategy, device)}
+    return names if failing else names - explains_only
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_cannot_tell_that_we_are_there(cpu, name, ranks):
+    unwatched, stock = observe(cpu, PROGRAMS[name], ranks, safe=False)
+    looked, ours = observe(cpu, PROGRAMS[name], ranks, safe=True)
+    for theirs, own in zip(stock, ours, strict=True):
+        assert own == theirs
+    assert stock[0]["output"] and bool(stock[0]["collectives"]) == (ranks > 1)
+    assert not unwatched
+    assert looked == checks_expected("DDP" if ranks > 1 else "One device", "cpu", failing="error" in name)
+
+
+def plain_fit(build):
+    (trainer := build()).fit(Net(), loader())
+    return (trainer,)
+
+
+def test_on_the_stand_in_gpu(standin):
+    """Its kernels compute nothing, so neither the weights nor the loss mean anything."""
+
+    class Model(Net):
+        def backward(self, loss):
+            pass
+
+    def program(build):
+        (trainer := build()).fit(Model(), loader())
+        return (trainer,)
+
+    _, [stock] = observe(standin, program, 1, safe=False, accelerator="cuda")
+    looked, [ours] = observe(standin, program, 1, safe=True, accelerator="cuda")
+    assert ours == stock and looked == checks_expected("One device", "cuda")
+
+
+@pytest.mark.xla
+def test_on_xla(cpu):
+    """Stock Lightning refuses XLA's CPU runtime, so our strategy with no check stands for it."""
+    every_name = [cls.name for cls in discovered()]
+    _, [bare] = observe(cpu, plain_fit, 1, safe=True, accelerator="safe_xla", disable=every_name)
+    looked, [ours] = observe(cpu, plain_fit, 1, safe=True, accelerator="safe_xla")
+    assert ours == bare and looked == checks_expected("One device", "xla")
+
+
+@pytest.mark.parametrize("check", discovered(), ids=lambda cls: cls.name)
+def test_every_check_is_listed_and_runs_in_this_suite(check):
+    assert check in Options().enabled() and check.__doc__
+    machines = [("One device", "cpu", True), ("DDP", "cpu", True), ("One device", "cuda"), ("One device", "xla")]
+    assert any(check.name in checks_expected(*machine) for machine in machines)
+
+
+def test_the_docs_have_the_tables_of_today():
+    assert TABLE["PAGE"].read_text() == TABLE["page"](), "run: python docs/write_checks.py"
+    assert all(f"| `{cls.name}` |" in TABLE["PAGE"].read_text() for cls in discovered())

@@ -1,0 +1,138 @@
+"""What a run puts on the Trainer's objects, and that none of it is copied or left."""
+
+import copy
+import gc
+import pickle
+import re
+import sys
+
+import pytest
+import pytorch_lightning as pl
+from torch.utils.data import default_collate
+
+from lightning_safe import Check, SafeDDPStrategy
+from lightning_safe.host.hooks import Hook, Hooks
+from lightning_safe.host.options import Options
+from tests.support.models import AllStages, Net, ddp, loader, one_cpu, weights
+from tests.support.programs import ROOT, run_script
+
+pytestmark = pytest.mark.compat
+
+
+def hooks_alive():
+    """The name of each hook that is in place anywhere in this process."""
+    hooks = [value for value in gc.get_objects() if type(value) is Hook]
+    return sorted(hook._name for hook in hooks if vars(hook._owner).get(hook._name) is hook)
+
+
+class Listens(Check):
+    name = "listens"
+
+    def before_optimizer_step(self, optimizer):
+        pass
+
+
+class Counts(AllStages):
+    def on_train_end(self):
+        self.hooks = hooks_alive()
+
+
+def test_the_docs_name_every_hook(cpu):
+    def program():
+        ddp({"checks": [Listens]}, precision="64-true").fit(model := Counts(), loader(), loader())
+        return set(model.hooks), hooks_alive()
+
+    during, after = cpu.run_ranks(program)[0].healthy()
+    page = (ROOT / "docs/checks.md").read_text().partition("**For the length of one run,**")[2]
+    documented = set(re.findall(r"`([a-z_]+)`", page.partition("The watchdog")[0]))
+    assert during == documented - {"get_device_stats", "_xla_wrap_closure"} and after == []
+
+
+def test_with_everything_disabled_no_step_is_hooked():
+    one_cpu(disable=[cls.name for cls in Options().enabled()], precision="64-true").fit(model := Counts(), loader())
+    assert model.hooks == ["setup", "setup_device", "setup_environment"]
+
+
+@pytest.mark.parametrize("in_clean_up", [None, "callback", "data module"])
+def test_no_hook_outlives_a_failed_run(cpu, in_clean_up):
+    def on_exception(owner):
+        return lambda *_: 1 / (in_clean_up != owner)
+
+    class Model(Net):
+        def on_train_start(self):
+            raise KeyError("mine")
+
+    def program():
+        data = pl.LightningDataModule.from_datasets(loader().dataset)
+        data.on_exception = on_exception("data module")
+        trainer = ddp(callbacks=[pl.callbacks.LambdaCallback(on_exception=on_exception("callback"))])
+        with pytest.raises(ZeroDivisionError if in_clean_up else KeyError):
+            trainer.fit(Model(), data)
+        gc.collect()
+        trainer.strategy.barrier()
+        return hooks_alive(), "lightning_safe" not in type(sys.excepthook).__module__
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [([], True)] * 2
+
+
+class Owner:
+    def method(self):
+        return self
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_has_its_own_plain_method(duplicate):
+    owner, hooks, calls = Owner(), Hooks(), []
+    for _ in range(2):
+        hooks.before(owner, "method", lambda: calls.append(1))
+    again = duplicate(owner)
+    assert again.method() is again and calls == [] and owner.method() is owner and calls == [1, 1]
+
+
+def test_a_wrapper_that_the_user_adds_during_a_run_stays():
+    owner, hooks, calls = Owner(), Hooks(), []
+    hooks.before(owner, "method", lambda: calls.append(1))
+    owner.method = theirs = lambda inner=owner.method: inner()
+    hooks.remove()
+    assert owner.method is theirs and owner.method() is owner and calls == []
+
+
+class Collating(pl.LightningDataModule):
+    def collate(self, samples):
+        return default_collate(samples)
+
+    def train_dataloader(self):
+        return loader(collate_fn=self.collate, num_workers=1, multiprocessing_context="spawn")
+
+
+def test_a_spawned_worker_gets_the_data_module_with_its_trainer():
+    source = """
+        from tests.plugins.test_hooks import *
+        if __name__ == "__main__":
+            (trainer := one_cpu(max_epochs=1, precision="64-true")).fit(Net(), Collating())
+            assert trainer.global_step == 8
+    """
+    run_script(source).healthy()
+
+
+def test_a_run_inside_a_run():
+    class Model(AllStages):
+        def on_fit_end(self):
+            self.results = self.trainer.test(self, loader(), verbose=False)
+            self.trainer.state.fn = pl.trainer.states.TrainerFn.FITTING
+
+    one_cpu().fit(model := Model(), loader())
+    assert model.results[0]["test_loss"] > 0 and hooks_alive() == []
+
+
+@pytest.mark.skipif(pl.__version__ != "2.6.6", reason="the pickle holds the objects of Lightning 2.6.6")
+def test_trainers_that_release_0_1_0_pickled_still_train(cpu):
+    def program():
+        trainers = pickle.loads((ROOT / "tests/fixtures/trainers-0.1.0.pickle").read_bytes())
+        assert all(trainer._run.options == Options(frozenset({"stall"})) for trainer in trainers.values())
+        assert isinstance(strategy := trainers["script"].strategy, SafeDDPStrategy) and strategy.stall_seconds == 7
+        assert type(trainers["fork"].strategy.launcher).__name__ == "SafeProcessLauncher"
+        trainers["SafeTrainer"].fit(model := Net(), loader())
+        return weights(model) != weights(Net())
+
+    assert cpu.run(program).healthy()
