@@ -19,14 +19,14 @@ import torch
 
 BATCH = (torch.ones(4, 4), torch.zeros(4, dtype=torch.int64))
 TURNS = ("stock", "safe", "stock again")
-STRETCHES = 40
+STRETCHES = 200
 # Ranks, seconds of arithmetic in a step, steps in a stretch, and whether the loader has a length.
 CASES = {
-    "One device, `Linear(4, 3)`": (1, 0, 200, True),
-    "One device, 20 ms": (1, 0.02, 10, True),
-    "Two ranks, `Linear(4, 3)`": (2, 0, 50, True),
-    "Two ranks, 20 ms": (2, 0.02, 10, True),
-    "Two ranks, 20 ms, a stream": (2, 0.02, 10, False),
+    "One device, `Linear(4, 3)`": (1, 0, 30, True),
+    "One device, 20 ms": (1, 0.02, 4, True),
+    "Two ranks, `Linear(4, 3)`": (2, 0, 15, True),
+    "Two ranks, 20 ms": (2, 0.02, 4, True),
+    "Two ranks, 20 ms, a stream": (2, 0.02, 4, False),
 }
 
 

@@ -86,10 +86,10 @@ def test_compiled_modules_are_seen_through():
 
 
 def test_a_name_that_has_gone_turns_its_check_off_and_training_goes_on(monkeypatch):
-    def renamed(trainer):
-        return trainer._a_name_from_the_future
+    def renamed(model, datamodule):
+        return model._a_name_from_the_future
 
-    monkeypatch.setattr(internals, "position", renamed)
+    monkeypatch.setattr(internals, "moves_batches_itself", renamed)
     with findings_warned() as said:
         (trainer := one_cpu()).fit(Net(), loader())
     assert [finding.id for finding in said] == ["check-unavailable"] and trainer.global_step == 16

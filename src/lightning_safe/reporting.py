@@ -14,9 +14,10 @@ def split_names(names: str | Iterable[str]) -> frozenset[str]:
     return frozenset(filter(None, map(str.strip, words)))
 
 
-def must_arrive(error: Exception) -> bool:
+def must_arrive(error: BaseException) -> bool:
     """Whether an error that came out of our code, or a check's, is anything but a fault of that code."""
-    return isinstance(error, LightningSafeError | LightningSafeWarning) or is_from_signal_handler(error)
+    on_purpose = LightningSafeError | LightningSafeWarning | KeyboardInterrupt | SystemExit
+    return isinstance(error, on_purpose) or is_from_signal_handler(error)
 
 
 class Reporter:

@@ -48,7 +48,7 @@ def test_the_events_and_facts_of_a_run():
 
 
 @pytest.mark.parametrize("event", ["applies", "__init__", *EVENTS])
-@pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration, RuntimeError])
+@pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration, BaseException])
 def test_a_check_that_raises_is_dropped_with_one_warning(event, error):
     calls = []
 
@@ -56,7 +56,9 @@ def test_a_check_that_raises_is_dropped_with_one_warning(event, error):
         calls.append(event)
         raise error("broken")
 
-    check = type("Broken", (Check,), {"name": "broken", event: classmethod(fail) if event == "applies" else fail})
+    check = type(
+        "Broken", (Check,), {"name": "broken", event: staticmethod(fail) if event in ("applies", "start") else fail}
+    )
     one_cpu().fit(unwatched := Net(), loader())
     with findings_warned() as said:
         one_cpu(checks=[check, Grumbles]).fit(model := Net(), loader())

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -32,8 +33,9 @@ def at_step(model, step, fault):
 
 def kill_context_once_gloo_is_idle():
     """gloo's thread aborts the process if it frees a pinned buffer on a dead context."""
-    threads = [task for task in Path("/proc/self/task").iterdir() if "gloo" in (task / "comm").read_text()]
-    assert threads and wait_for(lambda: all(") S " in (task / "stat").read_text() for task in threads))
+    ours = {str(thread.native_id) for thread in threading.enumerate()}
+    native = [task / "stat" for task in Path("/proc/self/task").iterdir() if task.name not in ours]
+    assert native and wait_for(lambda: all(") S " in stat.read_text() for stat in native))
     gpu.kill_context()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from types import MethodType
 from typing import Any
 
 from lightning_safe.check import Check, Run
@@ -33,7 +34,7 @@ class Dispatcher:
             try:
                 if cls.applies(run):
                     self._checks.append(cls(run))
-            except Exception as error:
+            except BaseException as error:
                 if must_arrive(error):
                     raise
                 self._warn(cls, error)
@@ -42,7 +43,7 @@ class Dispatcher:
 
     def listeners(self, event: str) -> list[Any]:
         if event not in self._listeners:
-            self._listeners[event] = [getattr(check, event) for check in self._checks if _listens(type(check), event)]
+            self._listeners[event] = [_bound(check, event) for check in self._checks if _listens(type(check), event)]
         return self._listeners[event]
 
     def emit(self, event: str, *args: Any) -> None:
@@ -54,7 +55,7 @@ class Dispatcher:
         if method.__self__ in self._checks:
             try:
                 return method(*args)
-            except Exception as error:
+            except BaseException as error:
                 if must_arrive(error) or isinstance(error, EndEpoch):
                     raise
                 self._drop(method.__self__, error)
@@ -70,7 +71,7 @@ class Dispatcher:
             found = ours if isinstance(check, BuiltinCheck) else theirs
             try:
                 found += [] if found is ours and ours else self._report.wanted(check.explain(failure) or ())
-            except Exception as error:
+            except BaseException as error:
                 if not must_arrive(error):
                     with suppress(*_OURS):
                         self._drop(check, error)
@@ -83,7 +84,7 @@ class Dispatcher:
             check = self._checks.pop()
             try:
                 check.close()
-            except Exception as error:
+            except BaseException as error:
                 if must_arrive(error):
                     stops.append(error)
                     continue
@@ -93,14 +94,14 @@ class Dispatcher:
         if stops and not failed:
             raise stops[0]
 
-    def _drop(self, check: Check[Any], error: Exception) -> None:
+    def _drop(self, check: Check[Any], error: BaseException) -> None:
         self._checks.remove(check)
         self._listeners = {}
         with suppress(Exception):
             check.close()
         self._warn(type(check), error)
 
-    def _warn(self, cls: type[Check[Any]], error: Exception) -> None:
+    def _warn(self, cls: type[Check[Any]], error: BaseException) -> None:
         if not issubclass(cls, BuiltinCheck):
             place = user_place(unwound(error))
             self._report.unavailable(f"the check {cls.name}", f"{summarise(error)}, at {place}", "mend the check.")
@@ -112,3 +113,9 @@ class Dispatcher:
 def _listens(cls: type[Check[Any]], event: str) -> bool:
     base = BuiltinCheck if issubclass(cls, BuiltinCheck) else Check
     return hasattr(base, event) and getattr(cls, event) is not getattr(base, event)
+
+
+def _bound(check: Check[Any], event: str) -> MethodType:
+    """`Dispatcher.call` finds a check through its method, which a static method or a mock would not allow."""
+    method = getattr(check, event)
+    return method if getattr(method, "__self__", None) is check else MethodType(lambda _, *args: method(*args), check)

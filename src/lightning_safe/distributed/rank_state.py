@@ -33,16 +33,19 @@ class LoneRank:
         self._wake_with = wake_with
         self._thread_id = threading.get_ident()
         self._clocks = monotonic(), process_time()
+        self._seen: object = None
         self._excused = 0
 
     def progress(self) -> object:
         (wall, cpu), self._clocks = self._clocks, (monotonic(), process_time())
-        lines = stack(torch_internals.frame_of_thread(self._thread_id))
-        is_busy = self._clocks[1] - cpu > _BUSY * (self._clocks[0] - wall)
-        is_loading = any(line.function == "_next_data" for line in lines)
-        is_paused = any(str(line.frame.f_globals.get("__name__")).startswith(_DEBUGGERS) for line in lines[:8])
-        self._excused += is_paused or (is_busy and not is_loading)
-        return self._position(), self._excused
+        before, self._seen = self._seen, self._position()
+        if before == self._seen:  # Only then, since a frame keeps its tensors alive for as long as we look at it.
+            lines = stack(torch_internals.frame_of_thread(self._thread_id))
+            is_busy = self._clocks[1] - cpu > _BUSY * (self._clocks[0] - wall)
+            is_loading = any(line.function == "_next_data" for line in lines)
+            is_paused = any(str(line.frame.f_globals.get("__name__")).startswith(_DEBUGGERS) for line in lines[:8])
+            self._excused += is_paused or (is_busy and not is_loading)
+        return self._seen, self._excused
 
     def collectives(self) -> list[Collective]:
         return []
