@@ -23,7 +23,7 @@ pytestmark = pytest.mark.compat
         (pl.Trainer, "_run _teardown _active_loop"),
         (pl.LightningModule, "_call_batch_hook _apply_batch_transfer_handler"),
         (pl.plugins.Precision, "_after_closure"),
-        (torch.ones(1), "_backward_hooks _post_accumulate_grad_hooks"),
+        (pl.loops._FitLoop, "_can_stop_early"),
         (DDPStrategy(), "_accelerator _configure_launcher _setup_model _ddp_kwargs _start_method _launcher"),
         (ddp._SubprocessScriptLauncher, "_call_children_scripts"),
         (ddp._ChildProcessObserver, "_run"),

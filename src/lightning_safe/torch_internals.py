@@ -102,7 +102,3 @@ def is_joining(model: object) -> bool:
 
 def names_ignored_by_ddp(model: Module) -> set[str]:
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-
-
-def has_gradient_hooks(weight: torch.Tensor) -> bool:
-    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)

@@ -23,15 +23,16 @@ class BadAt(Net):
         return self.loss(batch) * (torch.nan if is_bad else 1)
 
 
-class Hooked(BadAt):
-    def on_after_backward(self):
-        pass
-
-
 class Repaired(BadAt):
     def on_before_optimizer_step(self, optimizer):
         for weight in self.parameters():
             weight.grad.nan_to_num_(0)
+
+
+class AllLabelsIgnored(BadAt):
+    def training_step(self, batch, batch_idx):
+        is_empty = self.trainer.fit_loop.total_batch_idx in self.steps
+        return self.loss((batch[0], batch[1] * 0 - 100) if is_empty else batch)
 
 
 def with_a_scaler():
@@ -42,9 +43,9 @@ def with_a_scaler():
     ("model", "flags", "step"),
     [
         (lambda: BadAt([2]), dict, 2),
-        (lambda: Hooked([2]), dict, 2),
-        (lambda: Hooked([15]), dict, 15),
-        (lambda: Hooked([4]), lambda: {"accumulate_grad_batches": 4}, 1),
+        (lambda: AllLabelsIgnored(range(8, 16)), dict, 8),
+        (lambda: BadAt([15]), dict, 15),
+        (lambda: BadAt([4]), lambda: {"accumulate_grad_batches": 4}, 1),
         (lambda: Repaired(range(3, 99)), lambda: {"max_epochs": 3}, 3),
         (lambda: BadAt(range(3, 99)), lambda: {"max_epochs": 3, **with_a_scaler()}, 3),
     ],
@@ -55,8 +56,8 @@ def test_the_first_bad_loss_on_one_device(model, flags, step):
     assert [finding.message for finding in said] == [f"the loss first became nan at step {step}."]
 
 
-@pytest.mark.parametrize(("model", "flags"), [(Repaired, dict), (BadAt, with_a_scaler)])
-def test_a_step_that_is_skipped_or_repaired_is_healthy(monkeypatch, model, flags):
+@pytest.mark.parametrize(("model", "flags"), [(Repaired, dict), (BadAt, with_a_scaler), (AllLabelsIgnored, dict)])
+def test_a_step_that_is_skipped_repaired_or_harmless_is_healthy(monkeypatch, model, flags):
     suspects, judge = set(), loss.Loss._judge_suspect
     monkeypatch.setattr(loss.Loss, "_judge_suspect", lambda *a, **k: suspects.add(a[0]._suspect) or judge(*a, **k))
     one_cpu(**flags()).fit(model([2, 9]), loader())
@@ -65,13 +66,12 @@ def test_a_step_that_is_skipped_or_repaired_is_healthy(monkeypatch, model, flags
 
 def test_stop_on_comes_before_the_weights_are_spoilt():
     with pytest.raises(LightningSafeError, match="step 0"):
-        one_cpu(stop_on="non-finite-loss").fit(model := Hooked([0]), loader())
+        one_cpu(stop_on="non-finite-loss").fit(model := BadAt([0]), loader())
     assert weights(model) == weights(Net())
 
 
-@pytest.mark.parametrize("model", [BadAt, Hooked])
-def test_the_first_rank_is_named_and_not_those_that_it_spreads_to(cpu, model):
-    outcome = cpu.run_ranks(lambda: ddp().fit(model([2], on_rank=1), loader()))[0]
+def test_the_first_rank_is_named_and_not_those_that_it_spreads_to(cpu):
+    outcome = cpu.run_ranks(lambda: ddp().fit(BadAt([2], on_rank=1), loader()))[0]
     assert "nan on rank 1 at step 2" in outcome.warned_with("non-finite-loss")
 
 
@@ -85,8 +85,11 @@ def test_gpu_losses_are_read_without_waiting_for_the_device_in_any_step(standin)
             return stacked
 
         torch.stack, said, seen = stack, [], []
-        run = SimpleNamespace(rank=0, world_size=1, may_skip_steps=False, peers=Peers(MemoryStore(), 0, 1))
-        run.position, run.report = lambda: Position("training", 0, 0, len(seen), 0), SimpleNamespace(warn=said.append)
+        run = SimpleNamespace(rank=0, world_size=1, peers=Peers(MemoryStore(), 0, 1))
+        run.position, run.report = (
+            lambda: Position("training", 0, 0, len(seen), 0),
+            SimpleNamespace(warn=said.append, stop_on={"non-finite-loss"}),
+        )
         check = loss.Loss(run)
         values = [
             torch.tensor(torch.inf if step in (70, 80) else 1).float().cuda() for step in range(loss.STEPS_PER_COPY * 4)

@@ -31,11 +31,18 @@ def at_step(model, step, fault):
     return model
 
 
+def state_and_ticks(stat):
+    fields = stat.read_text().rpartition(") ")[2].split()
+    return fields[0], int(fields[11]) + int(fields[12])
+
+
 def kill_context_once_gloo_is_idle():
     """gloo's thread aborts the process if it frees a pinned buffer on a dead context."""
     ours = {str(thread.native_id) for thread in threading.enumerate()}
     native = [task / "stat" for task in Path("/proc/self/task").iterdir() if task.name not in ours]
-    assert native and wait_for(lambda: all(") S " in stat.read_text() for stat in native))
+    before = {stat: state_and_ticks(stat)[1] for stat in native}
+    for stat, ticks in before.items():  # The thread that polls the sockets may never sleep.
+        assert wait_for(lambda stat=stat, ticks=ticks: (now := state_and_ticks(stat))[0] == "S" or now[1] > ticks + 5)
     gpu.kill_context()
 
 

@@ -144,3 +144,13 @@ def test_a_bad_stall_limit_in_the_variable_is_refused(monkeypatch):
     monkeypatch.setenv("LIGHTNING_SAFE_STALL_SECONDS", "2m")
     with pytest.raises(ValueError, match="LIGHTNING_SAFE_STALL_SECONDS='2m'"):
         watchdog.stall_seconds(None)
+
+
+def test_a_store_that_has_gone_is_asked_once():
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = CountingStore(dist.TCPStore("127.0.0.1", server.port))
+    dog = watchdog.Watchdog(Peers(store, 1, 2), SimulatedRank(None), Reporter(), 120)
+    del server
+    for seconds in range(20):
+        dog.look(seconds)
+    assert store.calls.total() == 1 and dog.peers.interrupted is None

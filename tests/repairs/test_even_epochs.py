@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
@@ -110,6 +110,35 @@ class Decays(Lengths):
         return [optimizer := super().configure_optimizers()], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
+class DecaysByHand(Lengths):
+    def on_train_epoch_end(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] /= 2
+
+
+class Manual(Lengths):
+    """Makes `steps` optimizer steps in every second batch."""
+
+    def __init__(self, steps):
+        super().__init__()
+        self.automatic_optimization, self.steps = False, steps
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        for _ in range(self.steps * (batch_idx % 2)):
+            self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+class EndsItsOwnEpochs(Gathers):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == 3 else None
+
+
+class WantsToStop(Lengths):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.trainer.should_stop = True
+
+
 class Prints(Lengths):
     def on_train_epoch_end(self):
         print("an epoch has ended")
@@ -133,9 +162,11 @@ def by_steps(cpu, model, data, flags):
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        *((model, dict) for model in (Gathers, BarrierAtTheStart, LogsTheEpoch, Validates, Decays)),
+        *((model, dict) for model in (Gathers, BarrierAtTheStart, LogsTheEpoch, Validates, Decays, DecaysByHand)),
         (Lengths, lambda: {"enable_checkpointing": True}),
         (Lengths, lambda: {"max_epochs": 3, "max_steps": 13}),
+        (lambda: Manual(1), lambda: {"max_epochs": 3}),
+        (Lengths, lambda: {"max_steps": 10, "callbacks": [GradientAccumulationScheduler({2: 2})]}),
     ],
 )
 def test_a_run_bounded_by_steps_is_cut_if_an_epochs_end_concerns_every_rank(cpu, model, data, flags):
@@ -147,6 +178,8 @@ def test_a_run_bounded_by_steps_is_cut_if_an_epochs_end_concerns_every_rank(cpu,
     ("model", "flags"),
     [
         (Prints, dict),
+        (WantsToStop, lambda: {"max_steps": 20, "min_steps": 12}),
+        (lambda: Manual(4), lambda: {"max_epochs": 5, "max_steps": 24}),
         (Lengths, lambda: {"max_epochs": 3}),
         (Lengths, lambda: {"max_steps": 6, "accumulate_grad_batches": 2}),
         (Lengths, lambda: {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(every_n_train_steps=5)]}),
@@ -160,6 +193,16 @@ def test_otherwise_each_rank_keeps_all_its_batches(cpu, model, data, flags):
 @pytest.mark.parametrize("data", [shard, sized])
 def test_an_end_that_is_never_reached_is_not_mentioned(cpu, data):
     assert by_steps(cpu, Gathers, data, lambda: {"max_steps": 3}) == ([], [3], [3])
+
+
+@pytest.mark.parametrize("data", [shard, sized])
+def test_epochs_that_the_user_evens_out_are_not_mentioned(cpu, data):
+    assert by_steps(cpu, EndsItsOwnEpochs, data, lambda: {"max_steps": 9}) == ([], [3, 3, 3], [3, 3, 3])
+
+
+def test_validation_that_falls_on_the_same_steps_needs_no_cut(cpu):
+    flags = {"enable_checkpointing": True, "val_check_interval": 2}
+    assert by_steps(cpu, Validates, sized, lambda: flags) == ([], [4, 4, 4], [6, 6])
 
 
 def test_ranks_that_wait_for_each_other_inside_their_streams_are_left_to_it(cpu):

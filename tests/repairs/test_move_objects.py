@@ -11,9 +11,10 @@ from pytorch_lightning.utilities import move_data_to_device
 from lightning_safe import SafeDDPStrategy
 from lightning_safe.batches import search
 from lightning_safe.batches.transfer import Transfer
+from lightning_safe.batches.traversal import snapshot
 from tests.plugins.test_trainer import Frozen, frozen_loader
 from tests.support.models import Net, notes, one_cpu, one_gpu, rows
-from tests.test_batches import BATCHES, META, SHAPES, MovesInPlace, Plain, Rows
+from tests.test_batches import BATCHES, META, SHAPES, Derived, MovesInPlace, Plain, Rows
 
 
 @given(BATCHES)
@@ -97,6 +98,18 @@ def test_a_large_object_that_rides_along_is_hardly_looked_at(monkeypatch, large,
         assert len(list(arrays(batch))) == 1
     x, kept = moved if isinstance(moved, tuple) else vars(moved).values()
     assert x.is_meta and kept is large and 0 < len(looks) < 30
+
+
+@pytest.mark.parametrize("container", [set, dict.fromkeys, list])
+def test_a_snapshot_shares_a_large_container_and_not_one_with_a_tensor(container):
+    batch = [{"x": torch.ones(1)}, container(range(100_000))]
+    tensors, words = snapshot(batch, search.ArraySearch())
+    assert words is batch[1] and tensors is not batch[0] and tensors["x"] is batch[0]["x"]
+
+
+def test_what_a_dataclass_has_beside_its_fields_is_copied_as_lightning_does():
+    (batch := Derived(torch.ones(1))).log = []
+    assert Transfer(META)(batch).log is not batch.log and move_data_to_device(batch, META).log is not batch.log
 
 
 def test_a_subclass_that_calls_super_is_repaired_too(cpu):

@@ -1,5 +1,6 @@
 """The move inside a Trainer: Lightning's result wherever Lightning has one, and `move_to_device`'s elsewhere."""
 
+import copy
 import dataclasses
 import functools
 from abc import ABC
@@ -10,7 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_safe.batches.search import ArraySearch
+from lightning_safe.batches.search import LONGEST_SEARCHED, ArraySearch
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, shape_of
 from lightning_safe.batches.traversal import Traversal, mover, replace_attributes
 
@@ -61,6 +62,8 @@ class Transfer:
         if cls in SCALARS:
             return value
         if cls is dict:
+            if len(value) > LONGEST_SEARCHED and _all_scalars(map(type, value.values())):
+                return value.copy()
             return {key: self._visit(item) for key, item in value.items()}
         if cls is list or cls is tuple:
             if value and type(value[0]) in SCALARS and _all_scalars(map(type, value)):
@@ -82,12 +85,14 @@ class Transfer:
             return value if moved is None else moved
         if not dataclasses.is_dataclass(type(value)):
             return self._move_extra(value)
-        given = {field.name for field in dataclasses.fields(value) if field.init}
-        state = {
-            key: (self._visit if getattr(key, "__name__", key) in given else self._move_extra)(item)
-            for key, item in attributes(value).items()
-            if not isinstance(getattr(type(value), str(key), None), functools.cached_property)
-        }
+        fields, state = {field.name: field for field in dataclasses.fields(value)}, {}
+        for key, item in attributes(value).items():
+            name = getattr(key, "__name__", key)
+            if name in fields:
+                state[key] = self._visit(item) if fields[name].init else self._move_extra(item)
+            elif not isinstance(getattr(type(value), name, None), functools.cached_property):
+                # As Lightning does, for the dataclasses that it can rebuild.
+                state[key] = self._move_extra(item if value.__dataclass_params__.frozen else copy.deepcopy(item))
         return replace_attributes(value, state)
 
     def _move_extra(self, value: Any) -> Any:

@@ -54,7 +54,7 @@ def cast_tensors(batch: Batch, convert: Convert) -> Batch:
 
 def snapshot(batch: Batch, search: ArraySearch) -> Batch:
     """The same tensors in containers and objects of their own, which a move in place does not reach."""
-    copied: Batch = Traversal(lambda tensor: tensor, search=search, runs_users_code=False).visit(batch, {}, 0)
+    copied: Batch = Traversal(lambda tensor: tensor, search=search, is_snapshot=True).visit(batch, {}, 0)
     return copied
 
 
@@ -73,7 +73,7 @@ class Traversal:
     non_blocking: bool = False
     as_lightning_casts: bool = False
     search: ArraySearch = _COMPLETE_SEARCH
-    runs_users_code: bool = True
+    is_snapshot: bool = False
 
     def visit(self, value: Any, memo: Memo, depth: int) -> Any:
         """The hot path: exact dicts, lists and tuples, with their tensors converted in line to save a call each."""
@@ -85,6 +85,8 @@ class Traversal:
         if cls is Tensor:
             memo[key] = converted = self.convert(value)
             return converted
+        if self.is_snapshot and not self.holds_work(value):
+            return value
         if depth >= MAX_DEPTH:
             raise LightningSafeError(_too_deep(value))
         if cls is dict:
@@ -169,7 +171,7 @@ class Traversal:
     def _rebuild_collection(self, value: Any, memo: Memo, depth: int) -> Any:
         if Traversal(self.convert, search=self.search).holds_work(value):
             return self._fill(_blank(value), value, None, memo, depth)
-        if not self.runs_users_code:
+        if self.is_snapshot:  # It must not run the user's code.
             return value
         # Its items are kept out of sight or made on demand, which leaves the constructor, as in Lightning.
         memo[id(value)] = value

@@ -42,7 +42,6 @@ class BuiltinRun(Run):
         needs_every_gradient: DDP waits for a gradient for each parameter in every step.
         splits_data: Each rank is meant to get other data than all the others.
         reduces_in_group: A synced metric is a collective on the group that it names.
-        may_skip_steps: A scaler or the user's code stands between a gradient and the weights.
         batches_trained: Over all epochs.
         unprepared: The objects whose ``prepare_data`` this rank has not run.
         replay_step: Gives a function that repeats the step at a position on a copy of the model.
@@ -59,7 +58,6 @@ class BuiltinRun(Run):
     needs_every_gradient: bool
     splits_data: bool
     reduces_in_group: bool
-    may_skip_steps: bool
     batches_trained: Callable[[], int]
     loaders: Callable[[], list[Any]]
     validation_loaders: Callable[[], list[Any]]

@@ -13,7 +13,7 @@ LONGEST_SKIP = 20
 
 
 class Loss(BuiltinCheck):
-    """Warns of the first loss that is not finite, unless its step is skipped or its gradients are repaired."""
+    """Warns of the first loss that is not finite, if it spoils the weights or keeps coming."""
 
     name = "loss"
 
@@ -24,6 +24,7 @@ class Loss(BuiltinCheck):
         self._suspect: tuple[int, float] | None = None
         self._first_in_row = (0, math.nan)
         self._bad_in_a_row = 0
+        self._read_in_epoch = 0
         self._posted = False
         self._done = False
 
@@ -50,6 +51,9 @@ class Loss(BuiltinCheck):
         self._turn_over()
         self._turn_over()
         self._judge_suspect(wait_for_step=False)
+        if self._bad_in_a_row >= self._read_in_epoch > 1:
+            self._post(*self._first_in_row)
+        self._read_in_epoch = 0
         self._announce()
 
     def _turn_over(self) -> None:
@@ -69,6 +73,7 @@ class Loss(BuiltinCheck):
             self._in_flight, self._collected = (steps, values, arrived), []
 
     def _read(self, value: float, step: int | None = None) -> None:
+        self._read_in_epoch += 1
         if math.isfinite(abs(value)):
             self._bad_in_a_row = 0
             return
@@ -76,13 +81,13 @@ class Loss(BuiltinCheck):
         self._suspect = self._suspect or (self.run.position().step if step is None else step, value)
         if self._bad_in_a_row == 1:
             self._first_in_row = self._suspect
-        if not self.run.may_skip_steps or "non-finite-loss" in self.run.report.stop_on:
+        if "non-finite-loss" in self.run.report.stop_on:
             self._post(*self._suspect)
         elif self._bad_in_a_row >= LONGEST_SKIP:
             self._post(*self._first_in_row)
 
     def _judge_suspect(self, wait_for_step: bool = True) -> None:
-        """Whether the step was skipped shows in the weights, once the optimizer has had its turn."""
+        """Whether the step did harm shows in the weights, once the optimizer has had its turn."""
         if self._suspect is None or self._posted or (wait_for_step and self.run.position().step <= self._suspect[0]):
             return
         suspect, self._suspect = self._suspect, None

@@ -9,6 +9,8 @@ from lightning_safe.checks.base import BuiltinCheck, BuiltinRun, SyncedMetric
 from lightning_safe.findings import Finding, listed
 from lightning_safe.frames import stack, user_place
 
+_COMPARED_EVERY = 256
+
 
 @dataclass
 class _History:
@@ -38,7 +40,7 @@ class MetricNames(BuiltinCheck):
         return run.group is not None and run.reduces_in_group
 
     def before_step_metric(self, metric: SyncedMetric) -> None:
-        """A steady run repeats its names, so the store hears only of new ones, and of the 1st, 2nd, 4th, 8th..."""
+        """A steady run repeats its names, so the store hears only of new ones, and now and then of the rest."""
         history = self._histories[metric.group]
         is_new = (history.last, metric.name) not in history.pairs
         if is_new:
@@ -47,7 +49,7 @@ class MetricNames(BuiltinCheck):
         history.was_new = is_new
         history.count += 1
         history.last, history.checksum = metric.name, zlib.crc32(repr(metric.name).encode(), history.checksum)
-        if is_new or history.count.bit_count() == 1:
+        if is_new or history.count.bit_count() == 1 or history.count % _COMPARED_EVERY == 0:
             self._compare(metric.group)
 
     def before_epoch_metrics(self, metrics: Sequence[SyncedMetric]) -> None:
@@ -58,7 +60,8 @@ class MetricNames(BuiltinCheck):
             self._compare(group)
         self._compare_objects([metric for metric in metrics if metric.attribute is not None])
 
-    def on_epoch_end(self) -> None:
+    def on_epoch_start(self) -> None:
+        """Not at an epoch's end: with no collective ahead, rank 0 may have exited and taken the store with it."""
         for group in self._histories:
             self._compare(group)
 

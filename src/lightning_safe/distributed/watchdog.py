@@ -75,6 +75,7 @@ class Watchdog:
         self.stall_seconds = stall_seconds
         self._idle = _IdlePeriod(None, 0.0)
         self._answered = 0
+        self._store_is_lost = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning-safe-watchdog", daemon=True)
 
@@ -112,6 +113,8 @@ class Watchdog:
         if ending and (waiting := self._waiting()) and (ending.finished is None or waiting.involves_all_ranks):
             self.peers.interrupted = ending
             return
+        if self._store_is_lost:
+            return
         if idle.seen_query is None:
             idle.seen_query = self.peers.latest_query()
             self.state.became_idle()
@@ -126,9 +129,9 @@ class Watchdog:
 
     def _posted_ending(self) -> Ending | None:
         try:
-            ending = self.peers.ending()
-        except RuntimeError:
-            ending = STORE_LOST
+            ending = STORE_LOST if self._store_is_lost else self.peers.ending()
+        except RuntimeError:  # torch logs a stack trace for each failed request, so this is the last.
+            ending, self._store_is_lost = STORE_LOST, True
         return ending if ending and self.reporter.wants(ending.findings[0].id) else None
 
     def _waiting(self) -> Collective | None:

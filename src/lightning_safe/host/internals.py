@@ -166,6 +166,11 @@ def training_fetcher(trainer: Trainer) -> Any:
     return trainer.fit_loop._data_fetcher
 
 
+def is_stopping(trainer: Trainer) -> bool:
+    """Whether the step that has just ended is the run's last."""
+    return (trainer.should_stop and trainer.fit_loop._can_stop_early) or trainer.global_step >= trainer.max_steps >= 0
+
+
 def broadcasts_every_step(trainer: Trainer) -> bool:
     return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
 

@@ -8,7 +8,6 @@ from typing import Any, Protocol, TypeVar, cast
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_safe import torch_internals
 from lightning_safe.check import Layout, Position, Stage
 from lightning_safe.checks.base import BuiltinRun
 from lightning_safe.distributed import watchdog
@@ -23,10 +22,6 @@ from lightning_safe.reporting import Reporter
 
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
 _SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
-_BETWEEN_GRADIENT_AND_WEIGHTS = (
-    *("backward", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
-    *("configure_gradient_clipping", "optimizer_step"),
-)
 Fact = TypeVar("Fact")
 
 
@@ -140,20 +135,6 @@ class TrainerRun(BuiltinRun):
     @_fact
     def reduces_in_group(self) -> bool:
         return internals.is_stock(self.strategy.reduce)
-
-    @_fact
-    def may_skip_steps(self) -> bool:
-        plugin = self.trainer.precision_plugin
-        owners = [self.model, plugin, self.strategy, *self.trainer.callbacks]  # type: ignore[attr-defined]
-        methods = (getattr(owner, name, None) for owner in owners for name in _BETWEEN_GRADIENT_AND_WEIGHTS)
-        return (
-            self.precision.startswith("16-")
-            or getattr(plugin, "scaler", None) is not None
-            or not self.model.automatic_optimization
-            or any(method is not None and not internals.is_stock(method) for method in methods)
-            or any(map(torch_internals.has_gradient_hooks, self.model.parameters()))
-            or any(not type(optimizer).__module__.startswith("torch.") for optimizer in self.trainer.optimizers)
-        )
 
     def _unprepared(self) -> Iterator[object]:
         trainer = self.trainer

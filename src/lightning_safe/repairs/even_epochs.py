@@ -45,7 +45,6 @@ class EvenEpochs(Repair):
         self._has_voted = True
         self._timeouts = 0
         self._is_off = False
-        self._warned = False
         self._epoch_end_synchronises = False
         self._probe: tuple[EpochEndProbe, _Cut, bool] | None = None
 
@@ -116,25 +115,36 @@ class EvenEpochs(Repair):
         return trainer.max_steps == -1 or trainer.max_steps * trainer.accumulate_grad_batches >= length
 
     def _must_cut(self, lengths: Collection[int]) -> bool:
-        """Whether the Trainer's settings alone show that ranks cannot go on in different epochs."""
+        """Whether the Trainer's settings show that ranks cannot go on in different epochs."""
         trainer = self._trainer
-        epochs, accumulated = trainer.max_epochs or 0, trainer.accumulate_grad_batches
-        steps = math.inf if epochs == -1 else epochs * math.ceil(min(lengths) / accumulated)
+        accumulated, interval = trainer.accumulate_grad_batches, trainer.val_check_interval
+        reached = [length for length in lengths if trainer.max_steps == -1 or length <= trainer.max_steps * accumulated]
+        # Only with every length known can validation be seen to fall on the same steps in any epoch.
+        validates_alike = len(lengths) > 1 and type(interval) is int and not any(n % interval for n in reached)
+        validates_alike &= trainer.check_val_every_n_epoch == 1
+        is_manual = not self.run.model.automatic_optimization
         return bool(
             not min(lengths)
-            or steps < (math.inf if trainer.max_steps == -1 else trainer.max_steps)
+            or self._ends_by_epochs(min(lengths))
             # An epoch's last batch always averages the gradients.
-            or any(length % accumulated for length in lengths)
-            or (trainer.enable_validation and trainer.check_val_every_n_epoch is not None)
+            or any(length % accumulated for length in reached)
+            or (trainer.enable_validation and trainer.check_val_every_n_epoch is not None and not validates_alike)
             or trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
             or any((getattr(callback, "every_n_epochs", 0) or 0) > 1 for callback in trainer.checkpoint_callbacks)
+            or any(internals.inherits(c, "GradientAccumulationScheduler") for c in trainer.callbacks)  # type: ignore[attr-defined]
             # The replicas would train with different learning rates.
-            or any(
-                config.interval == "epoch"
-                for config in trainer.lr_scheduler_configs
-                if self.run.model.automatic_optimization
-            )
+            or any(is_manual or config.interval == "epoch" for config in trainer.lr_scheduler_configs)
         )
+
+    def _ends_by_epochs(self, length: int) -> bool:
+        trainer, batches = self._trainer, self.run.batches_trained()
+        if trainer.max_epochs == -1 or trainer.max_steps == -1:
+            return trainer.max_epochs != -1
+        if self.run.model.automatic_optimization:
+            steps: float = math.ceil(length / trainer.accumulate_grad_batches)
+        else:  # Only the run so far shows how many steps a batch makes.
+            steps = length * trainer.global_step / batches if batches else math.inf
+        return (trainer.max_epochs or 0) * steps < trainer.max_steps
 
     def _advance(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._probe is not None:
@@ -142,8 +152,9 @@ class EvenEpochs(Repair):
         self._has_voted = False
         try:
             return proceed(*args, **kwargs)
-        except StopIteration:
+        except StopIteration:  # There was no batch, or the user has ended the epoch.
             self.run.call(self._vote, _Batch.NONE)
+            self.run.call(self._start_probe)
             raise
         finally:
             self._has_voted = True
@@ -152,7 +163,7 @@ class EvenEpochs(Repair):
         """Through the store, and before the step: on NCCL, no collective in a step holds the host back."""
         if self._has_voted or not self._votes or self._is_off or torch_internals.is_joining(self._trainer.model):
             return
-        self._has_voted, number = True, next(self._batches_seen)
+        self._has_voted, self._cut, number = True, None, next(self._batches_seen)
         votes = self.run.peers.vote("batch", number, own)
         # Ranks that are out of step every time are waiting for each other in some way of their own.
         self._timeouts = 0 if votes else self._timeouts + 1
@@ -165,9 +176,11 @@ class EvenEpochs(Repair):
         cut, has_none = _Cut(length, counts), shortest == _Batch.NONE
         # Lightning's broadcast has already been made for the batch that one rank lacks.
         mispairs = self._epoch_end_synchronises or (has_none and internals.broadcasts_every_step(self._trainer))
-        if not (mispairs or self._must_cut([length])):
+        if not (mispairs or self._must_cut(set(self._lengths.values()) or [length])):
             self._is_off = has_none
-            self._probe = None if has_none else (EpochEndProbe(self.run.peers), cut, own == shortest)
+            self._probe = (
+                None if has_none else (EpochEndProbe(self.run.peers, self._learning_rates), cut, own == shortest)
+            )
         elif has_none:
             self._warn(cut)
             if own != _Batch.NONE:
@@ -176,29 +189,36 @@ class EvenEpochs(Repair):
             self._cut, self._loop.batch_progress.is_last_batch = cut, True
 
     def _after_step(self) -> None:
-        trainer = self._trainer
-        if trainer.should_stop or trainer.global_step >= trainer.max_steps >= 0:
+        """Only a trial shows whether the user's hooks synchronise: the short ranks go ahead, and the others wait."""
+        if self._start_probe() or internals.is_stopping(self._trainer):
             return
         if self._probe is not None:
-            # Only a trial shows whether the user's hooks synchronise: the short ranks go ahead, and the others wait.
-            probe, _, is_short = self._probe
-            if is_short:
-                probe.start()
-            elif self._hear_probe():
+            cut = self._probe[1]
+            if self._hear_probe():
                 self._loop.batch_progress.is_last_batch = True
+                self._warn(cut, only_some_ranks_know=True)
         elif self._cut is not None and self._loop.batch_progress.current.completed >= self._cut.length:
             self._warn(self._cut)
 
+    def _start_probe(self) -> bool:
+        """Whether this is one of the short ranks, with a trial ahead."""
+        if self._probe is None or not self._probe[2]:
+            return False
+        self._probe[0].start()
+        return True
+
     def _hear_probe(self) -> bool:
         assert self._probe is not None
-        (probe, cut, _), self._probe = self._probe, None
+        probe, self._probe = self._probe[0], None
         self._epoch_end_synchronises = probe.result()
         self._is_off = not self._epoch_end_synchronises  # From here on the ranks are in different epochs.
-        if self._epoch_end_synchronises:
-            self._warn(cut)
         return self._epoch_end_synchronises
 
-    def _warn(self, cut: _Cut) -> None:
+    def _learning_rates(self) -> list[float]:
+        rates = (group.get("lr") for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
+        return [rate for rate in rates if isinstance(rate, float)]
+
+    def _warn(self, cut: _Cut, only_some_ranks_know: bool = False) -> None:
         ranks = {
             count: [rank for rank, own in cut.counts.items() if own == count] for count in set(cut.counts.values())
         }
@@ -211,6 +231,5 @@ class EvenEpochs(Repair):
             fix="the batches beyond that are skipped. To train on them too, give every rank an equal share.",
         )
         self._cut = None
-        if not self._warned:
-            self._warned = True
-            self.run.report.warn_from_leader(finding)
+        if only_some_ranks_know or self.run.report.leader or finding.id in self.run.report.stop_on:
+            self.run.report.warn(finding)
