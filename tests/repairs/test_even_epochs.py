@@ -229,4 +229,4 @@ def test_ranks_that_wait_for_each_other_inside_their_streams_are_left_to_it(cpu)
 def test_votes_do_not_fill_the_store():
     peers = store.Peers(keys := dist.HashStore(), 0, 1)
     assert [peers.vote("batch", number, number % 3) for number in range(99)] == [{0}, {1}, {2}] * 33
-    assert keys.num_keys() == 1
+    assert keys.num_keys() == 2

@@ -104,9 +104,10 @@ class Peers:
             votes[:] = [(total >> _TALLY_BITS * place) % 2**_TALLY_BITS for place in range(3)]
             return sum(votes) == self.world_size
 
-        if is_complete(1 << _TALLY_BITS * choice):
-            self.store.delete_key(f"{key}{number - 1}")  # Every rank has left that round.
-        elif not self.wait(is_complete):
+        is_last = is_complete(1 << _TALLY_BITS * choice)
+        if sum(votes) == 1:  # The first rank has to wait anyway, and every rank has left that round.
+            self.store.delete_key(f"{key}{number - 2}")
+        if not (is_last or self.wait(is_complete)):
             return None
         return {place for place, count in enumerate(votes) if count}
 
