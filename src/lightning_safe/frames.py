@@ -1,6 +1,7 @@
 """Finds the user's own line in a stack or a traceback."""
 
 import ast
+import functools
 import inspect
 import linecache
 import os
@@ -67,6 +68,14 @@ class Line(NamedTuple):
             return list(ast.walk(ast.parse("".join(linecache.getlines(self.file, self.frame.f_globals)))))
         except (SyntaxError, ValueError):
             return []
+
+
+@functools.lru_cache(maxsize=1024)
+def is_installed(module: str) -> bool:
+    """Whether a module is part of Python, of the framework or of an installed package, and so not the user's own."""
+    variables = vars(sys.modules[module]) if module in sys.modules else {}
+    line = Line(_frame(SimpleNamespace(co_filename=variables.get("__file__") or ""), variables), 0)
+    return line.installed or line.in_framework or (not line.file and module != "__main__")
 
 
 def place_in_file(file: str, number: int) -> str:

@@ -50,6 +50,11 @@ class Reporter:
         for finding in findings:
             self._warn(finding, finding.id, self._is_first)
 
+    def warn_of_each(self, *findings: Finding) -> None:
+        """Warns once for each distinct finding, from whichever rank finds it first."""
+        for finding in findings:
+            self._warn(finding, finding, self._is_first)
+
     def warn_from_leader(self, *findings: Finding) -> None:
         """For what every rank finds alike."""
         for finding in findings:

@@ -43,6 +43,40 @@ def children_of(module: Module) -> dict[str, Module | None]:
     return module._modules
 
 
+def tensor_stores(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts of a layer's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def unsaved_tensors(module: Module, is_saved: bool) -> dict[str, Any]:
+    """A layer's own parameters and buffers that no checkpoint holds: all of them, unless the layer is saved."""
+    if not is_saved:
+        return {**module._parameters, **module._buffers}
+    return {name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
+
+
+def saved_tensors_of(model: Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that ``state_dict`` would give, without its hooks."""
+    return {
+        f"{path}.{name}": tensor
+        for path, layer in model.named_modules()
+        for name, tensor in {**layer._parameters, **layer._buffers}.items()
+        if tensor is not None and name not in layer._non_persistent_buffers_set
+        if not torch.nn.parameter.is_lazy(tensor)
+    }
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written in place. That is not counted for writes through ``data`` or in inference mode."""
+    return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
+def has_compiled() -> bool:
+    """Whether ``torch.compile`` has made a graph in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and bool(utilities.counters.get("stats"))
+
+
 def uncompiled(module: Module) -> Module:
     """The module inside a ``torch.compile`` wrapper."""
     return children_of(module).get("_orig_mod") or module

@@ -1,16 +1,16 @@
 """The private names of Lightning's loops, fetcher, checkpoint connector and signal handlers that resuming needs."""
 
-import itertools
 import signal
 import sys
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
-from lightning_fabric.utilities.data import sized_len
 from pytorch_lightning import Trainer
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
+
+from lightning_safe import scoped
 
 # Methods that are hooked.
 BEFORE_FIRST_ITER = "_load_combined_loader_states"
@@ -37,9 +37,31 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return list(combined.flattened) if combined is not None else []
 
 
-def loader_states(trainer: Trainer) -> list[dict[str, Any]]:
-    combined = trainer.fit_loop._combined_loader
-    return combined._state_dicts() if combined is not None else []
+def given_loaders(trainer: Trainer) -> list[Any]:
+    """The training loaders; before Lightning has set them up, those that were passed to ``fit``."""
+    source = trainer.fit_loop._data_source
+    is_passed = not source.is_module() and type(source.instance) is not list  # A list may be the batches themselves.
+    return training_loaders(trainer) or (tree_leaves(source.instance) if is_passed else [])
+
+
+def limits(trainer: Trainer) -> list[float]:
+    """How many batches Lightning takes from each training loader."""
+    return list(trainer.fit_loop._combined_loader.limits)  # type: ignore[union-attr,arg-type]
+
+
+def iterators_of(fetcher: Any) -> list[Any]:
+    return list(getattr(fetcher.combined_loader._iterator, "iterators", ()))
+
+
+def unwrapped_sampler(sampler: object) -> object:
+    """Lightning's sampler for several ranks keeps the user's inside."""
+    return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+
+
+def loader_states_in(checkpoint: dict[str, Any]) -> list[Any]:
+    with suppress(KeyError, TypeError):
+        return list(checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"])
+    return []
 
 
 def load_loader_states(trainer: Trainer, states: list[dict[str, Any]]) -> None:
@@ -60,6 +82,40 @@ def set_reload_epoch(trainer: Trainer, epoch: float) -> None:
     trainer.fit_loop._last_train_dl_reload_epoch = epoch
 
 
+def is_reloading(trainer: Trainer) -> bool:
+    """Whether the loaders are of the kind that is made anew, and that is about to happen."""
+    loop = trainer.fit_loop
+    is_due = loop._combined_loader is None or loop._should_reload_train_dl
+    return bool(trainer.reload_dataloaders_every_n_epochs and is_due)  # type: ignore[attr-defined]
+
+
+def in_epoch(trainer: Trainer, epoch: int) -> AbstractContextManager[None]:
+    """Meanwhile, ``trainer.current_epoch`` is this."""
+    stack = ExitStack()
+    for name in ("processed", "completed"):
+        stack.enter_context(scoped.attribute(trainer.fit_loop.epoch_progress.current, name, epoch))
+    return stack  # type: ignore[return-value]
+
+
+def validates_now(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+
+
+def validates_only_to_stop(trainer: Trainer) -> bool:
+    """Whether the validation that begins would not have been due if the run went on."""
+    if not trainer.should_stop:
+        return False
+    with scoped.attribute(trainer, "should_stop", False):
+        return not validates_now(trainer)
+
+
+def end_epoch_without_hooks(trainer: Trainer) -> None:
+    trainer._logger_connector.epoch_end_reached()
+    trainer._logger_connector.reset_results()
+    trainer.fit_loop.epoch_progress.increment_processed()
+    trainer.fit_loop.epoch_progress.increment_completed()
+
+
 def epoch_is_exhausted(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
@@ -77,7 +133,7 @@ def forget_restart(trainer: Trainer) -> None:
 
 
 def set_count(progress: Any, count: int) -> None:
-    """So many are complete, and none has begun."""
+    """Sets the tracker to ``count`` completed items."""
     total = progress.total.completed + count - progress.current.completed
     for tracker, value in ((progress.current, count), (progress.total, total)):
         vars(tracker).update(dict.fromkeys(vars(tracker), value))
@@ -90,8 +146,12 @@ def enter_epoch(trainer: Trainer) -> None:
 
 def finish_validated_step(trainer: Trainer) -> None:
     """What Lightning does between a validation and the next batch."""
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
+    count_logged_step(trainer)
+
+
+def count_logged_step(trainer: Trainer) -> None:
     loop = trainer.fit_loop.epoch_loop
-    loop.update_lr_schedulers("step", update_plateau_schedulers=True)
     loop._batches_that_stepped += not loop._should_accumulate()
 
 
@@ -114,15 +174,14 @@ def has_workers_running(loader: object) -> bool:
     return isinstance(loader, DataLoader) and loader._iterator is not None
 
 
-def stop_workers(fetcher: Any) -> None:
-    fetcher.combined_loader.reset()
-
-
 def skip_by_index(fetcher: Any, count: int) -> None:
-    for iterator in fetcher.iterator._iterator.iterators:
-        deque(itertools.islice(iterator._sampler_iter, count), maxlen=0)
+    """Draws the indices of so many batches, and loads none of them."""
+    for iterator in iterators_of(fetcher):
+        with suppress(StopIteration):
+            for _ in range(count):
+                iterator._next_index()
         iterator._num_yielded += count
-    fetcher.iterator._iterator._idx += count
+    fetcher.combined_loader._iterator._idx += count
     fetcher.fetched += count
     fetcher.done = fetcher.fetched >= fetcher.length
 
@@ -140,20 +199,30 @@ def stopped_by_sigterm(trainer: Trainer) -> BaseException:
 
 
 class _Unread:
-    """A stream with no length and no batch."""
+    """Stands for a loader, with its length and no batch."""
+
+    def __init__(self, loader: object) -> None:
+        self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())
 
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
 
 @contextmanager
-def streams_unread(trainer: Trainer) -> Iterator[None]:
-    """Meanwhile, a new iterator over the training loaders takes nothing from those that have no length."""
+def loaders_unread(trainer: Trainer) -> Iterator[None]:
+    """Meanwhile, a new iterator over the training loaders takes nothing from them and starts no worker."""
     combined = trainer.fit_loop._combined_loader
     assert combined is not None
-    real = combined._flattened
-    combined._flattened = [_Unread() if sized_len(loader) is None else loader for loader in real]
-    try:
+    with scoped.attribute(combined, "_flattened", list(map(_Unread, combined._flattened))):
         yield
-    finally:
-        combined._flattened = real
+
+
+@contextmanager
+def second_pass(fetcher: Any) -> Iterator[Callable[[], object]]:
+    """For a block that starts the loaders again. They go on with the first pass, unless it calls what this gives."""
+    with ExitStack() as stack:
+        stack.callback(setattr, fetcher.combined_loader, "_iterator", fetcher.combined_loader._iterator)
+        yield stack.pop_all

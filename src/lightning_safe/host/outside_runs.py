@@ -1,7 +1,6 @@
 """Wraps the two methods that repairs need before and after a run. Unlike a hook, these stay, and are pickled."""
 
 import functools
-from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -22,13 +21,11 @@ class SaveCheckpoint(MethodWrapper):
                 atomic_save.attach(self.trainer, hooks, report)
         if last_run := getattr(internals.guard_of(self.trainer), "last_run", None):
 
-            def dump(proceed: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-                checkpoint = proceed(*args, **kwargs)
+            def add(checkpoint: dict[str, Any]) -> None:
                 with report.optional("the repair exact-resume"):
                     last_run.add_to(checkpoint, self.trainer)
-                return checkpoint
 
-            hooks.around(checkpoint_internals.connector(self.trainer), "dump_checkpoint", dump)
+            last_run.exchange.attach(self.trainer, hooks, add)
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:

@@ -1,76 +1,96 @@
-"""The state of the random number generators: the global ones, and those that the model or the data keep."""
+"""The state and the seed of the random number generators: the global ones, and those that the model or data keep."""
 
+import functools
+import os
+import pickle
 import random
-import sys
-from collections.abc import Iterator, Mapping
-from types import FunctionType, ModuleType
+import zlib
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 Snapshot = dict[str, Any]
-_DEEPEST = 6
-_LONGEST_LIST = 16
-_MOST_OBJECTS = 2000
+_KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+# The states that earlier fits of this process have left in generators that do not tell their seed.
+_left_behind: deque[int] = deque(maxlen=256)
 
 
-def own_generators(owners: Mapping[str, object], model: torch.nn.Module) -> dict[str, Any]:
-    """By a path that is the same in every process. The search is by breadth, and bounded."""
-    numpy = sys.modules.get("numpy.random")
-    kinds = (torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
-    found = {
-        f"model.{path}.{name}": value
-        for path, layer in model.named_modules()
-        for name, value in vars(layer).items()
-        if type(value) in kinds
-    }
-    seen = set(map(id, found.values()))
-    queue = [(path, owner, 0) for path, owner in owners.items()]
-    for path, value, depth in queue:
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if issubclass(type(value), kinds):
-            if not isinstance(value, random.SystemRandom):
-                found[path] = value
-        elif depth < _DEEPEST and len(queue) < _MOST_OBJECTS:
-            queue += [(f"{path}.{name}", part, depth + 1) for name, part in _parts(value)]
-    return found
+def is_generator(value: object) -> bool:
+    return _is_generator_class(type(value))  # type: ignore[arg-type]
 
 
-def _parts(value: object) -> Iterator[tuple[object, object]]:
-    parts: Any = ()
-    if type(value) in (list, tuple) and len(value) <= _LONGEST_LIST:  # type: ignore[arg-type]
-        parts = enumerate(value)  # type: ignore[arg-type]
-    elif type(value) is dict and len(value) <= _LONGEST_LIST:
-        parts = value.items()
-    elif not issubclass(type(value), Tensor | type | ModuleType | FunctionType) and type(value).__dictoffset__:
-        parts = list(object.__getattribute__(value, "__dict__").items())
-    for name, part in parts:
-        # The Trainer leads everywhere, and a running iterator belongs to one process.
-        if name not in ("trainer", "_trainer", "_iterator") and type(part) not in (bool, int, float, str, type(None)):
-            yield name, part
+@functools.lru_cache(maxsize=1024)
+def _is_generator_class(kind: type) -> bool:
+    return issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
 
 
-def _global_generators(device: torch.device | None) -> dict[str, Any]:
-    generators: dict[str, Any] = {"torch": torch.default_generator, "python": random}
-    if numpy := sys.modules.get("numpy.random"):
-        generators["numpy"] = numpy
-    if device is not None and device.type != "cpu":
-        generators[device.type] = device
-    return generators
+def global_generators(device: torch.device | None = None) -> dict[str, Any]:
+    on_device = {device.type: device} if device is not None and device.type != "cpu" else {}
+    return {"torch": torch.default_generator, "python": random, "numpy": np.random, **on_device}
 
 
-def capture(own: Mapping[str, Any], device: torch.device | None = None) -> Snapshot:
-    """Cheap, and draws nothing. `to_plain` makes it fit for a checkpoint."""
-    return {name: _state_of(generator) for name, generator in {**_global_generators(device), **own}.items()}
+def capture(generators: Mapping[str, Any]) -> Snapshot:
+    """The state of each. It draws nothing, and `to_plain` makes it fit for a checkpoint."""
+    return {name: _state_of(generator) for name, generator in generators.items()}
 
 
-def restore(snapshot: Snapshot, own: Mapping[str, Any], device: torch.device | None = None) -> None:
-    for name, generator in {**_global_generators(device), **own}.items():
-        if name in snapshot:
-            _set_state(generator, snapshot[name])
+def restore(snapshot: Snapshot, generators: Mapping[str, Any]) -> list[str]:
+    """Sets those that the snapshot has. Returns the names of any that are of another kind now."""
+    refused = []
+    for name in generators.keys() & snapshot.keys():
+        try:
+            _set_state(generators[name], snapshot[name])
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            refused.append(name)
+    return sorted(refused)
+
+
+def digest(generator: Any) -> int:
+    state = _state_of(generator)
+    return zlib.crc32(state.numpy() if isinstance(state, Tensor) else pickle.dumps(to_plain(state)))
+
+
+def chosen_seed(generator: Any) -> int | None:
+    """The seed that the script gave a generator, or what stands for it; ``None`` if nothing shows that it gave one.
+
+    A seed that a library draws for itself has 63 bits or more, and people choose 32 at most. A Mersenne Twister
+    does not tell its seed, so its state stands for it, which fits only before the run has drawn from it.
+    """
+    if isinstance(generator, torch.Generator):
+        return seed if (seed := generator.initial_seed()) < 2**32 else None
+    if isinstance(generator, np.random.Generator):
+        entropy = getattr(getattr(generator.bit_generator, "seed_seq", None), "entropy", None)
+        return entropy if isinstance(entropy, int) and entropy < 2**32 else None
+    if generator is np.random:  # seed_everything gives it torch's seed, and numpy's own seeding leaves a sequence.
+        if "PL_GLOBAL_SEED" in os.environ or getattr(np.random.get_bit_generator(), "seed_seq", True):
+            return None
+    elif not isinstance(generator, random.Random | np.random.RandomState):
+        return None
+    return None if (state := digest(generator)) in _left_behind else state
+
+
+def leave_behind(generators: Mapping[str, Any]) -> None:
+    """Notes the states at the end of a fit, so that the next one in this process does not take them for new seeds."""
+    twisters = (
+        g for g in generators.values() if g is np.random or isinstance(g, random.Random | np.random.RandomState)
+    )
+    _left_behind.extend(map(digest, twisters))
+
+
+def seed_in(state: Tensor) -> int:
+    """The seed that a torch generator with this state was given."""
+    return torch.Generator().set_state(state.cpu()).initial_seed()
+
+
+def to_plain(value: Any) -> Any:
+    """Turns numpy's arrays into lists, which its generators take too."""
+    if isinstance(value, dict):
+        return {name: to_plain(part) for name, part in value.items()}
+    return value.tolist() if type(value).__module__ == "numpy" else value
 
 
 def _state_of(generator: Any) -> Any:
@@ -94,10 +114,3 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         generator.bit_generator.state = state
-
-
-def to_plain(value: Any) -> Any:
-    """numpy's arrays would keep a checkpoint from loading under ``weights_only``. Its generators take lists too."""
-    if isinstance(value, dict):
-        return {name: to_plain(part) for name, part in value.items()}
-    return value.tolist() if type(value).__module__ == "numpy" else value

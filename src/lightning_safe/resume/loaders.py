@@ -1,36 +1,26 @@
-"""Facts about the training loaders that decide how a resumed run finds its place in them."""
+"""Facts about the training loaders and their batches, read without running any of the user's code."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_safe.batches import fields
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, is_array, shape_of
+from lightning_safe.diagnosis.loader_internals import latest_samples
+from lightning_safe.host import loop_internals
+from lightning_safe.resume.attributes import digest, sample_of
 
-_SAMPLED_ELEMENTS = 4096
-
-
-def length(value: Any) -> int | None:
-    try:
-        return len(value)
-    except Exception:  # Stock Lightning never asks a dataset that has a sampler of its own.
-        return None
+_MOST_PARTS = 128
+_SAMPLED_ELEMENTS = 251
 
 
-def sizes(loaders: Sequence[Any]) -> dict[str, list[int | None]]:
-    def batcher(loader: object) -> object:
-        return getattr(loader, "batch_sampler", None)
-
-    sizes = [getattr(loader, "batch_size", None) or getattr(batcher(loader), "batch_size", None) for loader in loaders]
-    datasets = [vars(loader).get("dataset") if isinstance(loader, DataLoader) else None for loader in loaders]
-    return {
-        "batch size": [size if type(size) is int else None for size in sizes],
-        "dataset length": [length(dataset) for dataset in datasets],
-        "number of batches": [length(loader) for loader in loaders],
-    }
+def batch_size(loader: object) -> int | None:
+    sizes = (attributes(owner).get("batch_size") for owner in (loader, attributes(loader).get("batch_sampler")))
+    return next((size for size in sizes if type(size) is int), None)
 
 
 def is_stateful(value: object) -> bool:
@@ -41,44 +31,73 @@ def is_map_style(loader: object) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
-def is_in_main_process(loader: object) -> bool:
-    return not (isinstance(loader, DataLoader) and loader.num_workers)
+def has_workers(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and loader.num_workers > 0
 
 
 def has_persistent_workers(loader: object) -> bool:
     return isinstance(loader, DataLoader) and loader.num_workers > 0 and loader.persistent_workers
 
 
-def can_skip_by_index(loader: object) -> bool:
-    return is_map_style(loader) and is_in_main_process(loader) and type(loader).__iter__ is DataLoader.__iter__  # type: ignore[attr-defined]
+def can_skip_by_index(loader: Any) -> bool:
+    return is_map_style(loader) and type(loader).__iter__ is DataLoader.__iter__
 
 
-def _samplers(loader: Any) -> Iterator[object]:
-    """What chooses the indices: Lightning's wrapper for several ranks keeps the user's sampler inside."""
-    for sampler in (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", loader.sampler)):
-        if sampler is not None:
-            yield getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+def fetched_ahead(fetcher: Any) -> list[Any]:
+    """For a loader with no length, Lightning has already fetched the next batch."""
+    return [item[0] for item in getattr(fetcher, "batches", ())]
 
 
-def has_fixed_order(loader: object) -> bool:
-    """Whether an epoch's order can be known with no random state."""
-    known = (BatchSampler, SequentialSampler, DistributedSampler)
-    return is_map_style(loader) and not is_stateful(loader) and all(type(s) in known for s in _samplers(loader))
+def latest_indices(fetcher: Any) -> list[tuple[Any, ...]] | None:
+    """Those of each loader's latest batch, if all are map-style and are indexed by numbers or text."""
+    batches = [latest_samples(iterator) for iterator in loop_internals.iterators_of(fetcher)]
+    keys = [batch.keys for batch in batches if batch and {int, str}.issuperset(map(type, batch.keys))]
+    return keys if keys and len(keys) == len(batches) else None
 
 
-def finds_its_own_place(loader: Any, script_restores_data: bool) -> bool:
-    """Whether the user has already made it resume, so that skipping would skip twice."""
-    if not isinstance(loader, DataLoader):
-        return script_restores_data and not isinstance(loader, Sequence)
-    samplers = list(_samplers(loader))
-    is_custom = not is_map_style(loader) or not all(type(s).__module__.startswith("torch.") for s in samplers)
-    return script_restores_data and (is_custom or any(map(is_stateful, [loader.dataset, *samplers])))
+def checksum(value: object) -> int | None:
+    return None if value is None else zlib.crc32(repr(value).encode(errors="replace"))
 
 
-def fingerprint(batch: object) -> str:
-    """Of the start of its first tensors. It shows whether a stream has come back to the same place."""
-    digest = hashlib.blake2b(digest_size=8)
-    for _, (_, value) in zip(range(64), fields(batch), strict=False):
-        if type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested:
-            digest.update(repr(value.detach().flatten()[:_SAMPLED_ELEMENTS].tolist()).encode())
-    return digest.hexdigest()
+class Fingerprint:
+    """Tells whether two runs had the same batches. Taking one does not wait for a GPU; reading its value does."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        pending, self._arrays, self._scalars = list(batches), list[Any](), list[int]()
+        for value in islice(pending, _MOST_PARTS):
+            kind = shape_of(value).kind
+            if kind is Kind.TENSOR:
+                self._arrays.append(sample_of(value, _SAMPLED_ELEMENTS).clone(memory_format=torch.contiguous_format))
+            elif is_array(value) or type(value) in SCALARS:
+                (self._arrays if is_array(value) else self._scalars).append(digest(value))
+            elif kind is Kind.BUILTIN and not isinstance(value, set | frozenset):
+                pending += islice(value.values() if isinstance(value, Mapping) else value, _MOST_PARTS // 4)
+            elif kind is not Kind.OPAQUE:
+                pending += islice(attributes(value).values(), _MOST_PARTS // 4)
+
+    def value(self) -> int | None:
+        """``None`` if nothing in them can be read. Text beside tensors is left out, as paths differ between jobs."""
+        arrays = [_bytes_of(part) if isinstance(part, Tensor) else part for part in self._arrays]
+        return checksum(list(filter(None, arrays)) or self._scalars or None)
+
+
+def _bytes_of(sample: Tensor) -> int:
+    return zlib.crc32(sample.cpu().view(torch.uint8).numpy()) if sample.numel() else 0
+
+
+class NextFetch:
+    """Routes a fetcher's next request to the loaders, and only that one, through ``fetch(iterator)``."""
+
+    def __init__(self, fetcher: Any, fetch: Callable[[Iterator[Any]], Any]) -> None:
+        self._fetcher, self._fetch, self._inner = fetcher, fetch, fetcher.iterator
+        fetcher.iterator = self
+
+    def __next__(self) -> Any:
+        self._fetcher.iterator = self._inner
+        return self._fetch(self._inner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return next, (iter([self._inner]),)

@@ -1,23 +1,27 @@
 """Follows a fit, so that it can say at any save where the run stands and what is needed to go on from there."""
 
 import enum
-import itertools
-from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lightning_fabric.utilities.data import sized_len
+import numpy as np
 from pytorch_lightning import Trainer
-from torch import Tensor
+from torch.utils.data import DataLoader
 
-from lightning_safe.batches import fields, map_tensors
+from lightning_safe import torch_internals
 from lightning_safe.distributed.store import Peers
 from lightning_safe.frames import stack
 from lightning_safe.host import internals, loop_internals, metric_internals
-from lightning_safe.resume import exchange, generators, loaders
+from lightning_safe.host.hooks import Hooks
+from lightning_safe.resume import attributes, generators, loaders, settings, writes
+from lightning_safe.resume.loaders import Fingerprint, NextFetch
+from lightning_safe.resume.unsaved import Changes
 
-KEY = "lightning_safe"
-FORMAT = 1
-MOST_BYTES = 64 * 2**20
+# Keeps our part of a checkpoint small. A numpy Generator counts once, and the others have 2.5 to 5 kB of state.
+_MOST_GENERATORS, _LARGE_GENERATOR = 480, 12
+# What a step changes is observed at the steps 1, 16, 256 and so on of a process.
+_OBSERVED_STEPS = 16
 
 
 class Phase(enum.StrEnum):
@@ -33,158 +37,292 @@ class Phase(enum.StrEnum):
 
 
 class Recorder:
-    """One rank's.
+    """One rank's. It calls none of the user's code.
+
+    Args:
+        guarded: Calls a function with its arguments, and turns the repair off if it fails.
 
     Attributes:
-        own: The generators that the model and the data keep.
+        generators: The global ones, and those that the model and the data keep.
+        configured_rates: The learning rates that ``configure_optimizers`` gave when the training first began.
+        writers: The hooks that were seen to act outside the process; of the epoch's first, only in this epoch.
         waiting_sums: Logged values from before a resume, which no step has taken up yet.
     """
 
-    def __init__(self, trainer: Trainer, peers: Peers) -> None:
-        self.trainer, self.peers = trainer, peers
+    def __init__(self, trainer: Trainer, peers: Peers, guarded: Callable[..., object]) -> None:
+        self.trainer, self.peers, self._guarded = trainer, peers, guarded
         self.phase: Phase | None = None
-        self.own: dict[str, Any] = {}
+        self.changes, self.seeds = Changes(trainer), settings.Seeds()
+        self.generators: dict[str, Any] = {}
+        self.metrics: dict[str, Any] = {}
+        self.configured_rates: list[float] = []
+        self.writers: set[str] = set()
         self.waiting_sums: dict[str, Any] = {}
+        self.split: int | None = None
         self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         self._device = trainer.strategy.root_device
-        self._epoch: dict[str, Any] = {}
+        self._has_new_loaders = True
+        self._has_too_many_generators = self._keeps_generators = False
+        self._snapshots: dict[str, generators.Snapshot] = {}
         self._fetches: dict[str, tuple[int, generators.Snapshot]] = {}
         self._periods: dict[str, int] = {}
+        self._beginning: tuple[Fingerprint, Any] | None = None
+        self._steps, self._next_observed, self._step_at_fetch = 0, 1, -1
+        self._observing = ExitStack()
         self._at_validation: dict[str, Any] | None = None
-        self._is_cut = False
-        self._sizes: dict[str, Any] = {}
-        self._saves: Counter[int] = Counter()
+        self._at_stop: dict[str, Any] | None = None
+        self._at_cut: tuple[attributes.Marks, object] | None = None
 
-    def find_generators(self) -> None:
-        trainer = self.trainer
-        owners = {
-            "loaders": loop_internals.training_loaders(trainer),
-            "validation": internals.validation_loaders(trainer),
-            "model": trainer.lightning_module,
-            "datamodule": trainer.datamodule,  # type: ignore[attr-defined]
-            "callbacks": trainer.callbacks,  # type: ignore[attr-defined]
-        }
-        self.own = generators.own_generators(owners, trainer.lightning_module)
+    def close(self) -> None:
+        self._observing.close()
+        generators.leave_behind(self.generators)
+
+    def search(self) -> None:
+        """Finds the generators, metrics and other objects that the program has now."""
+        self.changes.search()
+        self.metrics = metric_internals.model_metrics(self.trainer)
+        self.generators, room = generators.global_generators(self._device), _MOST_GENERATORS
+        for path, generator in self.changes.attributes.generators.items():
+            if (room := room - (1 if isinstance(generator, np.random.Generator) else _LARGE_GENERATOR)) >= 0:
+                self.generators[path] = generator
+        self._has_too_many_generators, self._keeps_generators = room < 0, room < _MOST_GENERATORS
+        self.seeds.note(self.generators)
+
+    def capture(self) -> generators.Snapshot:
+        return generators.capture(self.generators)
+
+    def restore(self, snapshot: generators.Snapshot) -> None:
+        generators.restore(snapshot, self.generators)
+
+    def before_load(self) -> None:
+        """A loader that is made anew in later epochs may draw its samples."""
+        self.search()
+        self._snapshots["load"] = self.capture()
+
+    def before_first_iter(self) -> None:
+        self.search()
+        self._snapshots["iter"], self._has_new_loaders = self.capture(), True
 
     def before_iter(self) -> None:
-        self.find_generators()
-        self._epoch["iter"] = generators.capture(self.own)
+        if self._keeps_generators:  # A hook may have replaced them.
+            self.search()
+        self._snapshots["iter"] = self.capture()
 
     def before_epoch_hooks(self) -> None:
         self.phase = None
-        self.find_generators()
-        self._epoch["hooks"] = generators.capture(self.own, self._device)
-        self._epoch["reloaded"] = loop_internals.reload_epoch(self.trainer)
+        if self._has_new_loaders:
+            self._has_new_loaders = False
+            self.search()
+            self.changes.begin()
+            self.split = settings.split(self.changes.attributes)
+        self._snapshots["hooks"] = self.capture()
+
+    @contextmanager
+    def observing(self, name: str) -> Iterator[None]:
+        """Notes which of the user's hooks of this name act outside the process."""
+        hooks = writes.user_hooks(self.trainer, name)
+        self.writers -= hooks.keys()
+        with writes.watching(self.trainer, hooks, self.writers):
+            yield
 
     def before_epoch(self) -> None:
-        if self.trainer.current_epoch > 0:  # The first epoch's iterator is made with the loader.
-            self.before_iter()
-        self._fetches, self._periods, self._sizes, self._is_cut = {}, {}, {}, False
-        training = loop_internals.training_loaders(self.trainer)
-        for index, loader in enumerate(training):
-            if not loaders.is_map_style(loader) and not isinstance(loader, list) and loaders.is_in_main_process(loader):
+        self._fetches, self._periods, self._beginning = {}, {}, None
+        self._at_cut = self._at_stop = None
+        trainer, training = self.trainer, loop_internals.training_loaders(self.trainer)
+        is_share = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches < 1
+        for index, (loader, limit) in enumerate(zip(training, loop_internals.limits(trainer), strict=True)):
+            if not loaders.is_map_style(loader) and not isinstance(loader, list) and not loaders.has_workers(loader):
                 self._periods["stream"] = 1
-            elif len(training) > 1 and (length := sized_len(loader)):  # A shorter one starts again inside the epoch.
-                self._periods[f"cycle {index}"] = length
+            elif limit < trainer.num_training_batches:  # A shorter one starts again inside the epoch.
+                self._periods[f"cycle {index}"] = 1 if is_share else int(limit) or 1
 
-    def before_fetch(self, done: int | None = None) -> None:
+    def before_step(self) -> None:
+        self._steps, self._step_at_fetch = self._steps + 1, self.trainer.global_step
+        if self._steps == self._next_observed:
+            self._next_observed *= _OBSERVED_STEPS
+            self._observe_step()
+        self.before_fetch(self._progress.current.ready)
+
+    def before_fetch(self, done: int) -> None:
         """A sampler draws its seed at the first fetch, and a stream in this process may draw at each."""
         self.phase = Phase.IN_STEP
-        done = self._progress.current.ready if done is None else done
         for name, period in self._periods.items():
             if done % period == 0:  # The data's own generators come back by themselves as its batches are dropped.
-                self._fetches[name] = done, generators.capture({})
+                self._fetches[name] = done, generators.capture(generators.global_generators())
         if done == 0:
-            self._fetches["first"] = done, generators.capture(self.own)
+            self._fetches["first"] = done, self.capture()
+            fetcher = internals.training_fetcher(self.trainer)
+            if fetcher.length != 1:  # Otherwise there will be nothing to skip.
+                self._note_beginning(fetcher)
+
+    def beginning(self) -> dict[str, Any]:
+        """Checksums of the epoch's first batch and of its indices; for a stream, of its first two batches."""
+        fingerprint, indices = self._beginning or (None, None)
+        return {
+            "batches": fingerprint and fingerprint.value(),
+            "indices": loaders.checksum(indices),
+            "from the start": any(keys[0] in range(self.peers.world_size) for keys in indices or () if keys),
+        }
+
+    def has_other_beginning(self) -> None:
+        """The epoch's batches no longer count from the iterator's first, so a later resume cannot skip them."""
+        self._beginning = None
+
+    def after_step(self) -> None:
+        self._observing.close()
+        self.enter(Phase.BEFORE_VALIDATION)
 
     def before_validation(self) -> None:
         if self.phase is Phase.BEFORE_VALIDATION:  # A save inside it resumes with the whole validation.
             self._at_validation = self._running_state()
+            if loop_internals.validates_only_to_stop(self.trainer):
+                self._at_stop = self._at_validation
 
     def enter(self, phase: Phase) -> None:
         if self.phase is not None:  # A sanity check is no part of an epoch.
             self.phase, self._at_validation = phase, None
 
-    def before_epoch_end(self) -> None:
-        """``max_steps`` or a timer may have ended the epoch early. A longer run would have gone on in it."""
-        self._is_cut = internals.is_stopping(self.trainer) and not loop_internals.epoch_is_exhausted(self.trainer)
-        self.phase, self._at_validation = Phase.EPOCH_END, self._running_state() if self._is_cut else None
+    def before_epoch_end(self) -> bool:
+        """True if ``max_steps`` or a timer has ended the epoch early. A longer run would have gone on in it."""
+        self._observing.close()
+        self.phase, self._at_validation = Phase.EPOCH_END, None
+        if internals.is_stopping(self.trainer) and not loop_internals.epoch_is_exhausted(self.trainer):
+            self.phase = Phase.BETWEEN_BATCHES
+            self._at_stop = self._at_stop or self._running_state()
+            self._at_cut = self.changes.attributes.read(), self._training_marks()
+        else:
+            self._at_stop = None
+        return self._at_cut is not None
 
     def after_epoch_end(self) -> None:
-        self.phase = Phase.BETWEEN_EPOCHS
+        self.phase = Phase.BETWEEN_BATCHES if self._at_cut else Phase.BETWEEN_EPOCHS
 
-    def state(self) -> dict[str, Any] | None:
-        """Every rank's, on rank 0. Before an epoch's first batch there is nothing to add to Lightning's."""
-        if self.phase is None:
-            return None
-        own, step = with_loader_states(self.own_state(), self.trainer), self.trainer.global_step
-        self._saves[step] += 1
-        ranks = exchange.gather(self.peers, f"{step}/{self._saves[step]}", own) if self.peers.world_size > 1 else [own]
-        return {"format": FORMAT, "counters": counters(self.trainer), "ranks": ranks}
-
-    def _running_state(self) -> dict[str, Any]:
-        is_over = self.phase in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS)
-        return {
-            "random": generators.capture(self.own, self._device),
-            "metrics": metric_internals.states_of_model_metrics(self.trainer, is_over),
-            "logged": {} if is_over else self.waiting_sums | metric_internals.logged_values(self.trainer),
-            "latest": metric_internals.latest_values(self.trainer),
-        }
-
-    def own_state(self) -> dict[str, Any]:
+    def state(self, is_after_fit: bool = False) -> dict[str, Any]:
+        """All that this rank needs to go on from here, in tensors and plain types."""
         trainer, phase, current = self.trainer, self.phase, self._progress.current
-        epoch = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
-        if self._is_cut:
-            phase, epoch = Phase.BETWEEN_BATCHES, epoch - 1
-        elif phase is Phase.IN_STEP and current.processed == current.ready > current.completed:
+        if phase is Phase.IN_STEP and current.processed == current.ready > current.completed:
             in_callback = any(line.function == "_call_callback_hooks" for line in stack())
             phase = Phase.BEFORE_MODEL_HOOK if in_callback else Phase.BEFORE_VALIDATION
-        training = loop_internals.training_loaders(trainer)
-        self._sizes = self._sizes or loaders.sizes(training)
+        unsaved = self.changes.record()
+        values = {path: self.changes.attributes.value(path) for path in unsaved["digests"]}
+        self.generators |= {path: value for path, value in values.items() if generators.is_generator(value)}
         state = {
             "phase": str(phase),
-            "epoch": epoch,
+            "epoch": trainer.fit_loop.epoch_progress.current.processed - bool(self._at_cut),  # type: ignore[attr-defined]
             "batches": current.completed if phase is Phase.IN_STEP else current.ready,
-            "sizes": self._sizes,
-            "limit": trainer.num_training_batches,
+            "sizes": settings.sizes(trainer),
+            "split": self.split,
+            "seeds": self.seeds.record(),
+            "configured rates": self.configured_rates,
+            "rates": settings.learning_rates(trainer),
+            "stopped early": trainer.should_stop and settings.has_stopped_early(trainer),
             "accumulating": phase is not Phase.IN_STEP and loop_internals.is_accumulating(trainer),
             "validation workers": list(map(loop_internals.has_workers_running, internals.validation_loaders(trainer))),
             "reloaded": loop_internals.reload_epoch(trainer),
+            "load": generators.to_plain(self._snapshots.get("load", {})),
+            "unsaved": unsaved,
+            "writers": sorted(self.writers),
+            "notes": list(self._notes(phase, is_after_fit)),
+            **(self._at_stop or self._at_validation or self._running_state()),
         }
-        optional = dict(self._at_validation or self._running_state())
-        optional["random"] = generators.to_plain(optional["random"])
-        if phase not in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS):
-            state["reloaded"] = self._epoch["reloaded"]
-            state |= {name: generators.to_plain(self._epoch.get(name, {})) for name in ("iter", "hooks")}
-            state["fetches"] = {done: generators.to_plain(snapshot) for done, snapshot in self._fetches.values()}
-            # For a loader with no length, Lightning has already fetched the next batch.
-            ahead = [item[0] for item in getattr(internals.training_fetcher(trainer), "batches", ())]
+        state["random"] = generators.to_plain(state["random"])
+        return state if phase in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS) else state | self._place(state["batches"])
+
+    def _place(self, batches: int) -> dict[str, Any]:
+        fetcher = internals.training_fetcher(self.trainer)
+        place = {name: generators.to_plain(self._snapshots.get(name, {})) for name in ("iter", "hooks")} | {
+            "fetches": {done: generators.to_plain(snapshot) for done, snapshot in self._fetches.values()},
             # A step that takes dataloader_iter may fetch any number of batches.
-            fetcher = internals.training_fetcher(trainer)
-            state["fetched"] = state["batches"] if hasattr(fetcher, "batches") else fetcher.fetched
-            state["next batch"] = loaders.fingerprint(ahead) if ahead else ""
-            optional["ahead"] = ahead if any(map(loaders.is_stateful, training)) else []
-        for name, value in optional.items():
-            if (plain := _plain_copy(value)) is not None:
-                state[name] = plain
-        return state | {"left out": [name for name in optional if name not in state]}
+            "fetched": batches if hasattr(fetcher, "batches") else fetcher.fetched,
+            "beginning": self.beginning(),
+            "indices": None,
+            "next batch": None,
+            "is ahead": bool(loaders.fetched_ahead(fetcher)),
+            "ended": None,
+        }
+        if self._progress.current.ready == batches:
+            place["indices"] = loaders.checksum(loaders.latest_indices(fetcher))
+            place["next batch"] = Fingerprint(loaders.fetched_ahead(fetcher)).value()
+        if self._at_cut:
+            marks, training = self._at_cut
+            changed = attributes.changed(marks, self.changes.attributes.read())
+            monitors = [path for path in changed if self._is_of_monitor(path)]
+            place["ended"] = {"trained": training != self._training_marks(), "changed": sorted(changed - {*monitors})}
+        return place
 
+    def _is_of_monitor(self, path: str) -> bool:
+        return internals.inherits(self.changes.attributes.locate(path)[0], "Checkpoint", "EarlyStopping", "Timer")
 
-def with_loader_states(own: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
-    if (states := _plain_copy(loop_internals.loader_states(trainer))) is None:
-        return own | {"left out": [*own["left out"], "loaders"]}
-    return own | {"loaders": states}
+    def _notes(self, phase: Phase | None, is_after_fit: bool) -> Iterator[str]:
+        """What is known at the save to keep a resume from being exact."""
+        trainer, model = self.trainer, self.trainer.lightning_module
+        if self._has_too_many_generators:
+            yield "the program keeps more random number generators than are saved"
+        has_no_step = self._step_at_fetch == trainer.global_step and phase is not Phase.IN_STEP
+        if has_no_step and not model.automatic_optimization and any(p.grad is not None for p in model.parameters()):
+            yield "it was saved while gradients were being accumulated by hand, and those are lost"
+        if self._at_stop and any(internals.inherits(c, "EarlyStopping") for c in trainer.callbacks):  # type: ignore[attr-defined]
+            yield "the run was stopped inside an epoch, which EarlyStopping may have counted as a whole one"
+        training = loop_internals.training_loaders(trainer)
+        if (
+            is_after_fit
+            and self._at_cut
+            and any(isinstance(x, DataLoader) and loaders.is_stateful(x) for x in training)
+        ):
+            yield "it was saved after fit, when the loader no longer knew its place in the epoch"
 
+    def _running_state(self) -> dict[str, Any]:
+        """What a validation or an epoch's end would change."""
+        is_over = self.phase in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS)
+        states, left_out = metric_internals.states_of(self.metrics, self.trainer, is_over)
+        sums, are_all = ({}, True) if is_over else metric_internals.logged_values(self.trainer)
+        return {
+            "random": self.capture(),
+            "metrics": states,
+            "metrics left out": left_out,
+            "logged": {} if is_over else self.waiting_sums | sums,
+            "all logged": are_all,
+            "latest": metric_internals.latest_values(self.trainer),
+        }
 
-def _plain_copy(value: Any) -> Any:
-    """``None`` if it is too large, or would keep the checkpoint from loading. A view would take its storage along."""
-    tensors = (item for _, item in fields(value) if isinstance(item, Tensor))
-    if any(size > MOST_BYTES for size in itertools.accumulate(t.numel() * t.element_size() for t in tensors)):
-        return None
-    copy = map_tensors(value, lambda tensor: tensor.detach().to("cpu", copy=True))
-    return copy if exchange.is_plain(copy) else None
+    def _training_marks(self) -> object:
+        """Differs once a weight, a learning rate or a schedule has changed."""
+        trainer, tensors = self.trainer, torch_internals.saved_tensors_of(self.trainer.lightning_module).values()
+        versions = [(id(tensor), torch_internals.version_of(tensor), attributes.digest(tensor)) for tensor in tensors]
+        schedules = [
+            attributes.digest(value) for c in trainer.lr_scheduler_configs for value in vars(c.scheduler).values()
+        ]
+        return versions, settings.learning_rates(trainer), schedules
 
+    def _note_beginning(self, fetcher: Any) -> None:
+        ahead = loaders.fetched_ahead(fetcher)
 
-def counters(trainer: Trainer) -> list[int]:
-    """If a script has edited these in the checkpoint, our state is about another run."""
-    return [trainer.global_step, trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready]
+        def fetch(iterator: Iterator[Any]) -> Any:
+            item = next(iterator)
+            self._guarded(self._set_beginning, fetcher, [*ahead, item[0]])
+            return item
+
+        NextFetch(fetcher, fetch)
+
+    def _set_beginning(self, fetcher: Any, batches: list[Any]) -> None:
+        self._beginning = Fingerprint(batches), loaders.latest_indices(fetcher)
+
+    def _observe_step(self) -> None:
+        if self._steps > 1 or writes.user_hooks(self.trainer, "on_train_epoch_start"):
+            self.search()
+        self.changes.before_step()
+        self._observing.callback(self.changes.after_step)
+        hooks = {
+            label: owner
+            for label, owner in writes.user_hooks(self.trainer, "on_train_batch_end").items()
+            if owner is self.trainer.lightning_module
+        }
+        if hooks:  # Only once the step is over, since a compiled step may call the profiler.
+            patches = Hooks()
+            self._observing.callback(patches.remove)
+
+            def watch() -> None:
+                patches.remove()
+                self._observing.enter_context(writes.watching(self.trainer, hooks, self.writers))
+
+            patches.after(self.trainer.fit_loop.epoch_loop, "update_lr_schedulers", watch)

@@ -3,60 +3,120 @@
 import copy
 import dis
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
+from torch import Tensor
 
-from lightning_safe import scoped
+from lightning_safe import torch_internals
+from lightning_safe.batches import map_tensors
+from lightning_safe.batches.shapes import is_array
+from lightning_safe.checkpoints.contents import non_finite
 from lightning_safe.findings import summarise
-from lightning_safe.host import internals
+from lightning_safe.frames import definition
+from lightning_safe.host.hooks import Hooks
 from lightning_safe.reporting import must_arrive
+from lightning_safe.resume.attributes import MISSING, Attributes, storage_of
+from lightning_safe.resume.writes import user_hooks
 
-_START = "on_train_epoch_start"
-_AVERAGING = "StochasticWeightAveraging"
+
+class Backup:
+    """A copy of what a checkpoint restores: weights, optimizers, schedulers and some attributes.
+
+    Weights go back by name and optimizers by position, since a hook may put new objects in their places.
+    """
+
+    def __init__(self, trainer: Trainer, attributes: Attributes, paths: Collection[str]) -> None:
+        self._trainer = trainer
+        self._weights = {name: _on_cpu(tensor) for name, tensor in self._tensors().items()}
+        self._optimizers = [(o, map_tensors(_optimizer_state(o), _on_cpu)) for o in trainer.optimizers]
+        self._schedules = [(c.scheduler, copy.copy(c.scheduler.state_dict())) for c in trainer.lr_scheduler_configs]
+        self._values = [(*attributes.locate(path), attributes.value(path)) for path in paths]
+        self._contents = [(part, _shallow_copy(part)) for _, _, value in self._values for part in _mutable(value)]
+
+    def is_spoiled(self) -> bool:
+        return bool(non_finite(self._tensors()) - non_finite(self._weights))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for name, tensor in self._tensors().items():
+            if name in self._weights:
+                _fill(tensor, self._weights[name])
+        for optimizer, (_, (groups, states)) in zip(self._trainer.optimizers, self._optimizers, strict=False):
+            _set_optimizer_state(optimizer, groups, states)
+        for config, (scheduler, schedule) in zip(self._trainer.lr_scheduler_configs, self._schedules, strict=False):
+            if type(config.scheduler) is type(scheduler):
+                config.scheduler.load_state_dict(schedule)
+        for holder, name, value in self._values:
+            if value is not MISSING:
+                storage_of(holder, name)[name] = value
+        for part, content in self._contents:
+            _fill(part, content)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return torch_internals.saved_tensors_of(self._trainer.lightning_module)
 
 
 @contextmanager
-def forgiving(trainer: Trainer, name: str, differences: list[str]) -> Iterator[None]:
-    """A hook may count on attributes that only a step sets. Stock Lightning would not have called it here."""
+def guarded(
+    trainer: Trainer,
+    name: str,
+    left_out: Collection[str],
+    differences: list[str],
+    backup: Callable[[], Backup] | None = None,
+) -> Iterator[None]:
+    """During the block, the user's hooks of this name cannot end the run, since stock would not have called them.
 
-    def guarded(hook: Callable[..., Any]) -> Callable[..., None]:
-        def call(*args: Any, **kwargs: Any) -> None:
+    Args:
+        left_out: Those that are not called at all.
+        backup: If given, a hook that fails or leaves a weight non-finite is undone.
+    """
+
+    def guard(label: str) -> Callable[..., None]:
+        def call(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            if label in left_out:
+                return
+            before, problem = backup and backup(), ""
             try:
                 hook(*args, **kwargs)
             except Exception as error:
                 if must_arrive(error):
                     raise
-                differences.append(f"{name} could not be done for the interrupted epoch: {summarise(error)}")
+                problem = summarise(error)
+            if problem := problem or ("it made weights non-finite" if before and before.is_spoiled() else ""):
+                differences.append(f"{shown(label)} could not be done for the interrupted epoch: {problem}")
+                if before:
+                    before.restore()
 
         return call
 
-    with ExitStack() as stack:
-        for owner in _with_own_hook(trainer, name):
-            stack.enter_context(scoped.attribute(owner, name, guarded(getattr(owner, name))))
+    hooks = Hooks()
+    for label, owner in user_hooks(trainer, name).items():
+        hooks.around(owner, name, guard(label))
+    try:
         yield
+    finally:
+        hooks.remove()
 
 
-@contextmanager
-def epoch_start_again(trainer: Trainer, differences: list[str]) -> Iterator[None]:
-    """For what the hooks set up that is not saved. What is saved has had their effect already, and is kept from it."""
-    with ExitStack() as stack:
-        for owner in [trainer.lightning_module, *trainer.callbacks]:  # type: ignore[attr-defined]
-            if _restores_itself(trainer, owner):
-                stack.enter_context(scoped.attribute(owner, _START, _nothing))
-        if _with_own_hook(trainer, _START) or any(internals.inherits(c, _AVERAGING) for c in trainer.callbacks):  # type: ignore[attr-defined]
-            stack.enter_context(_training_state_kept(trainer))
-        stack.enter_context(forgiving(trainer, _START, differences))
-        yield
+def shown(label: str) -> str:
+    """The class and the hook, from the profiler's name for it."""
+    return label.partition("]")[2]
 
 
-def restores_its_own_state(trainer: Trainer) -> bool:
-    datamodule = trainer.datamodule  # type: ignore[attr-defined]
-    hooks = [trainer.lightning_module.on_load_checkpoint, *([datamodule.load_state_dict] if datamodule else ())]
-    return not all(map(internals.is_stock, hooks))
+def needing(trainer: Trainer, name: str, lost: Collection[str]) -> set[str]:
+    """The user's hooks of this name whose code names something that the steps had gathered and the resume lacks.
+
+    That is one of the ``lost`` attributes, or a list outside any object that is empty now.
+    """
+    hooks = user_hooks(trainer, name).items()
+    owners = [trainer.lightning_module]
+    return {label for label, owner in hooks if _names_any(getattr(owner, name), [owner, *owners], lost, set())}
 
 
 def reads_its_batch(hook: Callable[..., Any]) -> bool:
@@ -65,44 +125,89 @@ def reads_its_batch(hook: Callable[..., Any]) -> bool:
     if code is None:
         return True
     names = set(list(inspect.signature(hook, follow_wrapped=False).parameters)[:2])
-    loads = (instruction for instruction in dis.get_instructions(code) if instruction.opname.startswith("LOAD_FAST"))
+    loads = (instruction for instruction in dis.get_instructions(code) if "LOAD_FAST" in instruction.opname)
     loaded = {name for load in loads for name in (load.argval if isinstance(load.argval, tuple) else [load.argval])}
     return not names.isdisjoint(loaded | set(code.co_cellvars))
 
 
-def _nothing(*_: Any) -> None:
-    pass
+def _names_any(hook: Any, owners: list[object], lost: Collection[str], seen: set[CodeType]) -> bool:
+    """Follows the user's own functions and the owners' methods that the hook names."""
+    if (line := definition(hook)) is None or line.frame.f_code in seen:
+        return False
+    seen.add(line.frame.f_code)
+    function, codes = inspect.unwrap(getattr(hook, "__func__", hook)), [line.frame.f_code]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    names = {name for code in codes for name in code.co_names}
+    outside = [function.__globals__[name] for name in names & function.__globals__.keys()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is not assigned yet.
+            outside.append(cell.cell_contents)
+    if not names.isdisjoint(lost) or any(type(value) in (list, deque) and not value for value in outside):
+        return True
+    methods = [
+        vars(base)[name] for owner in owners for base in type(owner).__mro__ for name in names & vars(base).keys()
+    ]
+    return any(_names_any(called, owners, lost, seen) for called in [*outside, *methods])
 
 
-def _with_own_hook(trainer: Trainer, name: str) -> list[Any]:
-    owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
-    hooks = [(owner, getattr(owner, name)) for owner in owners]
-    return [owner for owner, hook in hooks if hook is not _nothing and not internals.is_stock(hook)]
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
-def _restores_itself(trainer: Trainer, owner: Any) -> bool:
-    if owner is trainer.lightning_module:
-        return restores_its_own_state(trainer)
-    loads = not (internals.is_stock(owner.load_state_dict) and internals.is_stock(owner.on_load_checkpoint))
-    return loads or internals.inherits(owner, "BaseFinetuning")
+def _optimizer_state(optimizer: Any) -> tuple[list[dict[str, Any]], list[Any]]:
+    """The settings of each group, and each parameter's state with its devices. ``state_dict`` may be a collective."""
+    groups = [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
+    states = [optimizer.state.get(parameter, {}) for group in optimizer.param_groups for parameter in group["params"]]
+    return groups, [{name: (value, str(getattr(value, "device", ""))) for name, value in s.items()} for s in states]
 
 
-@contextmanager
-def _training_state_kept(trainer: Trainer) -> Iterator[None]:
-    model = trainer.lightning_module
-    tensors = [t for t in [*model.parameters(), *model.buffers()] if not torch.nn.parameter.is_lazy(t)]
-    values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    states = [(optimizer, dict(optimizer.state)) for optimizer in trainer.optimizers]
-    schedules = [(c.scheduler, copy.copy(c.scheduler.state_dict())) for c in trainer.lr_scheduler_configs]
-    yield
-    with torch.no_grad():
-        for tensor, value in zip(tensors, values, strict=True):
-            if tensor.shape == value.shape and not torch.equal(tensor.cpu(), value):
-                tensor.copy_(value)
-    for group, settings in groups:
-        group.update(settings)
-    for optimizer, state in states:
-        optimizer.state.update(state)
-    for scheduler, schedule in schedules:
-        scheduler.load_state_dict(schedule)
+def _set_optimizer_state(optimizer: Any, groups: list[dict[str, Any]], states: list[Any]) -> None:
+    del optimizer.param_groups[len(groups) :]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if len(parameters) != len(states):
+        return
+    for group, settings in zip(optimizer.param_groups, groups, strict=False):
+        _put_back(group, settings.items())
+    for parameter, state in zip(parameters, states, strict=True):
+        if state:
+            values = ((name, v.to(device) if isinstance(v, Tensor) else v) for name, (v, device) in state.items())
+            _put_back(optimizer.state[parameter], values)
+
+
+def _put_back(target: dict[str, Any], values: Any) -> None:
+    """Tensors are written in place, and so stay on their devices. Containers of tensors stay as they are."""
+    for name, value in values:
+        if isinstance(value, Tensor) and isinstance(target.get(name), Tensor):
+            _fill(target[name], value)
+        elif name not in target or not any(isinstance(part, Tensor) for part in _mutable(value)):
+            target[name] = value
+
+
+def _mutable(value: object, depth: int = 0) -> Iterator[Any]:
+    """The tensors, arrays and containers in a value, and the value itself."""
+    if isinstance(value, Tensor | list | dict | deque | set) or is_array(value):
+        yield value
+    if isinstance(value, list | tuple | dict | deque) and depth < 3:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _mutable(item, depth + 1)
+
+
+def _shallow_copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _on_cpu(value)
+    return value.copy() if is_array(value) else dict(value) if isinstance(value, dict) else list(value)
+
+
+def _fill(target: Any, content: Any) -> None:
+    if isinstance(target, Tensor):
+        if target.shape != content.shape:
+            target.data = content.to(target.device)
+        elif not torch.equal(target.cpu(), content.cpu()):  # An unchanged one may be a view that takes no write.
+            target.data.copy_(content)
+    elif is_array(target):
+        if target.flags.writeable:
+            target[...] = content
+    else:
+        target.clear()
+        target.update(content) if isinstance(target, dict | set) else target.extend(content)

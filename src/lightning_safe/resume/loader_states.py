@@ -1,0 +1,53 @@
+"""Loads the state of loaders that have ``state_dict``, for the interrupted epoch and for no later one."""
+
+from collections.abc import Callable, Collection
+from itertools import islice
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from lightning_safe.checkpoints.contents import leaves
+from lightning_safe.host import loop_internals
+from lightning_safe.resume import attributes
+from lightning_safe.resume.attributes import MISSING
+from lightning_safe.resume.unsaved import Changes, is_empty
+
+_MOST_PARTS = 1000
+
+
+def load(
+    trainer: Trainer, states: list[Any], start: Callable[[], None], changes: Changes, moved: Collection[str] | None
+) -> Callable[[], None]:
+    """Loads the states and starts the iterator. Returns what to call when that iterator's epoch is over.
+
+    Some datasets, such as Hugging Face's, keep a loaded state and begin every later epoch from it. So an attribute
+    that has taken a part of the state is emptied again, if it was empty throughout the interrupted run.
+
+    Args:
+        moved: The attributes that the interrupted run had changed, if that is known.
+    """
+    found = changes.attributes
+    before = {path: dict(vars(holder)) for path, holder in found.holders() if path.startswith("loaders")}
+    parts = {attributes.digest(part) for _, part in islice(leaves(states), _MOST_PARTS) if not is_empty(part)}
+    loop_internals.load_loader_states(trainer, states)
+    start()
+    kept = {
+        path: (before[owner].get(name, MISSING), value)
+        for owner, holder in found.holders()
+        for name, value in vars(holder).items()
+        if owner in before and moved is not None and (path := f"{owner}.{name}") not in moved
+        if is_empty(before[owner].get(name)) and not is_empty(value) and attributes.digest(value) in parts
+    }
+    changes.exempt |= kept.keys()
+
+    def forget() -> None:
+        for path, (empty, loaded) in kept.items():
+            holder, name = found.locate(path)
+            if found.value(path) is not loaded:
+                changes.exempt.discard(path)
+            elif empty is MISSING:
+                del vars(holder)[name]
+            else:
+                vars(holder)[name] = empty
+
+    return forget

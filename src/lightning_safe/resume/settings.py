@@ -1,0 +1,116 @@
+"""What the script has chosen for a run, so that a resume can tell when it has chosen otherwise."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
+
+from lightning_safe import torch_internals
+from lightning_safe.findings import listed
+from lightning_safe.host import internals, loop_internals
+from lightning_safe.resume import generators, loaders
+from lightning_safe.resume.attributes import Attributes, sample_of
+
+
+class Seeds:
+    """The seeds that a run's generators were seen with. A run may change them as it goes."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, int | None] = {}
+        self._latest: dict[str, tuple[int, int | None]] = {}
+        self._at_start: int | None = None
+
+    def note(self, found: Mapping[str, Any]) -> None:
+        for name, generator in found.items():
+            if self._latest.get(name, (0,))[0] != id(generator):
+                self._latest[name] = id(generator), generators.chosen_seed(generator)
+                self._first.setdefault(name, self._latest[name][1])
+
+    def note_start(self) -> None:
+        """After ``on_train_start``, where many scripts seed."""
+        self._at_start = generators.chosen_seed(torch.default_generator)
+
+    def record(self) -> dict[str, list[int | None]]:
+        seeds = {name: [seed, self._latest[name][1]] for name, seed in self._first.items()}
+        seeds["torch"] += [self._at_start, generators.chosen_seed(torch.default_generator)]
+        return seeds
+
+    def changed(self, recorded: Mapping[str, list[int | None]]) -> set[str]:
+        """The generators to which this run has given a seed that the recorded run never had."""
+        now = [*self._first.items(), ("torch", self._at_start)]
+        return {name for name, seed in now if seed is not None and seed not in recorded.get(name, [seed])}
+
+
+def sizes(trainer: Trainer) -> dict[str, Any]:
+    training = loop_internals.training_loaders(trainer)
+    return {"batch size": list(map(loaders.batch_size, training)), "number of batches": [trainer.num_training_batches]}
+
+
+def size_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    def shown(values: list[Any]) -> str:
+        return " and ".join("unknown" if value in (None, float("inf")) else str(value) for value in values)
+
+    return [
+        f"the {name} was {shown(before[name])}, and is now {shown(now[name])}"
+        for name in now
+        if before[name] != now[name]
+    ][:1]
+
+
+def split(attributes: Attributes) -> int | None:
+    """A checksum of which samples are trained on, in any order, as far as torch's own classes show that."""
+    parts: list[object] = []
+    for path, holder in attributes.holders():
+        if isinstance(holder, Subset | SubsetRandomSampler) and not path.startswith("validation"):
+            indices: Any = holder.indices.tolist() if hasattr(holder.indices, "tolist") else holder.indices
+            if isinstance(indices, list | tuple) and indices and type(indices[0]) is int:
+                parts.append((len(indices), sum(indices)))
+        elif isinstance(holder, TensorDataset) and path.startswith("loaders") and holder.tensors[0].is_cpu:
+            parts.append(sample_of(holder.tensors[0]).tolist())
+    return loaders.checksum(parts or None)
+
+
+def learning_rates(trainer: Trainer, key: str = "lr") -> list[float]:
+    """``initial_lr`` gives them without the schedulers' factors."""
+    rates = (group.get(key, group.get("lr")) for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    return [float(rate) for rate in rates if isinstance(rate, int | float | Tensor)]
+
+
+def overruled_rates(state: Mapping[str, Any], configured: list[float], now: list[float]) -> Iterator[str]:
+    """Nothing if the script has set the rates again after the load."""
+    rates = zip(state["configured rates"], configured, now, strict=False)
+    if now == state["rates"] and (other := [(new, used) for old, new, used in rates if new not in (old, used)]):
+        yield (
+            f"the script sets the learning rate {other[0][0]:g}, but the checkpoint's {other[0][1]:g} is used: "
+            "set it in on_train_start to change it"
+        )
+
+
+def versions(model: LightningModule) -> dict[str, int]:
+    """How often each parameter that is trained has been written."""
+    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
+    return {name: torch_internals.version_of(parameter) for name, parameter in trained}
+
+
+def unloaded(before: Mapping[str, int], after: Mapping[str, int], in_file: Mapping[str, Any]) -> Iterator[str]:
+    if names := [name for name in before if name not in in_file and before[name] == after.get(name)]:
+        yield f"the checkpoint does not hold {listed(names, 3)}, so that is trained from its initial values"
+
+
+def has_stopped_early(trainer: Trainer) -> bool:
+    stoppers = (callback for callback in trainer.callbacks if internals.inherits(callback, "EarlyStopping"))  # type: ignore[attr-defined]
+    return any(
+        c.stopped_epoch or c.wait_count >= max(1, c.patience) or getattr(c, "stopping_reason_message", None)
+        for c in stoppers
+    )
+
+
+def has_cudnn_dropout(trainer: Trainer) -> bool:
+    """cuDNN keeps the random state of the dropout between an RNN's layers where torch cannot save it."""
+    if trainer.strategy.root_device.type != "cuda" or not torch.backends.cudnn.enabled:
+        return False
+    layers = (layer for layer in trainer.lightning_module.modules() if isinstance(layer, nn.RNNBase))
+    return any(layer.training and layer.dropout and layer.num_layers > 1 for layer in layers)
