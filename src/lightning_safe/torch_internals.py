@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
+import multiprocessing
 import pickle
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import zip_longest
+from multiprocessing.reduction import ForkingPickler
 from types import FrameType
 from typing import Any
 
@@ -166,6 +169,33 @@ def worker_shutdown_event() -> Any:
     while frame.f_code.co_name != "_worker_loop":
         frame = frame.f_back
     return frame.f_locals["done_event"]
+
+
+@contextmanager
+def sent_to_new_workers(passenger: object) -> Iterator[None]:
+    """Has each loader worker that is started by spawn or forkserver unpickle this object before it runs."""
+
+    def reduce(process: Any) -> tuple[Any, ...]:
+        is_worker = getattr(getattr(process, "_target", None), "__name__", "") == "_worker_loop"
+        state = vars(process) | ({"lightning_safe": passenger} if is_worker else {})
+        return copyreg.__newobj__, (type(process),), state  # type: ignore[attr-defined]
+
+    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    kinds = {multiprocessing.Process, *(multiprocessing.get_context(way).Process for way in ("spawn", "forkserver"))}  # type: ignore[attr-defined]
+    kinds -= reducers.keys()
+    reducers.update(dict.fromkeys(kinds, reduce))
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            del reducers[kind]
+
+
+def outlive_fork_server(has_parent: Callable[[], bool]) -> None:
+    """Called in a loader's worker, which would take the end of the fork server for the end of its loader's process."""
+    watchdog: Any = torch.utils.data._utils.worker.ManagerWatchdog
+    is_alive = watchdog.is_alive
+    watchdog.is_alive = lambda self: is_alive(self) or has_parent()
 
 
 def results_of(node: Any) -> list[Any]:

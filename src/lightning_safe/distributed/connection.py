@@ -32,7 +32,8 @@ class StoreLost(RuntimeError):
 class Connection:
     """Has the methods of a store. torch logs a stack trace for each request that fails, so we try to make none.
 
-    A second connection, which carries nothing, shows without a request whether the other end has closed.
+    A second connection, which carries nothing, shows without a request whether the other end has closed. A proxy or a
+    firewall may also close idle connections to a store that lives on, so both are then made again.
     """
 
     def __init__(self, prefix: str) -> None:
@@ -43,21 +44,27 @@ class Connection:
             self._idle = self._dial()
         except ConnectionRefusedError:
             raise StoreLost(closed=True) from None
-        store = self._guarded(torch_internals.default_store().clone)
-        store.set_timeout(timedelta(seconds=_TIMEOUT_SECONDS))
-        self._store = dist.PrefixStore(prefix, store)
+        self._lock = threading.Lock()
+        try:
+            self._store: dist.Store = dist.PrefixStore(prefix, torch_internals.default_store().clone())
+        except RuntimeError as error:
+            if is_from_signal_handler(error):
+                raise
+            raise StoreLost(self._is_refused()) from None
+        self._store.set_timeout(timedelta(seconds=_TIMEOUT_SECONDS))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._guarded, getattr(self._store, name))
+        getattr(self._store, name)
+        return partial(self._guarded, name)
 
     def __del__(self) -> None:
         if self._idle is not None:
             self._idle.close()
 
-    def _guarded(self, request: Callable[..., Result], *args: Any) -> Result:
-        if self._lost is None and not self._has_hung_up():
+    def _guarded(self, name: str, *args: Any) -> Any:
+        if self._lost is None and self._is_open():
             try:
-                return request(*args)
+                return getattr(self._store, name)(*args)
             except RuntimeError as error:
                 if is_from_signal_handler(error):
                     raise
@@ -65,14 +72,30 @@ class Connection:
             self._lost = self._is_refused()
         raise StoreLost(self._lost)
 
-    def _has_hung_up(self) -> bool:
-        if self._idle is None:
-            return False
+    def _is_open(self) -> bool:
+        with self._lock:  # Several threads share a connection.
+            if self._idle is None or not self._has_hung_up(self._idle):
+                return True
+            try:
+                idle = self._dial()
+            except ConnectionRefusedError:
+                return False
+            if idle is None:
+                return False
+            self._idle.close()
+            self._idle = idle
+            if (store := within(_TIMEOUT_SECONDS, self._store.clone)) is None:
+                return False
+            self._store = store
+            return True
+
+    @staticmethod
+    def _has_hung_up(idle: socket.socket) -> bool:
         try:
-            return not self._idle.recv(1)
+            return not idle.recv(1)
         except BlockingIOError:
             return False
-        except ConnectionError:
+        except OSError:
             return True
 
     def _is_refused(self) -> bool:

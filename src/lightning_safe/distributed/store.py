@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from time import monotonic, sleep
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.findings import Finding
@@ -57,6 +57,9 @@ class Peers:
         interrupted: Why this rank's watchdog has aborted its collectives, if it has.
         interrupted_at: The code that had started the collective in which it waited.
         is_catching_up: The rank is skipping the batches before a resumed one, which is no stall.
+        signal: The signal to stop that this rank has received or heard of, or 0.
+        leave: Answers that signal at once, without a save: it requeues the job if asked to, and raises. It is there
+            whenever ``signal`` is set.
     """
 
     def __init__(self, store: "Store | Connection | MemoryStore", rank: int, world_size: int, run: int = 0) -> None:
@@ -67,11 +70,13 @@ class Peers:
         self.interrupted: Ending | None = None
         self.interrupted_at = ""
         self.is_catching_up = False
+        self.signal: int = 0
+        self.leave: Callable[[], NoReturn] | None = None
         self._heard: Ending | None = None
 
     def close(self) -> None:
         """A store's socket closes with its last reference, and a traceback may keep this object for long."""
-        self.store = MemoryStore()
+        self.store, self.leave = MemoryStore(), None
 
     def draw_name(self) -> str | None:
         """A name that rank 0 draws for the group; ``None`` on another rank if rank 0 is not in time.

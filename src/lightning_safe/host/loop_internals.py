@@ -14,18 +14,11 @@ from lightning_safe import scoped
 
 # Methods that are hooked.
 BEFORE_FIRST_ITER = "_load_combined_loader_states"
-EVALUATION_STEP = "_evaluation_step"
 EVALUATION_END = "_on_evaluation_end"
-SIGTERM_HANDLER = "_sigterm_notifier_fn"
-REQUEUE_HANDLER = "_slurm_sigusr_handler_fn"
 
 
 def checkpoint_connector(trainer: Trainer) -> Any:
     return trainer._checkpoint_connector
-
-
-def signal_connector(trainer: Trainer) -> Any:
-    return trainer._signal_connector
 
 
 def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
@@ -164,10 +157,6 @@ def mark_step_as_saved(trainer: Trainer) -> None:
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "_every_n_train_steps", 0):
             callback._last_global_step_saved = trainer.global_step  # type: ignore[attr-defined]
-
-
-def save_last(trainer: Trainer, callback: Any) -> None:
-    callback._save_last_checkpoint(trainer, {})
 
 
 def has_workers_running(loader: object) -> bool:

@@ -46,7 +46,13 @@ class ParsePath:
         with optional():
             fallback = last_checkpoint.instead_of_dangling_link(trainer, state_fn == "fit")
         if fallback is None:
-            chosen = parse(state_fn, ckpt_path, *args, **kwargs)
+            hooks = Hooks()
+            with optional():
+                last_checkpoint.hide_stale_signal_files(trainer, hooks)
+            try:
+                chosen = parse(state_fn, ckpt_path, *args, **kwargs)
+            finally:
+                hooks.remove()
             with optional():
                 fallback = last_checkpoint.instead_of_damaged_file(trainer, chosen, state_fn == "fit")
         with optional():

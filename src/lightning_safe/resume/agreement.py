@@ -1,122 +1,133 @@
-"""How the ranks agree on where to stop after a signal to any of them, with no collective.
+"""Brings the ranks to one place after a signal to any of them, with no collective.
 
-Each rank has a thread that watches the store. Once a rank has asked to stop, every rank answers with the next place at
-which it can still stop, and all take the furthest.
+The ranks compare places in rounds, through the store. Those that are behind go on to the furthest place, and compare
+again. A rank may be blocked in a collective that needs the others to go on, so a thread gives its first answer for it.
+No wait has a time limit, since a rank may be in a long hook. A wait ends when a rank has failed or left.
 """
 
 import json
+import math
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
-from typing import NamedTuple
+from typing import Any
 
 from lightning_safe.distributed.connection import StoreLost, within
+from lightning_safe.distributed.process_group import POST_SECONDS
 from lightning_safe.distributed.store import Peers
 
 POLL_SECONDS = 0.5
-# With no progress for this long after a signal, the job ends without its checkpoint.
-PATIENCE_SECONDS = 45.0
-# A validation that has less than this to go is finished first.
-SHORT_SECONDS = 5.0
-_TOPIC = "stop"
+_SIGNAL, _LEFT = "signal", "left"
 
-
-class Place(NamedTuple):
-    """The end of an optimizer step with its validation, or a batch inside that validation.
-
-    Attributes:
-        step: How many such ends the rank will have reached.
-        batch: The number of validation batches after which it can stop; 0 outside validation.
-        batches: How many that validation has in all; 0 if that is unknown.
-        seconds: How long the rest of it would take.
-    """
-
-    step: int
-    batch: int = 0
-    batches: float = 0
-    seconds: float = 0.0
-
-
-def furthest(places: list[Place]) -> tuple[int, int]:
-    """The step and the validation batch at which all can stop. A rank past its last batch would not take part."""
-    step, batch = max(place.step for place in places), max(place.batch for place in places)
-    is_inside = all(place.step == step and place.batch and batch < place.batches for place in places)
-    return step, batch if is_inside and max(place.seconds for place in places) > SHORT_SECONDS else 0
+# Places are ordered as the run passes them.
+Place = tuple[int, ...]
 
 
 class Agreement:
-    """One rank's.
+    """Shares one rank's signal, place and opinions with the other ranks.
 
     Args:
-        next_place: Read from the watching thread.
-        give_up: Ends the process.
+        on_news: Called from either thread when this rank has learnt of a signal, or has been abandoned.
 
     Attributes:
-        signal: The signal that this rank has received or heard of.
+        place: The last place that this rank has reached.
+        is_abandoned: Another rank has stopped for the signal, or the store is lost, so this rank must stop unsaved.
     """
 
-    def __init__(
-        self, peers: Peers, next_place: Callable[[], Place], progress: Callable[[], object], give_up: Callable[[], None]
-    ) -> None:
-        self.signal = 0
-        self._peers, self._next_place, self._progress, self._give_up = peers, next_place, progress, give_up
-        self._answer: Place | None = None
-        self._target: tuple[int, int] | None = None
-        self._lock = threading.Lock()
-        self._stopped = threading.Event()
+    def __init__(self, peers: Peers, on_news: Callable[[], None]) -> None:
+        self.place: Place = (0,)
+        self.is_abandoned = False
+        self._peers, self._on_news = peers, on_news
+        self._target: Place = ()
+        self._round = 0
+        self._first_answer = threading.Lock()  # Taken for good by the thread that gives it.
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning-safe-signals", daemon=True)
         if peers.world_size > 1:
             self._thread.start()
 
-    def close(self) -> None:
-        self._stopped.set()
-        if self._thread.is_alive():
-            self._thread.join(2)
+    def note(self, number: int) -> None:
+        """Records a signal. The requeue signal outranks SIGTERM, since it asks for more."""
+        if number and self._peers.signal in (0, signal.SIGTERM):
+            self._peers.signal = number
+            self._on_news()
 
-    def stops_at(self, place: Place) -> bool:
-        """For the thread that trains, at each place where it could stop, once `signal` is set."""
+    def ask(self, opinion: object, seconds: float = math.inf) -> list[Any] | None:
+        """Returns every rank's opinion if all meet at this place, and ``None`` if this rank has to go on."""
         if self._peers.world_size == 1:
-            return furthest([place]) == place[:2]
-        if self._target is None:
-            with suppress(StoreLost):
-                self._post(lambda: place)
-                if self._peers.wait(self._all_have_answered, PATIENCE_SECONDS):
-                    self.signal = int(self._peers.first(_TOPIC, str(self.signal)))
-                    answers = self._peers.items_of(f"{self._peers.run}/{_TOPIC}")
-                    self._target = furthest([Place(*json.loads(answer)) for answer in answers])
-                elif self._peers.ending():  # A rank has failed, and the watchdog will say so.
-                    self._target = (0, 0)
-            if self._target is None:
-                self._give_up()
-        return self._target == place[:2] and self._peers.ending() is None
+            return [opinion]
+        try:
+            while self.place >= self._target:
+                if self._round or self._first_answer.acquire(blocking=False):
+                    self._answer(self.place, opinion)
+                if not (answers := self._collect(seconds)):
+                    self._target = (2**63,)
+                    break
+                self._target = max(tuple(place) for place, _ in answers)
+                if all(tuple(place) == self.place for place, _ in answers):
+                    return [theirs for _, theirs in answers]
+        except StoreLost:
+            self.is_abandoned = True
+        return None
 
-    def _all_have_answered(self) -> bool:
-        return self._peers.counted(_TOPIC) >= self._peers.world_size
+    def close(self, stopping_seconds: float = 0.0) -> None:
+        """Tells the others not to wait for this rank.
 
-    def _post(self, place: Callable[[], Place]) -> None:
-        with self._lock:
-            if self._answer is not None:
-                return
-            self._answer = place()
-        self._peers.first(_TOPIC, str(self.signal))
-        self._peers.add_to(f"{self._peers.run}/{_TOPIC}", json.dumps(self._answer))
-        self._peers.count(_TOPIC)
+        Args:
+            stopping_seconds: Given if it stops for the signal: how long it waits for the others to do the same. A
+                launcher may end every rank as soon as one has exited, and the store goes with rank 0.
+        """
+        peers = self._peers
+
+        def say() -> None:
+            if stopping_seconds:
+                peers.first(_SIGNAL, str(peers.signal))
+            peers.first(_LEFT, "stopped" if stopping_seconds else "ended")
+            if stopping_seconds:
+                peers.count(_LEFT)
+                peers.wait(lambda: peers.counted(_LEFT) >= peers.world_size, stopping_seconds)
+
+        if not self._closed.is_set() and peers.world_size > 1:
+            self._closed.set()
+            self._thread.join(2)
+            within(stopping_seconds + POST_SECONDS, say)
+
+    def _answer(self, place: Place, opinion: object) -> None:
+        peers, topic = self._peers, f"stop/{self._round}"
+        peers.first(_SIGNAL, str(peers.signal))
+        peers.add_to(f"{peers.run}/{topic}", json.dumps([peers.signal, place, opinion]))
+        peers.count(topic)
+
+    def _collect(self, seconds: float) -> list[Any]:
+        """Returns the places and opinions of this round, or nothing if some rank will not answer."""
+        peers, topic = self._peers, f"stop/{self._round}"
+
+        def is_complete() -> bool:
+            return peers.counted(topic) >= peers.world_size
+
+        peers.wait(lambda: is_complete() or self._has_one_left(), seconds)
+        if not is_complete() or peers.ending():
+            return []
+        self._round += 1
+        answers = [json.loads(item) for item in peers.items_of(f"{peers.run}/{topic}")]
+        for number, _, _ in answers:
+            self.note(number)
+        return [answer[1:] for answer in answers]
+
+    def _has_one_left(self) -> bool:
+        if (how := self._peers.read(_LEFT)) == "stopped":
+            self.is_abandoned = True
+            self._on_news()
+        return how is not None
 
     def _watch(self) -> None:
         with suppress(StoreLost):
-            while not self.signal:
-                if self._stopped.wait(POLL_SECONDS):
-                    return
-                heard = int(self._peers.read(_TOPIC) or 0)
-                self.signal = self.signal or heard
-        if not self.signal:
-            return
-        # The signal is set before the place is read, so the other thread cannot pass that place unawares.
-        within(PATIENCE_SECONDS, lambda: self._post(self._next_place))
-        seen, since = self._progress(), monotonic()
-        while not self._stopped.wait(POLL_SECONDS):
-            if (progress := self._progress()) != seen:
-                seen, since = progress, monotonic()
-            elif monotonic() - since > PATIENCE_SECONDS:
-                self._give_up()
+            while not self._closed.wait(POLL_SECONDS):
+                self.note(int(self._peers.read(_SIGNAL) or 0))
+                if not self._peers.signal:
+                    continue
+                # The signal is set before the place is read, so the other thread cannot pass the next one unawares.
+                if self._first_answer.acquire(blocking=False):
+                    self._answer((*self.place, 0), None)  # After the last place, and before any later one.
+                self._has_one_left()

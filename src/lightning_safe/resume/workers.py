@@ -1,48 +1,79 @@
-"""Keeps a loader's forked workers alive through a scheduler's SIGTERM, since the run still needs a batch or two."""
+"""Keeps a loader's workers alive through a scheduler's SIGTERM, since the run still needs a batch or two."""
 
-import mmap
+import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any
 
 from lightning_safe import scoped, torch_internals
 
+# A worker obeys a SIGTERM after this long, unless its run has had a signal too.
 _REPRIEVE_SECONDS = 60.0
 
 
 @contextmanager
-def surviving_sigterm() -> Iterator[None]:
-    if sys.platform != "linux":  # Workers are spawned there, and inherit nothing.
-        yield
+def surviving_sigterm() -> Iterator[Callable[[], None]]:
+    """Covers the workers that start inside the block. Gives a function that tells them that the run has a signal."""
+    if os.name != "posix":
+        yield lambda: None
         return
-    module, name = torch_internals.worker_signal_setup()
-    set_up, is_over = getattr(module, name), mmap.mmap(-1, 1)
+    # Each pipe is a flag that is set by writing to it, and that reaches a worker however it is started.
+    (is_needed, need), (is_over, end) = multiprocessing.Pipe(duplex=False), multiprocessing.Pipe(duplex=False)
+    reprieve = _Reprieve(is_needed, is_over)
 
-    def set_up_in_worker() -> None:
-        set_up()
+    def keep_workers() -> None:
+        if not is_needed.closed and not is_needed.poll():
+            need.send_bytes(b"")
+
+    with need, end, is_over, is_needed:
         try:
-            loader_is_done = torch_internals.worker_shutdown_event()
-        except (AttributeError, KeyError):  # Another library's worker, which keeps torch's handler.
-            return
+            with scoped.attribute(*reprieve.patch()), torch_internals.sent_to_new_workers(reprieve):
+                yield keep_workers
+        finally:
+            end.send_bytes(b"")
 
-        def wait_and_exit() -> None:
-            # A loader sets its event before it ends its workers with SIGTERM, which torch answers with exit code 0.
-            deadline = time.monotonic() + _REPRIEVE_SECONDS
-            while not (is_over[0] or loader_is_done.is_set()):
-                if time.monotonic() > deadline:
-                    os._exit(128 + signal.SIGTERM)
-                time.sleep(0.05)
-            os._exit(0)
 
-        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=wait_and_exit, daemon=True).start())
+class _Reprieve:
+    """Replaces torch's SIGTERM handler in a worker. A fork inherits the patch, and unpickling applies it."""
 
-    try:
-        with scoped.attribute(module, name, set_up_in_worker):
-            yield
-    finally:
-        is_over[0] = 1
-        is_over.close()
+    def __init__(self, is_needed: Connection, is_over: Connection) -> None:
+        self._is_needed, self._is_over = is_needed, is_over
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        setattr(*self.patch())
+        torch_internals.outlive_fork_server(_has_parent)
+
+    def patch(self) -> tuple[Any, str, Callable[[], None]]:
+        module, name = torch_internals.worker_signal_setup()
+        set_up = getattr(module, name)
+
+        def set_up_in_worker() -> None:
+            set_up()
+            try:
+                is_done = torch_internals.worker_shutdown_event()
+            except (AttributeError, KeyError):  # Another library's worker, which keeps torch's handler.
+                return
+            signal.signal(
+                signal.SIGTERM, lambda *_: threading.Thread(target=self._exit, args=[is_done], daemon=True).start()
+            )
+
+        return module, name, set_up_in_worker
+
+    def _exit(self, loader_is_done: Any) -> None:
+        # A loader sets its event before it ends its workers with SIGTERM, which torch answers with exit code 0.
+        deadline = time.monotonic() + _REPRIEVE_SECONDS
+        while _has_parent() and not (loader_is_done.is_set() or self._is_over.poll(0.05)):
+            if time.monotonic() > deadline and not self._is_needed.poll():
+                os._exit(128 + signal.SIGTERM)
+        os._exit(0)
+
+
+def _has_parent() -> bool:
+    parent = multiprocessing.parent_process()
+    return parent is not None and parent.is_alive()
