@@ -25,7 +25,7 @@ def training_results(trainer: Trainer) -> Any:
 def state_of(metric: Metric) -> dict[str, Any]:
     """Copies on the metric's device, so this does not wait for a GPU."""
     values = {name: getattr(metric, name) for name in metric._defaults}
-    copies = {name: value.detach().clone() if isinstance(value, Tensor) else [] for name, value in values.items()}
+    copies = {name: v.detach().clone() if isinstance(v, Tensor) else list[Tensor]() for name, v in values.items()}
     return {"values": copies, "updates": metric._update_count}
 
 

@@ -26,7 +26,7 @@ def world_size(entry: dict[str, Any]) -> int:
 
 
 def state_of(entry: dict[str, Any], rank: int, trainer: Trainer) -> dict[str, Any]:
-    old = entry["ranks"][rank]
+    old: dict[str, Any] = entry["ranks"][rank]
     callbacks = dict(enumerate(callbacks_by_path(trainer)))
 
     def renamed(snapshot: dict[str, Any]) -> dict[str, Any]:

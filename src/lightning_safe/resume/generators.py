@@ -51,7 +51,7 @@ def restore(snapshot: Snapshot, generators: Mapping[str, Any]) -> list[str]:
 
 def digest(generator: Any) -> int:
     state = _state_of(generator)
-    return zlib.crc32(state.numpy() if isinstance(state, Tensor) else pickle.dumps(to_plain(state)))
+    return zlib.crc32(state.numpy().data if isinstance(state, Tensor) else pickle.dumps(to_plain(state)))
 
 
 def chosen_seed(generator: Any) -> int | None:

@@ -26,4 +26,5 @@ class LastRun:
     def add_to(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
         if stored.KEY not in checkpoint and self.counters == stored.counters(trainer):
             with suppress(StoreLost):
-                self.exchange.add(checkpoint, self.state, trainer, self.group and self.group.connect(self.run))
+                peers = self.group.connect(self.run) if self.group else None
+                self.exchange.add(checkpoint, self.state, trainer, peers)

@@ -82,7 +82,7 @@ class Fingerprint:
 
 
 def _bytes_of(sample: Tensor) -> int:
-    return zlib.crc32(sample.cpu().view(torch.uint8).numpy()) if sample.numel() else 0
+    return zlib.crc32(sample.cpu().view(torch.uint8).numpy().data) if sample.numel() else 0
 
 
 class NextFetch:

@@ -18,6 +18,8 @@ from lightning_safe.resume.unsaved import Losses
 
 _START, _BATCH_END, _END = "on_train_epoch_start", "on_train_batch_end", "on_train_epoch_end"
 _VALIDATION = [f"on_validation_{name}" for name in ("start", "epoch_start", "epoch_end", "end")]
+# Lightning's callbacks that change weights or optimizers at an epoch's start.
+_CHANGERS = ("StochasticWeightAveraging", "BaseFinetuning")
 # Stock Lightning's own resume leaves out all that was still to do for the latest batch.
 _UNFINISHED = (Phase.BEFORE_MODEL_HOOK, Phase.BEFORE_VALIDATION)
 
@@ -127,9 +129,7 @@ class Restorer:
                 writers = _named(self._left_out, _START)
                 self._say_left_out(writers, "since it writes files or starts programs")
                 left_out = {*writers, *self._state.get("restoring hooks", ())}
-                changers = (
-                    internals.inherits(c, "StochasticWeightAveraging", "BaseFinetuning") for c in trainer.callbacks
-                )  # type: ignore[attr-defined]
+                changers = (internals.inherits(c, *_CHANGERS) for c in trainer.callbacks)  # type: ignore[attr-defined]
                 if writes.user_hooks(trainer, _START).keys() - left_out or any(changers):
                     stack.callback(self._backup().restore)
                 stack.enter_context(guarded(trainer, _START, left_out, self.differences))

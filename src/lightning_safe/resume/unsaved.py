@@ -129,7 +129,7 @@ class Losses:
 
     def names_of_step_results(self) -> set[str]:
         """The names under which code would reach what the steps of the interrupted epoch had gathered."""
-        names = set()
+        names = set[str]()
         for path in set(self._record["by steps"]) - self.compare():
             holder, name = self._attributes.locate(path)
             is_helper = not hasattr(type(holder), "state_dict")  # A meter, say, which its own methods read.
