@@ -11,7 +11,9 @@ import cloudpickle
 import pytorch_lightning
 import torch._dynamo
 
-import lightning_safe  # noqa: F401
+# Importing us wraps Lightning's Trainer, so a server whose programs stand for stock Lightning must not.
+if not os.environ.get("TESTS_STOCK"):
+    import lightning_safe  # noqa: F401
 
 
 def become(request):
