@@ -3,6 +3,7 @@
 import io
 import itertools
 import pickle
+from collections import Counter
 
 import torch
 
@@ -29,10 +30,7 @@ def calls(ours, stock):
         for name in sorted(got.calls.keys() | want.calls.keys()):
             made, due = got.calls[name], want.calls[name]
             if made.total() != due.total():
-                callers = ", ".join(
-                    f"{line} ({made[line] - due[line]:+})" for line in made | due if made[line] != due[line]
-                )
-                yield f"{name} on rank {rank}: {made.total()} calls for {due.total()}, from {callers}"
+                yield f"{name} on rank {rank}: {made.total()} calls for {due.total()}, from {_callers(made, due)}"
 
 
 def stop(ours, stock):
@@ -91,6 +89,14 @@ def inexactness(ours, stock):
     """Returns the first difference between the resumed run and stock's uninterrupted one, or None."""
     histories = [ours.history(rank) for rank in range(len(ours.resumed.ranks))]
     return _first_difference(ours.resumed, histories, stock.uninterrupted)
+
+
+def _callers(made, due):
+    """Names the lines behind a difference in calls. A wrapper of ours that only passes a call on is left out."""
+    surplus = Counter()
+    for origin in made | due:
+        surplus[origin[0]] += made[origin] - due[origin]
+    return ", ".join(sorted({ours or theirs for theirs, ours in (made - due) | (due - made) if surplus[theirs]}))
 
 
 def _false_alarms(run, allowed):

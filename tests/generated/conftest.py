@@ -5,7 +5,7 @@ import pytest
 from tests.support.programs import Server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def servers():
     """A fork server that never imports us, and one that does. Both have no GPU."""
     variables = dict(CUDA_VISIBLE_DEVICES="", TESTS_PRELOAD="tests.generated.warm_up")

@@ -8,7 +8,7 @@ import sys
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-_LIBRARY = re.compile(r".*/((?:lightning_safe|pytorch_lightning)/.*)")
+_LIBRARY = re.compile(r".*/(lightning_safe|pytorch_lightning)/(.*)")
 
 
 class Step(NamedTuple):
@@ -18,14 +18,16 @@ class Step(NamedTuple):
 
 
 steps: list[Step] = []
-# For each function of the program, how often each line of Lightning's or ours has called it.
-calls: dict[str, Counter] = defaultdict(Counter)
+# For each function of the program, its calls by origin: the nearest line of Lightning's, and any line of ours after it.
+calls: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
 
 
 def count():
     """Counts a call of the function that calls this. A decorator would hide that function's code and signature."""
     frame = sys._getframe(1)
-    name = frame.f_code.co_qualname
-    while frame and not (library := _LIBRARY.match(frame.f_code.co_filename)):
+    name, lines = frame.f_code.co_qualname, {}
+    while frame and "pytorch_lightning" not in lines:
+        if found := _LIBRARY.match(frame.f_code.co_filename):
+            lines.setdefault(found[1], f"{found[1]}/{found[2]}:{frame.f_lineno}")
         frame = frame.f_back
-    calls[name][f"{library[1]}:{frame.f_lineno}" if frame else "the script"] += 1
+    calls[name][lines.get("pytorch_lightning", "the script"), lines.get("lightning_safe", "")] += 1

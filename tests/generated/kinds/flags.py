@@ -36,7 +36,7 @@ def double_precision(script):
     script.flags.update(precision="64-true")
 
 
-@FLAGS.kind(exact=True, needs="map-style", excludes="own-sampler")
+@FLAGS.kind(exact=True, weight=2.5, needs="map-style", excludes="own-sampler")
 def two_ranks(script):
     script.flags.update(devices=2, strategy="ddp")
 

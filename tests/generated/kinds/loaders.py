@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate, get_worker_info
 
 from tests.generated.journal import count
 from tests.generated.kinds.table import Table
@@ -108,6 +108,36 @@ def stateful(script):
 @LOADERS.kind(exact=True, traits="random-order")
 def stateful_shuffled(script):
     script.loader = lambda trainer, rows: stateful_loader(rows, BATCH_SIZE, shuffle=True)
+
+
+@LOADERS.kind(exact=True)
+def own_stateful_loader(script):
+    class Loader:
+        first = done = 0
+
+        def __init__(self, dataset):
+            self.dataset = dataset
+            self.batches = list(BatchSampler(range(dataset.length), BATCH_SIZE, drop_last=False))
+
+        def __len__(self):
+            count()
+            return len(self.batches)
+
+        def __iter__(self):
+            count()
+            self.done, self.first = self.first, 0
+            for numbers in self.batches[self.done :]:
+                self.done += 1
+                yield default_collate([self.dataset[number] for number in numbers])
+
+        def state_dict(self):
+            count()
+            return {"done": self.done}
+
+        def load_state_dict(self, state):
+            self.done = self.first = state["done"]
+
+    script.loader = lambda trainer, rows: Loader(rows)
 
 
 @LOADERS.kind(exact=False, traits="unsized")

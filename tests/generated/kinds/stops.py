@@ -110,8 +110,9 @@ def max_steps_then_longer(script):
         script.flags.update(max_steps=max(1, script.interruption.global_step))
 
 
-@STOPS.kind(exact=True, weight=1.5, traits="ends-early any-batch")
+@STOPS.kind(exact=True, weight=1.5, traits="ends-early any-batch", inexact_with="val-check-interval")
 def timer(script):
+    """Lightning validates once more when the time is up, which with an interval can change what a schedule reads."""
     script.callbacks.append(FakeClock(script.interruption))
     saves(script, save_on_train_epoch_end=True)
 
