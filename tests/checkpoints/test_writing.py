@@ -1,8 +1,11 @@
 """Atomic saves, and the checks of the folder and the hyperparameters before the first step."""
 
+import contextlib
 import copy
 import errno
+import fcntl
 import inspect
+import io
 import os
 import pickle
 import resource
@@ -12,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import fsspec
+import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -40,13 +44,45 @@ def listing(folder):
     return [(path.name, path.is_symlink() and os.readlink(path), path.lstat().st_mode) for path in paths]
 
 
+MEBIBYTE = 2**20
+
+
+def with_ballast(model, mebibytes=1):
+    model.register_buffer("ballast", torch.zeros(mebibytes * MEBIBYTE // 4))
+    return model
+
+
+def small_disk(monkeypatch, mebibytes, is_quota=False):
+    """Gives the folder "saved" only so much room. A quota does not show in the free space."""
+
+    def free():
+        return int(mebibytes * MEBIBYTE) - sum(path.lstat().st_size for path in Path("saved").glob("*"))
+
+    class File(io.FileIO):
+        def write(self, data):
+            if (room := free()) <= 0:
+                raise refusal(errno.EDQUOT if is_quota else errno.ENOSPC)
+            return super().write(memoryview(data)[:room])
+
+    def open_file(path, mode="r", *args, real=Path.open, **kwargs):
+        return io.BufferedWriter(File(path, mode)) if mode in ("xb", "wb") else real(path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", open_file)
+    if not is_quota:
+        monkeypatch.setattr(folders, "free_space", lambda _: free())
+
+
+def refusal(number):
+    return OSError(number, os.strerror(number))
+
+
 class OwnIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint, path, storage_options=None):
         super().save_checkpoint(checkpoint, f"{path}.own")
 
 
 @pytest.mark.parametrize(
-    ("options", "io"),
+    ("options", "plugin"),
     [
         (dict(monitor="val_loss", save_top_k=2, save_last="link"), None),
         (dict(save_last="link", every_n_train_steps=3), None),
@@ -55,10 +91,10 @@ class OwnIO(TorchCheckpointIO):
         ({}, OwnIO),
     ],
 )
-def test_the_files_are_those_of_stock(options, io):
+def test_the_files_are_those_of_stock(options, plugin):
     def observe(build, folder):
         saver = ModelCheckpoint(folder, **options)
-        trainer = build(max_epochs=3, accelerator="cpu", callbacks=[saver], plugins=io and [io()])
+        trainer = build(max_epochs=3, accelerator="cpu", callbacks=[saver], plugins=plugin and [plugin()])
         trainer.fit(AllStages(), loader(), loader())
         return listing(folder), type(trainer.strategy.checkpoint_io)
 
@@ -128,6 +164,122 @@ def test_a_failed_write_is_raised_and_harms_nothing(cpu):
     number, note = cpu.run(program).healthy()
     assert number == errno.EFBIG and all(words in note for words in ("saved/last.ckpt", "4 MiB", "free space is"))
     assert os.listdir("saved") == ["last.ckpt"] and "ballast" not in torch.load("saved/last.ckpt")["state_dict"]
+
+
+@pytest.mark.parametrize("is_quota", [False, True])
+@pytest.mark.parametrize(
+    "options", [dict(save_top_k=0, save_last=True, every_n_train_steps=8), dict(filename="last", save_top_k=1)]
+)
+def test_a_disk_with_room_for_one_file_and_a_half(monkeypatch, options, is_quota):
+    small_disk(monkeypatch, 1.5, is_quota)
+    for epochs, path in (2, None), (3, "saved/last.ckpt"), (4, None):
+        saver = ModelCheckpoint("saved", enable_version_counter=epochs < 4, **options)
+        saving(saver, max_epochs=epochs).fit(with_ballast(Net()), loader(), ckpt_path=path)
+        assert os.listdir("saved") == ["last.ckpt"] and torch.load("saved/last.ckpt")["global_step"] == 8 * epochs
+
+
+def test_files_with_changing_names_need_room_for_two(monkeypatch):
+    small_disk(monkeypatch, 1.5)
+    with findings_warned() as said, pytest.raises(OSError, match="No space"):
+        saving().fit(with_ballast(Net()), loader())
+    assert [finding.id for finding in said] == ["checkpoint-space"]
+
+
+def test_a_new_file_takes_the_room_that_is_freed_while_it_is_written(monkeypatch, tmp_path):
+    def fill(file):
+        try:
+            file.write(bytes(MEBIBYTE))
+        finally:
+            old.unlink(missing_ok=True)
+
+    os.mkdir("saved"), (old := tmp_path / "saved/old").write_bytes(bytes(MEBIBYTE))
+    small_disk(monkeypatch, 1.5)
+    atomic.write(new := old.with_name("new"), fill)
+    assert os.listdir("saved") == ["new"] and new.stat().st_size == MEBIBYTE
+
+
+def test_a_file_that_cannot_fit_leaves_the_old_one(monkeypatch):
+    small_disk(monkeypatch, 1.5)
+    with_ballast((trainer := fitted()).lightning_module)
+    trainer.save_checkpoint("saved/last.ckpt")
+    with_ballast(trainer.lightning_module, 2)
+    with pytest.raises(OSError, match="No space"):
+        trainer.save_checkpoint("saved/last.ckpt")
+    assert os.listdir("saved") == ["last.ckpt"]
+    assert torch.load("saved/last.ckpt")["state_dict"]["ballast"].nbytes == MEBIBYTE
+
+
+def test_a_share_that_has_no_locks_and_renames_no_open_file(monkeypatch, tmp_path):
+    def replace(old, new, real=os.replace):
+        if str(old) in [file.path for file in psutil.Process().open_files()]:
+            raise refusal(errno.EBUSY)
+        real(old, new)
+
+    def fill(file):
+        seen.append((tmp_path / "last").read_bytes() if (tmp_path / "last").exists() else None)
+        file.write(b"%d" % len(seen))
+
+    seen = []
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.delattr(fcntl, "flock"), monkeypatch.delattr(fcntl, "lockf")
+    for _ in range(2):
+        atomic.write(tmp_path / "last", fill)
+    assert seen == [None, b"1"] and os.listdir() == ["last"] and Path("last").read_bytes() == b"2"
+
+
+@pytest.mark.parametrize("looks_first", [True, False])
+def test_a_bucket_without_rename_delete_or_overwrite(monkeypatch, looks_first):
+    def replace(old, new):
+        raise refusal(errno.ENOENT if looks_first and not os.path.exists(old) else errno.ENOSYS)
+
+    def unlink(path):
+        raise refusal(errno.EPERM)
+
+    def open_file(path, mode="r", *args, real=Path.open, **kwargs):
+        if "r" not in mode and path.exists():
+            raise refusal(errno.EPERM)
+        return real(path, mode, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace), patch.setattr(os, "unlink", unlink)
+        patch.setattr(Path, "open", open_file)
+        saving(ModelCheckpoint("saved", "{step}", save_top_k=-1)).fit(Net(), loader())
+    assert {path.name: torch.load(path)["global_step"] for path in Path("saved").iterdir()} == {
+        "step=8.ckpt": 8,
+        "step=16.ckpt": 16,
+    }
+
+
+def test_a_file_that_cannot_be_renamed_over_is_written_in_place(monkeypatch, tmp_path):
+    def replace(old, new, real=os.replace):
+        if os.path.exists(new):
+            raise refusal(errno.EEXIST)
+        real(old, new)
+
+    monkeypatch.setattr(os, "replace", replace)
+    for data in (b"1", b"2"):
+        atomic.write(tmp_path / "last", lambda file, data=data: file.write(data))
+    assert os.listdir() == ["last"] and Path("last").read_bytes() == b"2"
+
+
+@pytest.mark.parametrize(("number", "is_lost"), [(errno.EIO, True), (errno.EPERM, False)])
+def test_a_sync_that_fails(monkeypatch, tmp_path, number, is_lost):
+    def fsync(descriptor):
+        raise refusal(number)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError) if is_lost else contextlib.nullcontext():
+        atomic.write(tmp_path / "last", lambda file: file.write(b"1"))
+    assert os.listdir() == ([] if is_lost else ["last"])
+
+
+def test_a_folder_that_allows_more_than_it_says(monkeypatch, tmp_path):
+    def unlink(path):
+        raise refusal(errno.EPERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *_: False), patch.setattr(os, "unlink", unlink)
+        assert folders.why_unwritable(tmp_path) is None
 
 
 def test_a_read_only_folder(cpu):

@@ -1,70 +1,157 @@
-"""Replaces a file or a link in one step, through a temporary file beside it."""
+"""Replaces a file or a link in one step, through a temporary file beside it.
+
+It takes no lock, which can block for ever on NFS, and closes a file before it renames it, as SMB demands.
+"""
 
 import errno
 import hashlib
+import io
 import os
+import re
 import secrets
-import shutil
 import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-if sys.platform != "win32":
-    import fcntl
+Fill = Callable[[BinaryIO], object]
 
-# Windows has no flock, and cannot rename a file that is open.
+# On Windows, os.kill cannot ask whether a process exists.
 IS_SUPPORTED = sys.platform != "win32"
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _PREFIX = ".lightning-safe-"
-# Some cluster file systems keep locks to one host, or have none. There only its age shows that a file is abandoned.
+# Only its age shows that another host's temporary file is abandoned.
 _ABANDONED_SECONDS = 3600
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
-_CANNOT_RENAME = (*_UNSUPPORTED, errno.EBUSY, errno.EXDEV, errno.EPERM, errno.EACCES, errno.EEXIST)
+_DATA_LOST = (*_NO_SPACE, errno.EIO, errno.ESTALE)
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV)
+_has_rename: dict[Path, bool] = {}
 
 
-def write(target: Path, fill: Callable[[BinaryIO], object]) -> None:
-    """Where the folder takes no second name, or no rename, the file is written in place, as stock Lightning does."""
+def write(target: Path, fill: Fill) -> None:
+    """Writes a file in one step, or in place where the folder takes no rename or has no room for two copies."""
     # Stock renames over a link if its temporary folder is on the same file system, and otherwise writes through it.
     if target.is_symlink() and os.stat(tempfile.gettempdir()).st_dev != target.parent.stat().st_dev:
         target = target.resolve()
-    if target.exists() and not os.access(target.parent, os.W_OK):
-        _fill(target.open("wb"), fill)
-        return
-    with _temporary(target.parent) as (path, descriptor):
-        _fill(os.fdopen(os.dup(descriptor), "wb"), fill)
-        try:
-            path.replace(target)
-        except OSError as error:
-            if error.errno not in _CANNOT_RENAME:
-                raise
-            shutil.copyfile(path, target)
-    _sync_folder(target.parent)
+    if target.parent not in _has_rename and (file := _try_rename(target)):
+        _fill_new(target, file, fill)
+    elif not (_has_rename.get(target.parent, True) and _replace(target, fill)):
+        _overwrite(target, _in_memory(fill))
 
 
-def link(target: str, name: Path) -> None:
-    with _temporary(name.parent) as (path, _):
-        path.with_suffix(".link").symlink_to(target)
-        path.with_suffix(".link").replace(name)
+def link(target: str, name: Path) -> bool:
+    """Points a symbolic link at ``target`` in one step. Returns False if the folder does not allow it."""
+    if not _has_rename.get(name.parent, True):
+        return False
+    temporary = _temporary_name(name.parent)
+    try:
+        temporary.symlink_to(target)
+        temporary.replace(name)
+    except OSError:
+        _discard(temporary)
+        return False
     _sync_folder(name.parent)
+    return True
 
 
-def _fill(file: BinaryIO, fill: Callable[[BinaryIO], object]) -> None:
+def _try_rename(target: Path) -> BinaryIO | None:
+    """Finds out whether the folder takes a rename. Where it takes none, returns the target, open, if that is new.
+
+    A mounted bucket may allow neither a delete nor a second write, so the trial uses the target's own name if it can.
+    """
+    folder, is_new = target.parent, not os.path.lexists(target)
+    trial, renamed = target if is_new else _temporary_name(folder), _temporary_name(folder)
+    if _refuses_rename(renamed, _temporary_name(folder)):  # Some refuse even before they look for the file.
+        _has_rename[folder] = False
+        return None
+    try:
+        file = trial.open("xb")
+    except OSError:
+        return None
+    _has_rename[folder] = not _refuses_rename(trial, renamed)
+    if is_new and not _has_rename[folder]:
+        return file
+    file.close()
+    _discard(renamed if renamed.exists() else trial)
+    return None
+
+
+def _refuses_rename(old: Path, new: Path) -> bool:
+    """Tries a rename. Errors that concern only this file, such as that it is open, are no refusal."""
+    try:
+        old.replace(new)
+    except OSError as error:
+        return error.errno in _NO_RENAME
+    return False
+
+
+def _replace(target: Path, fill: Fill) -> bool:
+    """Writes the target through a temporary file. Returns False if the folder refuses that file or its rename."""
+    _sweep(target.parent)
+    temporary = _temporary_name(target.parent)
+    is_filling = False
+    try:
+        file = temporary.open("xb")
+        is_filling = True
+        _fill(file, fill)
+        is_filling = False
+        temporary.replace(target)
+    except OSError as error:
+        if error.errno not in _NO_SPACE:
+            if is_filling:
+                raise
+            return False
+        freed, data = _discard(temporary), _in_memory(fill)
+        if not os.path.lexists(target):  # Beside an asynchronous save, an old file may have gone by now.
+            _fill_new(target, target.open("wb"), lambda file: file.write(data))
+        elif len(data) <= freed + target.lstat().st_size:
+            _overwrite(target, data)
+        else:
+            raise  # Writing in place would only destroy the old file.
+    finally:
+        _discard(temporary)
+        if temporary.exists():  # It cannot be deleted, so let it be the only one.
+            _has_rename[target.parent] = False
+    _sync_folder(target.parent)
+    return True
+
+
+def _in_memory(fill: Fill) -> memoryview:
+    """Builds the whole file first, so that a value that cannot be pickled does not cost the old file."""
+    fill(buffer := io.BytesIO())
+    return buffer.getbuffer()
+
+
+def _overwrite(target: Path, data: memoryview) -> None:
+    if target.is_symlink():
+        target.unlink()
+    _fill(target.open("wb"), lambda file: file.write(data))
+
+
+def _fill_new(target: Path, file: BinaryIO, fill: Fill) -> None:
+    try:
+        _fill(file, fill)
+    except BaseException:
+        _discard(target)
+        raise
+
+
+def _fill(file: BinaryIO, fill: Fill) -> None:
     with file:
         fill(file)
         file.flush()
         try:
             os.fsync(file.fileno())
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno in _DATA_LOST:  # Any other means that this file system does not sync.
                 raise
 
 
 def _sync_folder(folder: Path) -> None:
-    """The new name must be on the disk before an older checkpoint is removed."""
+    """Puts the new name on the disk, which must come before an older checkpoint is removed."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -73,43 +160,36 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-@contextmanager
-def _temporary(folder: Path) -> Iterator[tuple[Path, int]]:
-    """A new file, locked so that another job in this folder can tell it from one that a kill has left."""
-    _sweep(folder)
-    while True:
-        path = folder / f"{_own_prefix()}{secrets.token_hex(6)}.tmp"
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        try:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if path.exists():  # Another job may have swept it away before we had the lock.
-                yield path, descriptor
-                return
-        finally:
-            os.close(descriptor)
-            _discard(path)
+def _temporary_name(folder: Path) -> Path:
+    return folder / f"{_host_prefix()}{os.getpid()}-{secrets.token_hex(6)}.tmp"
 
 
 def _sweep(folder: Path) -> None:
+    """Removes the temporary files that killed processes have left."""
     for path in folder.glob(f"{_PREFIX}*.tmp"):
-        with suppress(OSError), path.open("r+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                has_no_owner = path.name.startswith(_own_prefix())
-            except BlockingIOError:
-                continue
-            except OSError:
-                has_no_owner = False
-            if has_no_owner or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                _discard(path)
-
-
-def _discard(path: Path) -> None:
-    for name in (path.with_suffix(".link"), path):
         with suppress(OSError):
-            name.unlink()
+            if _owner_is_gone(path) or time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
-def _own_prefix() -> str:
+def _owner_is_gone(path: Path) -> bool:
+    if owner := re.match(rf"{re.escape(_host_prefix())}(\d{{1,9}})-", path.name):
+        try:
+            os.kill(int(owner[1]), 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _discard(path: Path) -> int:
+    """Removes a file if it can, and returns the bytes that this frees."""
+    try:
+        size = path.lstat().st_size
+        path.unlink()
+    except OSError:
+        return 0
+    return size
+
+
+def _host_prefix() -> str:
     return f"{_PREFIX}{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]}-"

@@ -44,6 +44,12 @@ def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
     return found
 
 
+def gradient_overflowed(parameter: Tensor) -> bool:
+    """Whether the norm of the parameter's latest gradient is NaN, or too large for its type."""
+    gradient = parameter.grad
+    return gradient is not None and _is_plain(gradient) and not math.isfinite(torch.linalg.vector_norm(gradient))
+
+
 def blocking_classes(value: object) -> list[str]:
     """What ``weights_only=True`` would refuse in this value."""
     file = io.BytesIO()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,9 +41,12 @@ def why_unwritable(folder: Path) -> str | None:
     if nearest == folder and any(os.access(path, os.W_OK) for path in folder.glob("*.ckpt")):
         return None  # It may be meant to be written in place.
     try:  # A network file system may allow what its modes forbid.
-        tempfile.TemporaryFile(dir=nearest).close()
+        descriptor, trial = tempfile.mkstemp(dir=nearest)
     except OSError as error:
         return f"creating a file in {nearest} gave: {error.strerror}"
+    with suppress(OSError):  # A bucket may allow no delete.
+        os.close(descriptor)
+        os.unlink(trial)
     return None
 
 
@@ -53,6 +57,17 @@ def free_space(folder: Path) -> int | None:
     except OSError:
         return None
     return usage.free if usage.total else None
+
+
+def has_room(beside: str, files: int) -> bool:
+    """Whether the disk has room for so many more files of this one's size. True if that is not known."""
+    path = local_path(beside)
+    if path is None or (free := free_space(path.parent)) is None:
+        return True
+    try:
+        return free >= files * path.stat().st_size
+    except OSError:
+        return True
 
 
 def _nearest(folder: Path) -> Path:

@@ -50,7 +50,7 @@ class CheckpointFolder(BuiltinCheck):
                 Finding(
                     "checkpoint-space",
                     f"the checkpoints need {in_units(files * size)} in {folder}, and {in_units(free)} is free.",
-                    evidence=f"{files} to come, of about {in_units(size)} each. A new one is written "
+                    evidence=f"{files} to come, of about {in_units(size)} each. One with a new name is written "
                     "before an old one goes.",
                     fix="free some space, lower save_top_k, or give ModelCheckpoint a dirpath on a larger disk.",
                 )

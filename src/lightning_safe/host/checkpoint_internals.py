@@ -18,6 +18,7 @@ from lightning_safe.host.hooks import unhooked
 # Methods that are wrapped.
 LINK = "_link_checkpoint"
 PARSE_PATH = "_parse_ckpt_path"
+SAVE_TOP_K = "_save_topk_checkpoint"
 _PACKAGES = ("pytorch_lightning.", "lightning.", "lightning_fabric.")
 
 
@@ -36,13 +37,17 @@ def torch_io(trainer: Trainer, method: str) -> Any:
 def after_pending_saves(trainer: Trainer, action: Callable[[], None]) -> Future[None] | None:
     """Queues an action behind AsyncCheckpointIO's saves, to run if none has failed. ``None`` if there is no queue."""
     io: Any = trainer.strategy.checkpoint_io
-    if not _defined_as(io.save_checkpoint, "AsyncCheckpointIO.save_checkpoint") or io._executor is None:
+    if not _saves_in_background(trainer) or io._executor is None:
         return None
     try:
         queued: Future[None] = io._executor.submit(lambda: None if io._error else action())
     except RuntimeError:  # Lightning 2.4 keeps the executor after it has shut it down.
         return None
     return queued
+
+
+def _saves_in_background(trainer: Trainer) -> bool:
+    return _defined_as(trainer.strategy.checkpoint_io.save_checkpoint, "AsyncCheckpointIO.save_checkpoint")
 
 
 def reads_with_torch(trainer: Trainer) -> bool:
@@ -82,10 +87,17 @@ def plans(trainer: Trainer) -> Iterator[Plan]:
             continue
         has_last = bool(saver.save_last) and not (saver.save_last == "link" and saver.save_top_k)
         top = saver.save_top_k if saver.save_top_k >= 0 else saves if saves < math.inf and not may_end_early else 1
+        has_one_name = "{" not in (saver.filename or "{epoch}")
+        replaced = files_of(saver) if saver.save_top_k >= 0 else set()
+        if not saver._enable_version_counter:  # It also writes over the files of another run.
+            top = min(top, 1) if has_one_name else top
+            stems = [saver.CHECKPOINT_NAME_LAST] * has_last + [saver.filename] * bool(top and has_one_name)
+            replaced |= {str(folder / f"{stem}{saver.FILE_EXTENSION}") for stem in stems}
         if kept := top + has_last:
-            present = sum(os.path.isfile(name) and not os.path.islink(name) for name in files_of(saver))
-            most = kept + 1 - (present if saver.save_top_k >= 0 else 0)
-            files = max(1, min(most, saves * (bool(top) + has_last)))
+            present = sum(os.path.isfile(name) and not os.path.islink(name) for name in replaced)
+            # A file under a new name is written before the old one goes. One under the same name needs no more room.
+            most = kept + (saver.save_top_k > 0 and not has_one_name and not _saves_in_background(trainer)) - present
+            files = max(0, min(most, saves * (bool(top) + has_last)))
             yield Plan(folder, int(files), saver.save_weights_only, saver._train_time_interval is None)
 
 
