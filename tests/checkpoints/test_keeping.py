@@ -194,6 +194,17 @@ def test_the_link_leads_to_a_file_at_every_moment(cpu, is_on):
     assert all(cpu.run(program).healthy()) == is_on and len(os.listdir("saved")) == 2
 
 
+def test_the_link_can_come_before_the_first_asynchronous_save():
+    class Late(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            assert wait_for(Path("saved/last.ckpt").is_symlink)
+            super().save_checkpoint(checkpoint, path)
+
+    saver = ModelCheckpoint("saved", "{step}", save_last="link")
+    saving(saver, max_epochs=1, plugins=[AsyncCheckpointIO(Late())]).fit(Net(), loader())
+    assert steps() == {"step=8": 8, "last": 8}
+
+
 def test_an_old_file_stays_until_the_asynchronous_save_is_done():
     has_looked = threading.Event()
 

@@ -48,6 +48,7 @@ def link(target: str, name: Path) -> bool:
         return False
     temporary = _temporary_name(name.parent)
     try:
+        name.parent.mkdir(parents=True, exist_ok=True)  # An asynchronous save may not have made it yet.
         temporary.symlink_to(target)
         temporary.replace(name)
     except OSError:

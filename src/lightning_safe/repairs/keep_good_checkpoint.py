@@ -123,10 +123,10 @@ class KeepGoodCheckpoint(Repair):
         if kept:
             outcome, fix = f"the last good checkpoint is kept as {kept}", "resume from that file,"
         else:
-            outcome, fix = f"the folder cannot take the good {name} beside them", "train again"
+            outcome, fix = f"there is no room or permission to keep the good {name}", "train again"
         return Finding(
             "non-finite-checkpoint",
-            f"the weights that are being saved are no longer finite, and {outcome}.",
+            f"the weights are no longer finite, and {outcome}.",
             evidence=f"confirmed at step {self.run.trainer.global_step}: {where}.",
             fix=f"{fix} with a lower learning rate or gradient_clip_val.",
         )
