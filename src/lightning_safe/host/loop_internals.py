@@ -133,8 +133,10 @@ def set_count(progress: Any, count: int) -> None:
 
 
 def enter_epoch(trainer: Trainer) -> None:
-    """From here on Lightning takes logged values for a step's, and does not compute the epoch's."""
+    """Has Lightning profile its fetches, and take logged values for a step's, as after an epoch's start."""
     trainer._logger_connector._first_loop_iter = False
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    fetcher._start_profiler, fetcher._stop_profiler = loop._on_before_fetch, loop._on_after_fetch  # type: ignore[union-attr]
 
 
 def finish_validated_step(trainer: Trainer) -> None:
@@ -173,11 +175,6 @@ def skip_by_index(fetcher: Any, count: int) -> None:
     fetcher.combined_loader._iterator._idx += count
     fetcher.fetched += count
     fetcher.done = fetcher.fetched >= fetcher.length
-
-
-def profile_fetches(trainer: Trainer) -> None:
-    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
-    fetcher._start_profiler, fetcher._stop_profiler = loop._on_before_fetch, loop._on_after_fetch  # type: ignore[union-attr]
 
 
 def stopped_by_sigterm(trainer: Trainer) -> BaseException:

@@ -14,6 +14,7 @@ from lightning_safe.resume.exchange import Exchange
 from lightning_safe.resume.last_run import LastRun
 from lightning_safe.resume.recorder import Phase, Recorder
 from lightning_safe.resume.restorer import Restorer
+from lightning_safe.resume.saved_run import SavedRun
 
 _WHOLE_STEPS = (Phase.BEFORE_VALIDATION, Phase.BETWEEN_BATCHES, Phase.BETWEEN_EPOCHS)
 _AS_STOCK = "only Lightning's own state is restored"
@@ -142,8 +143,8 @@ class ExactResume(Repair):
             return None
         rank = trainer.global_rank if ranks == trainer.world_size else 0
         state = format1.state_of(entry, rank, trainer) if is_old else stored.state_of(entry, rank)
-        restorer = Restorer(self._recorder, state, ranks, self._differences)
-        if restorer.takes_over():
+        restorer = Restorer(self._recorder, SavedRun(self._recorder, state, ranks, self._differences))
+        if restorer.takes_over:
             return restorer
         self._differences[-1] += f", so {_AS_STOCK}"
         return None
@@ -176,7 +177,7 @@ class ExactResume(Repair):
         """What an iterator that is never used has taken from a queue would be lost."""
         self._guarded(self._recorder.before_first_iter)
         is_coming = not self._has_begun and self._entry() is not None and not internals.is_tuning()
-        self._is_unread = self._starting.makes_first_iterator if self._starting else is_coming
+        self._is_unread = not self._starting.is_reload_due if self._starting else is_coming
         if self._is_unread:
             self._unread.enter_context(loop_internals.loaders_unread(self._trainer))
 
@@ -235,7 +236,7 @@ class ExactResume(Repair):
     def _report(self) -> None:
         """Says each difference once. Most are known before the first step, and so come in one finding."""
         if self._restorer is not None:
-            self._guarded(self._restorer.late_differences)
+            self._guarded(self._restorer.note_differences)
         if not self._differences:
             return
         new = [text for text in dict.fromkeys(self._differences) if text not in self._said]

@@ -85,7 +85,7 @@ class Attributes:
 
     def value(self, path: str) -> Any:
         holder, name = self.locate(path)
-        return MISSING if holder is None else storage_of(holder, name).get(name, MISSING)
+        return MISSING if holder is None else _value_of(holder, name)
 
     def digest(self, path: str) -> int:
         return digest(self.value(path))
@@ -138,6 +138,14 @@ def storage_of(holder: object, name: str) -> dict[str, Any]:
     """The dict in which an object keeps an attribute, or would keep it."""
     stores = torch_internals.tensor_stores(holder) if isinstance(holder, nn.Module) else ()
     return next((store for store in stores if name in store), vars(holder))
+
+
+def _value_of(holder: object, name: str) -> Any:
+    """A number that the class has as the default counts too."""
+    if name in (store := storage_of(holder, name)):
+        return store[name]
+    default = getattr(type(holder), name, MISSING)
+    return default if type(default) in SCALARS else MISSING
 
 
 def digest(value: object) -> int:

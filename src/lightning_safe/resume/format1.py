@@ -40,16 +40,13 @@ def state_of(entry: dict[str, Any], rank: int, trainer: Trainer) -> dict[str, An
         "load": state["hooks"],
         "sizes": {"batch size": old["sizes"]["batch size"], "number of batches": [old["limit"]]},
         "seeds": {"torch": seeds} if seeds else {},
-        "beginning": None,
         "next batch": old.get("next batch") or None,
-        "fingerprint": _fingerprint,
-        "is ahead": "ahead" in old["left out"],
         "loaders": stored.pack(old["loaders"]) if "loaders" in old else None,
         "notes": [f"its {name} could not be saved" for name in old["left out"] if name not in ("ahead", "loaders")],
         "restoring hooks": [label for label, owner in hooks.items() if _restores_itself(trainer, owner)],
         "unsaved": {"digests": {}, "harmless": [], "by steps": [], "trained": {}, "compiled": False},
         **{name: old.get(name, {}) for name in ("metrics", "logged", "latest")},
-        **{name: [] for name in ("metrics left out", "writers", "rates", "configured rates")},
+        **{name: [] for name in ("metrics left out", "writers", "rates", "configured rates", "patience used")},
         **dict.fromkeys(["split", "indices", "ended", "stopped early"]),
         "all logged": True,
         "format 1": True,
@@ -90,7 +87,8 @@ def _restores_itself(trainer: Trainer, owner: Any) -> bool:
     return not (internals.is_stock(owner.load_state_dict) and internals.is_stock(owner.on_load_checkpoint))
 
 
-def _fingerprint(batches: list[Any]) -> str:
+def fingerprint(batches: list[Any]) -> str:
+    """The checksum that format 1 has of the batch that was fetched ahead."""
     digest = hashlib.blake2b(digest_size=8)
     for _, value in islice(fields(batches), 64):
         if type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested:

@@ -1,6 +1,7 @@
 """Loads the state of loaders that have ``state_dict``, for the interrupted epoch and for no later one."""
 
-from collections.abc import Callable, Collection
+import inspect
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -16,15 +17,15 @@ _MOST_PARTS = 1000
 
 
 def load(
-    trainer: Trainer, states: list[Any], start: Callable[[], None], changes: Changes, moved: Collection[str] | None
+    trainer: Trainer, states: list[Any], start: Callable[[], None], changes: Changes, moved: Mapping[str, int] | None
 ) -> Callable[[], None]:
     """Loads the states and starts the iterator. Returns what to call when that iterator's epoch is over.
 
     Some datasets, such as Hugging Face's, keep a loaded state and begin every later epoch from it. So an attribute
-    that has taken a part of the state is emptied again, if it was empty throughout the interrupted run.
+    that has taken a part of the state is emptied again, if it was empty in the interrupted run.
 
     Args:
-        moved: The attributes that the interrupted run had changed, if that is known.
+        moved: The digest of each attribute that the interrupted run had changed, if that is known.
     """
     found = changes.attributes
     before = {path: dict(vars(holder)) for path, holder in found.holders() if path.startswith("loaders")}
@@ -35,8 +36,9 @@ def load(
         path: (before[owner].get(name, MISSING), value)
         for owner, holder in found.holders()
         for name, value in vars(holder).items()
-        if owner in before and moved is not None and (path := f"{owner}.{name}") not in moved
-        if is_empty(before[owner].get(name)) and not is_empty(value) and attributes.digest(value) in parts
+        if owner in before and moved is not None and not is_empty(value) and attributes.digest(value) in parts
+        if is_empty(first := before[owner].get(name, inspect.getattr_static(type(holder), name, None)))
+        if moved.get(path := f"{owner}.{name}") in (None, attributes.digest(first))
     }
     changes.exempt |= kept.keys()
 

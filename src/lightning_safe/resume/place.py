@@ -1,186 +1,127 @@
-"""Brings the training data to the batch at which a run was saved, if there is evidence that it is the same data."""
+"""Brings one rank's training loaders to the place at which a run was saved."""
 
-import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
-from tqdm.auto import tqdm
+from lightning_fabric.utilities.data import sized_len
+from torch.utils.data import DataLoader
 
-from lightning_safe import scoped
 from lightning_safe.host import internals, loop_internals
-from lightning_safe.resume import format1, loaders
-from lightning_safe.resume.loaders import Fingerprint, NextFetch
+from lightning_safe.reporting import must_arrive
+from lightning_safe.resume import loader_states, loaders
 from lightning_safe.resume.recorder import Recorder
-from lightning_safe.resume.worker_probe import WorkerProbe
-
-_AS_STOCK = "so no batch is skipped, as on stock Lightning"
-_INDICES_AT_ONCE = 4096
+from lightning_safe.resume.saved_run import SavedRun
+from lightning_safe.resume.skipping import Skipper
 
 
-class Skipper:
-    """Makes the interrupted epoch's iterator, compares how it begins, and skips the batches already trained on.
+class Place:
+    """By the loaders' own states if they have any, and otherwise by skipping."""
 
-    Args:
-        restore: Sets the generators to a snapshot from ``state``.
-        differences: Gains the reasons why the data will not be the interrupted run's.
-    """
-
-    def __init__(
-        self, recorder: Recorder, state: dict[str, Any], restore: Callable[[Any], None], differences: list[str]
-    ) -> None:
-        self.probe = WorkerProbe()
-        self._recorder, self._state, self._restore, self._differences = recorder, state, restore, differences
-        self._trainer, self._peers = recorder.trainer, recorder.peers
-
-    @property
-    def _fetcher(self) -> Any:
-        return internals.training_fetcher(self._trainer)
+    def __init__(self, recorder: Recorder, saved: SavedRun) -> None:
+        self._recorder, self._saved, self._trainer = recorder, saved, recorder.trainer
+        self._skipper = Skipper(recorder, saved)
+        self._states: list[Any] = []
+        self._forget_states: Callable[[], None] = lambda: None
+        self._has_lost_worker_state = False
 
     @property
     def _loaders(self) -> list[Any]:
         return loop_internals.training_loaders(self._trainer)
 
-    def start_iterator(self, fetch_ahead: bool = True) -> None:
-        """Under the random state with which the interrupted run made it."""
-        self._restore(self._state.get("iter", {}))
-        self._recorder.before_iter()
-        as_it_is = fetch_ahead or not hasattr(self._fetcher, "prefetch_batches")
-        unread = nullcontext() if as_it_is else scoped.attribute(self._fetcher, "prefetch_batches", 0)
-        with self.probe.installed(self._loaders), unread:
-            iter(self._fetcher)
+    def take_states(self) -> None:
+        """Takes the loaders' states from Lightning, which has only rank 0's."""
+        saved, self._states = self._saved, loop_internals.take_loader_states(self._trainer)
+        if self._states and self._trainer.global_rank and saved.has_same_ranks:
+            if (own := saved.loader_states()) is None:
+                saved.differences.append("a loader's state is too large or not plain, so every rank got rank 0's")
+            self._states = own or self._states
 
-    def skip(self, count: int) -> bool:
-        """False if the data is not the same. The iterator then gives every batch from its beginning."""
-        peers = self._peers
-        peers.is_catching_up = True
-        peers.count("catching up")
-        try:
-            has_skipped = self._begins_alike() and self._skip_rest(count)
-            # A rank that went ahead would take the others for stalled. Only those that skip too are waited for.
-            peers.count("caught up")
-            peers.wait(
-                lambda: self._answer_signal() or peers.counted("caught up") >= peers.counted("catching up"), math.inf
-            )
-        finally:
-            peers.is_catching_up = False
-        return has_skipped
+    def start_persistent_workers(self) -> None:
+        """Starting them draws a random number, which the interrupted run has drawn in its first epoch."""
+        for loader in filter(loaders.has_persistent_workers, self._loaders):
+            if loaders.is_map_style(loader):
+                self._has_lost_worker_state = True
+                with self._skipper.probe.installed([loader]):
+                    iter(loader)
+            else:  # They would take batches that nobody trains on.
+                self._saved.differences.append("a stream's persistent workers start anew, with other random numbers")
 
-    def _begins_alike(self) -> bool:
-        """Fetches the first batch, and puts it back if it is not the one that the interrupted epoch began with."""
-        fetcher, taken = self._fetcher, list[Any]()
-        before = {name: list(value) if name == "batches" else value for name, value in vars(fetcher).items()}
-        NextFetch(fetcher, lambda iterator: taken.append(item := next(iterator)) or item)  # type: ignore[func-returns-value]
-        if self._drop(0) and self._is_same(self._recorder.beginning()):
-            return True
-        vars(fetcher).update(before)
-        if taken:
-            NextFetch(fetcher, lambda _: taken.pop())
-        self._recorder.has_other_beginning()
-        self._differences.append(f"the data does not begin as the interrupted epoch did, {_AS_STOCK}")
-        return False
+    def start(self) -> None:
+        """Makes the interrupted epoch's iterator, if it has batches left."""
+        saved = self._saved
+        # A finished epoch's state may hold the epoch's number, so it is loaded where stock Lightning loads it.
+        is_wanted = saved.stock_goes_on and (saved.is_mid_epoch or not saved.is_old)
+        if self._states and not is_wanted and self._is_finished():
+            self._states = []
+        if self._states:
+            self._load_states()
+        if not self._states and not self._needs_no_batch():
+            self._skipper.start_iterator()
+        if any(isinstance(loader, Iterator) for loader in self._loaders) and (saved["epoch"] or saved.had_last_batch):
+            saved.differences.append("an iterator that runs across epochs starts from its beginning")
 
-    def _is_same(self, now: dict[str, Any]) -> bool:
-        before = self._state["beginning"]
-        if before is None:
-            return format1.begins_alike(self._state, self._trainer)
-        has_indices = None not in (before["indices"], now["indices"])
-        if has_indices and before["indices"] != now["indices"]:
-            return False
-        if before["batches"] == now["batches"]:
-            return has_indices or now["batches"] is not None
-        # A dataset that is read from its start may have put the unseen samples there. One that is shuffled has not.
-        is_shuffled = has_indices and not now["from the start"]
-        if has_indices and self.probe.drew and any(map(loaders.has_persistent_workers, self._loaders)):
-            return True
-        if is_shuffled:
-            self._differences.append("the epoch has the same order, but its first batch holds other values")
-        return is_shuffled
+    def find(self) -> None:
+        """Moves that iterator on. If it cannot, only the batch counter goes on, as on stock Lightning."""
+        saved, fetcher, batches = self._saved, internals.training_fetcher(self._trainer), self._saved["batches"]
+        if saved.has_lost_gradients:  # The accumulation starts again.
+            batches -= batches % self._trainer.accumulate_grad_batches
+        if self._needs_no_batch():
+            fetcher.done = True
+        elif self._states:
+            self._has_lost_worker_state = True
+            if saved["next batch"] is not None and not self._skipper.is_at_next_batch():
+                saved.differences.append("Lightning had fetched a batch ahead of the loader's state, and that is lost")
+            if not all(map(loaders.is_stateful, self._loaders)):
+                saved.differences.append("only some of the loaders have a state, and the others start the epoch again")
+        elif not batches or self._skipper.skip(saved["fetched"] if batches == saved["batches"] else batches):
+            loop_internals.set_count(self._trainer.fit_loop.epoch_loop.batch_progress, batches)
+            return
+        fetcher.fetched += saved["batches"]
 
-    def _skip_rest(self, count: int) -> bool:
-        fetcher, state = self._fetcher, self._state
-        done = 1 + self._skip_by_index(count - 1)
-        is_shown = self._trainer.is_global_zero and self._trainer.progress_bar_callback is not None
-        for number in tqdm(
-            range(done, count), "Skipping the batches already trained on", delay=1, disable=not is_shown
-        ):
-            if not self._drop(number):
-                break
-        if count != state["fetched"]:
-            return True
-        indices = loaders.checksum(loaders.latest_indices(fetcher))
-        if None not in (indices, state["indices"]) and indices != state["indices"]:
-            self._differences.append("the sampler did not give the same order again, so some samples may come twice")
-        if state["next batch"] in (None, state.get("fingerprint", _fingerprint)(loaders.fetched_ahead(fetcher))):
-            return True
-        can_restart = not any(isinstance(loader, Iterator) for loader in self._loaders)
-        self._differences.append(f"the stream did not give the same batches again{f', {_AS_STOCK}' * can_restart}")
-        if can_restart:
-            iter(fetcher)
-            self._recorder.has_other_beginning()
-        return not can_restart
+    def note_differences(self) -> None:
+        if self._has_lost_worker_state and self._skipper.probe.drew:
+            self._has_lost_worker_state = False
+            self._saved.differences.append("the loader's workers start anew, so the random numbers in them differ")
 
-    def _skip_by_index(self, most: int) -> int:
-        """Skips as many as it can without loading them, and returns their number."""
-        fetcher, training = self._fetcher, self._loaders
-        if not hasattr(fetcher, "batches") or not all(map(loaders.can_skip_by_index, training)):
-            return 0
-        if len(training) > 1 and any(len(loader) <= most for loader in training):
-            return 0
-        count = min(most, fetcher.length - 1) if fetcher.length is not None else 0
-        if with_workers := list(filter(loaders.has_workers, training)):
-            # Persistent workers take their state into the later epochs, where it is not watched.
-            is_kept = any(map(loaders.has_persistent_workers, with_workers))
-            if self._state["epoch"] == 0 if is_kept else self.probe.changed:
-                return 0
-            # Those that the workers already have are loaded, and each worker must get the batches that it would have.
-            count -= 1 + max(loader.prefetch_factor * loader.num_workers for loader in with_workers)
-            count = max(0, count - count % math.lcm(*(loader.num_workers for loader in with_workers)))
-            if count and not is_kept:
-                NextFetch(fetcher, self._fetch_while_workers_are_unchanged)
-        for start in range(0, count, _INDICES_AT_ONCE):
-            self._answer_signal()
-            loop_internals.skip_by_index(fetcher, min(_INDICES_AT_ONCE, count - start))
-        return count
+    def end_epoch(self) -> None:
+        self._forget_states()
+        self._forget_states = lambda: None
 
-    def _fetch_while_workers_are_unchanged(self, iterator: Any) -> Any:
-        """A later sample may be the first to draw. Its numbers depend on the skipped ones, which are then loaded."""
-        item, recorder = next(iterator), self._recorder
-        if not self.probe.changed:
-            NextFetch(self._fetcher, self._fetch_while_workers_are_unchanged)
-            return item
-        now = recorder.capture()
-        with loop_internals.second_pass(self._fetcher) as keep:
-            self._restore(self._state["iter"])
-            iter(iterator)
-            self._restore(self._state["fetches"].get(0, {}))
-            if Fingerprint([next(iterator)[0]]).value() == recorder.beginning()["batches"]:
-                with scoped.attribute(self._peers, "is_catching_up", True):
-                    for _ in range(self._fetcher.fetched):
-                        self._answer_signal()
-                        item = next(iterator)
-                keep()
-            else:
-                self._differences.append("the workers draw random numbers, and those differ for the rest of the epoch")
-        recorder.restore(now)
-        return item
+    def close(self) -> None:
+        self._skipper.probe.stop()
 
-    def _drop(self, done: int) -> bool:
-        """Loads a batch, which alone moves a stream or a worker's generators as the first time. False at the end."""
-        self._answer_signal()
-        self._restore(self._state["fetches"].get(done, {}))
-        self._recorder.before_fetch(done)
-        batch = next(self._fetcher, None)
-        return (next(batch, None) if isinstance(batch, Iterator) else batch) is not None  # For dataloader_iter.
+    def _needs_no_batch(self) -> bool:
+        """Whether the epoch has had all its batches. Persistent workers must still go through their first epoch."""
+        saved = self._saved
+        replays = saved["epoch"] == 0 and not self._states and any(map(loaders.has_persistent_workers, self._loaders))
+        return not saved.is_mid_epoch or (saved.had_last_batch and not replays)
 
-    def _answer_signal(self) -> bool:
-        """Nothing has been trained, so there is nothing to save."""
-        if self._peers.signal and self._peers.leave is not None:
-            self._peers.leave()
-        if self._trainer.received_sigterm:
-            raise loop_internals.stopped_by_sigterm(self._trainer)
-        return False
+    def _is_finished(self) -> bool:
+        """Whether the loaders had come to their own end, and not just to ``limit_train_batches``."""
+        batches = self._saved["batches"]
+        ends = (sized_len(loader) or self._trainer.num_training_batches + 1 for loader in self._loaders)
+        return self._saved.had_last_batch and (batches < self._trainer.num_training_batches or max(ends) <= batches)
 
+    def _load_states(self) -> None:
+        saved, fetcher, failures = self._saved, internals.training_fetcher(self._trainer), []
+        ahead = saved.batches_ahead()
 
-def _fingerprint(batches: list[Any]) -> int | None:
-    return Fingerprint(batches).value()
+        def start() -> None:
+            saved.losses.compare()
+            try:
+                self._skipper.start_iterator(fetch_ahead=not ahead and not self._needs_no_batch(), at_last_fetch=True)
+            except Exception as error:
+                # Stock loads the state before the epoch is set, and so never sees some failures of Hugging Face's.
+                if must_arrive(error) or not saved["epoch"] or not saved.is_mid_epoch:
+                    raise
+                failures.append(error)
+            if self._is_finished() and not any(isinstance(loader, DataLoader) for loader in self._loaders):
+                next(fetcher.iterator, None)  # A generator takes up the state only once it runs.
+
+        moved = None if saved.is_old else saved["unsaved"]["digests"]
+        self._forget_states = loader_states.load(self._trainer, self._states, start, self._recorder.changes, moved)
+        if failures:
+            self._states = []
+            self.end_epoch()
+        elif ahead:
+            fetcher.batches = [(batch, saved["batches"], 0) for batch in ahead]

@@ -46,6 +46,7 @@ class Recorder:
         generators: The global ones, and those that the model and the data keep.
         configured_rates: The learning rates that ``configure_optimizers`` gave when the training first began.
         writers: The hooks that were seen to act outside the process; of the epoch's first, only in this epoch.
+        has_ended: ``on_train_epoch_end`` has had its effect for this epoch in an earlier run.
         waiting_sums: Logged values from before a resume, which no step has taken up yet.
     """
 
@@ -59,6 +60,7 @@ class Recorder:
         self.writers: set[str] = set()
         self.waiting_sums: dict[str, Any] = {}
         self.split: int | None = None
+        self.has_ended = self._has_validated_to_stop = False
         self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         self._device = trainer.strategy.root_device
         self._has_new_loaders = True
@@ -72,6 +74,11 @@ class Recorder:
         self._at_validation: dict[str, Any] | None = None
         self._at_stop: dict[str, Any] | None = None
         self._at_cut: tuple[attributes.Marks, object] | None = None
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether ``max_steps`` or a timer has ended the epoch early. A longer run would have gone on in it."""
+        return self._at_cut is not None
 
     def close(self) -> None:
         self._observing.close()
@@ -128,6 +135,7 @@ class Recorder:
     def before_epoch(self) -> None:
         self._fetches, self._periods, self._beginning = {}, {}, None
         self._at_cut = self._at_stop = None
+        self.has_ended = self._has_validated_to_stop = False
         trainer, training = self.trainer, loop_internals.training_loaders(self.trainer)
         is_share = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches < 1
         for index, (loader, limit) in enumerate(zip(training, loop_internals.limits(trainer), strict=True)):
@@ -176,23 +184,23 @@ class Recorder:
         if self.phase is Phase.BEFORE_VALIDATION:  # A save inside it resumes with the whole validation.
             self._at_validation = self._running_state()
             if loop_internals.validates_only_to_stop(self.trainer):
-                self._at_stop = self._at_validation
+                self._at_stop, self._has_validated_to_stop = self._state_at_stop(), True
 
     def enter(self, phase: Phase) -> None:
         if self.phase is not None:  # A sanity check is no part of an epoch.
             self.phase, self._at_validation = phase, None
 
     def before_epoch_end(self) -> bool:
-        """True if ``max_steps`` or a timer has ended the epoch early. A longer run would have gone on in it."""
+        """Returns `is_cut`."""
         self._observing.close()
         self.phase, self._at_validation = Phase.EPOCH_END, None
         if internals.is_stopping(self.trainer) and not loop_internals.epoch_is_exhausted(self.trainer):
             self.phase = Phase.BETWEEN_BATCHES
-            self._at_stop = self._at_stop or self._running_state()
+            self._at_stop = self._at_stop or self._state_at_stop()
             self._at_cut = self.changes.attributes.read(), self._training_marks()
         else:
             self._at_stop = None
-        return self._at_cut is not None
+        return self.is_cut
 
     def after_epoch_end(self) -> None:
         self.phase = Phase.BETWEEN_BATCHES if self._at_cut else Phase.BETWEEN_EPOCHS
@@ -223,6 +231,7 @@ class Recorder:
             "unsaved": unsaved,
             "writers": sorted(self.writers),
             "notes": list(self._notes(phase, is_after_fit)),
+            "patience used": [],
             **(self._at_stop or self._at_validation or self._running_state()),
         }
         state["random"] = generators.to_plain(state["random"])
@@ -237,13 +246,13 @@ class Recorder:
             "beginning": self.beginning(),
             "indices": None,
             "next batch": None,
-            "is ahead": bool(loaders.fetched_ahead(fetcher)),
-            "ended": None,
+            "ended": {"trained": True, "changed": []} if self.has_ended else None,
         }
         if self._progress.current.ready == batches:
             place["indices"] = loaders.checksum(loaders.latest_indices(fetcher))
-            place["next batch"] = Fingerprint(loaders.fetched_ahead(fetcher)).value()
-        if self._at_cut:
+            if ahead := loaders.fetched_ahead(fetcher):
+                place["next batch"] = Fingerprint(ahead).value() or 0  # If it cannot be read, nothing is its equal.
+        if self._at_cut and not self.has_ended:
             marks, training = self._at_cut
             changed = attributes.changed(marks, self.changes.attributes.read())
             monitors = [path for path in changed if self._is_of_monitor(path)]
@@ -261,8 +270,9 @@ class Recorder:
         has_no_step = self._step_at_fetch == trainer.global_step and phase is not Phase.IN_STEP
         if has_no_step and not model.automatic_optimization and any(p.grad is not None for p in model.parameters()):
             yield "it was saved while gradients were being accumulated by hand, and those are lost"
-        if self._at_stop and any(internals.inherits(c, "EarlyStopping") for c in trainer.callbacks):  # type: ignore[attr-defined]
-            yield "the run was stopped inside an epoch, which EarlyStopping may have counted as a whole one"
+        plateaus = (config.reduce_on_plateau and config.interval == "step" for config in trainer.lr_scheduler_configs)
+        if self._has_validated_to_stop and any(plateaus):
+            yield "Lightning validated once more as the run stopped, and a scheduler has acted on that"
         training = loop_internals.training_loaders(trainer)
         if (
             is_after_fit
@@ -284,6 +294,9 @@ class Recorder:
             "all logged": are_all,
             "latest": metric_internals.latest_values(self.trainer),
         }
+
+    def _state_at_stop(self) -> dict[str, Any]:
+        return self._running_state() | {"patience used": settings.patience_used(self.trainer)}
 
     def _training_marks(self) -> object:
         """Differs once a weight, a learning rate or a schedule has changed."""

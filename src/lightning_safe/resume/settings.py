@@ -49,15 +49,17 @@ def sizes(trainer: Trainer) -> dict[str, Any]:
     return {"batch size": list(map(loaders.batch_size, training)), "number of batches": [trainer.num_training_batches]}
 
 
-def size_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def other_data(state: Mapping[str, Any], sizes_now: Mapping[str, Any], split_now: int | None) -> Iterator[str]:
     def shown(values: list[Any]) -> str:
         return " and ".join("unknown" if value in (None, float("inf")) else str(value) for value in values)
 
-    return [
-        f"the {name} was {shown(before[name])}, and is now {shown(now[name])}"
-        for name in now
-        if before[name] != now[name]
-    ][:1]
+    if name := next((name for name, now in sizes_now.items() if state["sizes"][name] != now), None):
+        yield f"the {name} was {shown(state['sizes'][name])}, and is now {shown(sizes_now[name])}"
+    if None not in (state["split"], split_now) and state["split"] != split_now:
+        yield (
+            "the training set holds other samples than before. If it comes from a split with no seed, the "
+            "validation now sees samples that were trained on"
+        )
 
 
 def split(attributes: Attributes) -> int | None:
@@ -101,11 +103,26 @@ def unloaded(before: Mapping[str, int], after: Mapping[str, int], in_file: Mappi
 
 
 def has_stopped_early(trainer: Trainer) -> bool:
-    stoppers = (callback for callback in trainer.callbacks if internals.inherits(callback, "EarlyStopping"))  # type: ignore[attr-defined]
     return any(
         c.stopped_epoch or c.wait_count >= max(1, c.patience) or getattr(c, "stopping_reason_message", None)
-        for c in stoppers
+        for c in _stoppers(trainer)
     )
+
+
+def patience_used(trainer: Trainer) -> list[Any]:
+    """What each EarlyStopping has counted. It counts the end of an epoch that was cut short too."""
+    return [(c.state_key, c.wait_count, torch.as_tensor(c.best_score)) for c in _stoppers(trainer)]
+
+
+def set_patience_used(trainer: Trainer, used: list[Any]) -> None:
+    for callback in _stoppers(trainer):
+        for key, count, best in used:
+            if key == callback.state_key:
+                callback.wait_count, callback.best_score = count, best
+
+
+def _stoppers(trainer: Trainer) -> list[Any]:
+    return [callback for callback in trainer.callbacks if internals.inherits(callback, "EarlyStopping")]  # type: ignore[attr-defined]
 
 
 def has_cudnn_dropout(trainer: Trainer) -> bool:

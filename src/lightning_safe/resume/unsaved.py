@@ -43,6 +43,7 @@ class Changes:
         self._started = [clock() for clock in _CLOCKS]
         self._first: Marks = {}
         self._before_step: Marks | None = None
+        self._after_step: Marks = {}
         self._collectors: set[str] = set()
         self._parameters: dict[str, Tensor] = {}
         self._trained_at_first: dict[str, bool] | None = None
@@ -66,7 +67,8 @@ class Changes:
         self._first = marks | self._first
 
     def after_step(self) -> None:
-        self._compare_with_step(self.attributes.read())
+        self._after_step = self.attributes.read()
+        self._compare_with_step(self._after_step)
         self._before_step = None
 
     def record(self) -> dict[str, Any]:
@@ -96,7 +98,7 @@ class Changes:
     def _is_harmless(self, path: str, marks: Marks) -> bool:
         """A list that collects outputs, a clock's reading, a callback's bookkeeping or a dataset's cache."""
         (holder, _), value = self.attributes.locate(path), self.attributes.value(path)
-        if path in self._collectors or attributes.resized(self._first, marks, path):
+        if path in self._collectors or any(attributes.resized(m, marks, path) for m in (self._first, self._after_step)):
             return True
         if type(value) is float and any(t <= value <= now() for t, now in zip(self._started, _CLOCKS, strict=True)):
             return True
