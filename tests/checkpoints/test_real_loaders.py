@@ -22,6 +22,8 @@ PLACES = {
     "at the last batch": (dict(every_n_train_steps=1), 2 * BATCHES),
     "at the end of an epoch": (dict(every_n_epochs=1), 2 * BATCHES),
 }
+# A stream's state leaves out its shuffle buffer. With these arguments only shards are shuffled, and the state is whole.
+WHOLE_SHARDS = dict(buffer_size=1, max_buffer_input_shards=1)
 
 
 class Reader(Net):
@@ -41,17 +43,16 @@ class Reshuffler(Reader):
         self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
 
 
-def fit(trainer_class, shuffled, workers, when, path=None):
+def fit(trainer_class, shuffle, workers, when, path=None):
     pl.seed_everything(0, workers=True, verbose=False)
     x, y = rows(ROWS)
     table = datasets.Dataset.from_dict({"x": x.tolist(), "y": y.tolist(), "number": list(range(ROWS))})
     stream = table.to_iterable_dataset(num_shards=6)
-    # A stream's state leaves out its shuffle buffer, so only with a buffer of one row can anyone resume it in full.
-    stream = stream.shuffle(seed=0, buffer_size=1) if shuffled else stream
+    stream = stream.shuffle(seed=0, **shuffle) if shuffle else stream
     loader = stateful_dataloader.StatefulDataLoader(stream.with_format("torch"), BATCH_SIZE, num_workers=workers)
     saver = ModelCheckpoint("saved", "{step}", **when)
     trainer = trainer_class(max_epochs=EPOCHS, accelerator="cpu", devices=1, callbacks=saver)
-    trainer.fit(model := Reshuffler() if shuffled else Reader(), loader, ckpt_path=path)
+    trainer.fit(model := Reshuffler() if shuffle else Reader(), loader, ckpt_path=path)
     return model.steps
 
 
@@ -61,18 +62,35 @@ def rows_by_epoch(steps):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("shuffled", [False, True], ids=["plain", "shuffled"])
-def test_every_remaining_row_is_trained_on_once(shuffled, workers, place):
+@pytest.mark.parametrize("shuffle", [None, WHOLE_SHARDS], ids=["plain", "shuffled"])
+def test_every_remaining_row_is_trained_on_once(shuffle, workers, place):
     when, step = PLACES[place]
-    whole = fit(pl.Trainer, shuffled, workers, dict(save_top_k=0))
+    whole = fit(pl.Trainer, shuffle, workers, dict(save_top_k=0))
     assert rows_by_epoch(whole) == [list(range(ROWS))] * EPOCHS
-    assert fit(SafeTrainer, shuffled, workers, dict(when, save_top_k=-1)) == whole
+    assert fit(SafeTrainer, shuffle, workers, dict(when, save_top_k=-1)) == whole
 
     path = f"saved/step={step}.ckpt"
     torch.load(path, weights_only=True)
     with findings_warned() as said:
-        rest = fit(SafeTrainer, shuffled, workers, dict(save_top_k=0), path)
+        rest = fit(SafeTrainer, shuffle, workers, dict(save_top_k=0), path)
 
     assert rows_by_epoch(rest) == rows_by_epoch(whole[step:])
     assert {finding.id for finding in said} <= {"resume-inexact"}
     assert said or rest == whole[step:]
+
+
+def test_a_state_that_the_stream_cannot_load_does_not_end_the_run():
+    """With workers, `datasets` fails on its own state of interleaved shards.
+
+    Stock gets by, as its iterator is made before `set_epoch`, and the stream drops a state from another epoch.
+    """
+    when, step = PLACES["inside an epoch"]
+    shuffle, path = dict(buffer_size=4), f"saved/step={step}.ckpt"
+    whole = fit(SafeTrainer, shuffle, 2, dict(when, save_top_k=-1))
+    on_stock = fit(pl.Trainer, shuffle, 2, dict(save_top_k=0), path)
+    with findings_warned() as said:
+        rest = fit(SafeTrainer, shuffle, 2, dict(save_top_k=0), path)
+
+    assert rows_by_epoch(on_stock)[-1] == rows_by_epoch(rest)[-1] == list(range(ROWS))
+    assert set(rows_by_epoch(whole[:step] + rest)[1]) == set(range(ROWS))
+    assert rest == whole[step:] or [finding.id for finding in said] == ["resume-inexact"]

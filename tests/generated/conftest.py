@@ -8,7 +8,7 @@ from tests.support.programs import Server
 @pytest.fixture(scope="package")
 def servers():
     """A fork server that never imports us, and one that does. Both have no GPU."""
-    variables = dict(CUDA_VISIBLE_DEVICES="", TESTS_PRELOAD="tests.generated.warm_up")
+    variables = dict(CUDA_VISIBLE_DEVICES="", TESTS_ONE_AT_A_TIME=1, TESTS_PRELOAD="tests.generated.warm_up")
     stock, ours = Server(TESTS_STOCK=1, **variables), Server(**variables)
     yield stock, ours
     stock.close()

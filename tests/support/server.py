@@ -45,18 +45,27 @@ def become(request):
     os._exit(code)
 
 
+def supervise(request):
+    """Forks the program, waits for it, and writes down its exit code."""
+    if (program := os.fork()) == 0:
+        become(request)
+    code = os.waitstatus_to_exitcode(os.waitpid(program, 0)[1])
+    Path(request["folder"], "draft").write_text(str(code))
+    Path(request["folder"], "draft").rename(Path(request["folder"], "code"))
+
+
 def serve():
     for module in os.environ.get("TESTS_PRELOAD", "").split():
         importlib.import_module(module)
     for line in sys.stdin:
         request = json.loads(line)
+        # The two forks that let programs run side by side take half as long as a tiny fit.
+        if os.environ.get("TESTS_ONE_AT_A_TIME") and "LOCAL_RANK" not in request["variables"]:
+            supervise(request)
+            continue
         if (waiter := os.fork()) == 0:
             if os.fork() == 0:
-                if (program := os.fork()) == 0:
-                    become(request)
-                code = os.waitstatus_to_exitcode(os.waitpid(program, 0)[1])
-                Path(request["folder"], "draft").write_text(str(code))
-                Path(request["folder"], "draft").rename(Path(request["folder"], "code"))
+                supervise(request)
             os._exit(0)
         os.waitpid(waiter, 0)
 
