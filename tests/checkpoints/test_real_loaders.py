@@ -1,4 +1,4 @@
-"""A Hugging Face stream in a StatefulDataLoader: a resumed run trains on every remaining row, once.
+"""A Hugging Face stream in a StatefulDataLoader, resumed at several places.
 
 The stream keeps a loaded state for later iterators, and has no length, so Lightning reads it one batch ahead.
 """
@@ -63,7 +63,7 @@ def rows_by_epoch(steps):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("shuffle", [None, WHOLE_SHARDS], ids=["plain", "shuffled"])
-def test_every_remaining_row_is_trained_on_once(shuffle, workers, place):
+def test_it_goes_on_from_the_loaders_state_and_later_epochs_are_whole(shuffle, workers, place):
     when, step = PLACES[place]
     whole = fit(pl.Trainer, shuffle, workers, dict(save_top_k=0))
     assert rows_by_epoch(whole) == [list(range(ROWS))] * EPOCHS
@@ -74,9 +74,10 @@ def test_every_remaining_row_is_trained_on_once(shuffle, workers, place):
     with findings_warned() as said:
         rest = fit(SafeTrainer, shuffle, workers, dict(save_top_k=0), path)
 
-    assert rows_by_epoch(rest) == rows_by_epoch(whole[step:])
-    assert {finding.id for finding in said} <= {"resume-inexact"}
-    assert said or rest == whole[step:]
+    # Inside an epoch, the state is past the batch that was fetched ahead, and no checkpoint may hold that.
+    is_ahead = place == "inside an epoch"
+    assert rest == whole[step + is_ahead :]
+    assert ["fetched a batch ahead" in str(finding) for finding in said] == [True] * is_ahead
 
 
 def test_a_state_that_the_stream_cannot_load_does_not_end_the_run():

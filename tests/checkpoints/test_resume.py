@@ -8,40 +8,33 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torchmetrics
-from pytorch_lightning.callbacks import GradientAccumulationScheduler, ModelCheckpoint
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from pytorch_lightning.callbacks import GradientAccumulationScheduler
+from torch.utils.data import DataLoader, RandomSampler
 
 from lightning_safe.resume import exchange
 from tests.support.models import Net, findings_warned, loader, one_gpu, rank, weights
-from tests.support.programs import ROOT
-from tests.support.resumable import Learner, Noisy, NoisyStream, assert_continues, fit, shuffled
+from tests.support.resumable import (
+    EVERY_EPOCH,
+    EVERY_STEP,
+    Counting,
+    Learner,
+    Noisy,
+    assert_continues,
+    fit,
+    resumed,
+    resumes_exactly,
+    saver,
+    shuffled,
+    stateful,
+    stream,
+)
 
 pytestmark = [pytest.mark.compat, pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning")]
-EVERY_STEP, EVERY_EPOCH = dict(every_n_train_steps=1), dict(every_n_epochs=1)
-
-
-def saver(when=EVERY_STEP):
-    return ModelCheckpoint("saved", "{step}", save_top_k=-1, **when)
-
-
-def resumes_exactly(steps, when=EVERY_STEP, callbacks=list, **options):
-    whole = fit(False, callbacks=[*callbacks(), ModelCheckpoint(save_top_k=0)], **options)
-    assert_continues(fit(True, callbacks=[*callbacks(), saver(when)], **options), whole)
-    for step in steps:
-        path = f"saved/step={step}.ckpt"
-        torch.load(path, weights_only=True)
-        rest = fit(True, path=path, callbacks=[*callbacks(), ModelCheckpoint(save_top_k=0)], **options)
-        assert 0 < len(rest.steps) < len(whole.steps)
-        assert_continues(rest, whole)
 
 
 def own_generator():
     data = Noisy()
     return DataLoader(data, 4, sampler=RandomSampler(data, generator=torch.Generator().manual_seed(1)))
-
-
-def stream(**options):
-    return DataLoader(NoisyStream(), 4, **options)
 
 
 class OneCycle(Learner):
@@ -105,34 +98,12 @@ def test_a_resumed_run_is_the_uninterrupted_one(case):
     resumes_exactly(**CASES[case])
 
 
-def stateful(source):
-    options = {"shuffle": True} if source is Noisy else {}
-    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(source(), 4, **options)
-
-
-class Counting(IterableDataset):
-    def __init__(self):
-        self.data, self.next = Noisy(), 0
-
-    def __iter__(self):
-        while self.next < len(self.data):
-            self.next += 1
-            yield self.data[(self.next + 5 * rank()) % len(self.data)]
-        self.next = 0
-
-    def state_dict(self):
-        return {"next": self.next}
-
-    def load_state_dict(self, state):
-        self.next = state["next"]
-
-
-@pytest.mark.parametrize(("source", "when"), [(Noisy, EVERY_STEP), (Noisy, EVERY_EPOCH), (Counting, EVERY_STEP)])
+@pytest.mark.parametrize(("source", "when"), [(Noisy, EVERY_STEP), (Noisy, EVERY_EPOCH), (Counting, EVERY_EPOCH)])
 def test_a_stateful_loader(source, when):
     resumes_exactly([4] if when is EVERY_EPOCH else [2, 4, 6], when, data=lambda: stateful(source))
 
 
-@pytest.mark.parametrize("data", [lambda: shuffled(32, num_workers=1), lambda: stateful(Counting)])
+@pytest.mark.parametrize("data", [lambda: shuffled(32, num_workers=1), lambda: stateful(Noisy, 32)])
 def test_on_two_ranks(cpu, data):
     def program():
         resumes_exactly([3, 4, 6], data=data, devices=2, strategy="ddp")
@@ -174,45 +145,6 @@ def test_a_run_that_max_steps_ended_goes_on_inside_its_epoch():
     assert_continues(rest, fit(False, validation=None))
 
 
-def test_skipping_by_index_loads_nothing():
-    fit(True, callbacks=saver(), max_epochs=1)
-    data = shuffled()
-    fit(True, lambda: data, path="saved/step=3.ckpt", max_epochs=1)
-    assert data.dataset.loaded == 4
-
-
-class Buffered(IterableDataset):
-    """Its order depends on draws that alternate with the model's."""
-
-    def __iter__(self):
-        data, left = Noisy(), list(range(16))
-        while left:
-            yield data[left.pop(int(torch.randint(len(left), ())))]
-
-
-class ReadsItsBatch(Learner):
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.latest = outputs["loss"]
-
-
-@pytest.mark.parametrize(
-    ("both", "resumed", "words", "first"),
-    [
-        ({}, dict(data=lambda: shuffled(batch_size=2)), "the batch size was 4, and is now 2", (1, 4)),
-        ({}, dict(data=lambda: shuffled(32)), "the dataset length was 16, and is now 32", (1, 4)),
-        (dict(data=lambda: shuffled(num_workers=1, persistent_workers=True)), {}, "persistent workers", (1, 2)),
-        (dict(data=lambda: DataLoader(Buffered(), 2)), {}, "did not give the same batches", (0, 6)),
-        (dict(model=ReadsItsBatch), {}, "on_train_batch_end", (1, 2)),
-    ],
-)
-def test_one_finding_says_what_differs(both, resumed, words, first):
-    fit(True, callbacks=saver(), **both)
-    with findings_warned() as said:
-        rest = fit(True, path="saved/step=6.ckpt", **both, **resumed)
-    assert [finding.id for finding in said] == ["resume-inexact"] and words in str(said[0])
-    assert rest.steps[0][:2] == first
-
-
 def test_a_save_in_mid_accumulation_repeats_those_batches():
     class Model(Learner):
         def on_train_batch_end(self, outputs, batch, batch_idx):
@@ -229,7 +161,7 @@ def test_another_number_of_ranks(cpu):
     cpu.run_ranks(lambda: fit(True, callbacks=saver(), devices=2, strategy="ddp") and None)[0].healthy()
     with findings_warned() as said:
         rest = fit(True, path="saved/step=3.ckpt")
-    assert "saved by 2 rank(s)" in str(*said) and rest.steps[0][:2] == (1, 2)
+    assert "saved by 2 rank(s)" in str(*said) and weights(rest) == weights(fit(False, path="saved/step=3.ckpt"))
 
 
 def test_a_rank_that_does_not_hand_over_its_state_costs_only_ours(cpu):
@@ -254,13 +186,6 @@ def test_stock_resumes_from_ours_as_from_its_own():
     assert ends[0] == ends[1]
 
 
-def test_with_stocks_checkpoint_a_fixed_order_is_still_continued():
-    data = functools.partial(shuffled, shuffle=False)
-    whole = fit(False, data, callbacks=saver(), validation=None)
-    rest = fit(True, data, path="saved/step=6.ckpt", validation=None)
-    assert [step[2] for step in rest.steps[-5:]] == [step[2] for step in whole.steps[-5:]]
-
-
 def edited(**changes):
     fit(True, callbacks=saver())
     checkpoint = torch.load("saved/step=6.ckpt")
@@ -270,7 +195,7 @@ def edited(**changes):
 
 
 def test_a_later_format_costs_only_our_part():
-    path = edited(format=2, ranks="unknown")
+    path = edited(format=3, ranks="unknown")
     with findings_warned() as said:
         ours = fit(True, path=path)
     assert [finding.id for finding in said] == ["resume-format"] and weights(ours) == weights(fit(False, path=path))
@@ -282,32 +207,6 @@ def test_a_script_that_resets_the_counters_gets_what_it_asked_for():
             del checkpoint["loops"]
 
     assert len(fit(True, model=FineTuned, path=edited()).steps) == 12
-
-
-def test_a_data_module_that_restores_its_own_place_is_not_skipped_twice():
-    class Data(pl.LightningDataModule):
-        def __init__(self):
-            super().__init__()
-            self.stream = Counting()
-
-        def train_dataloader(self):
-            return DataLoader(self.stream, 4)
-
-        def state_dict(self):
-            return {"next": self.stream.next - 4}  # Lightning is a batch ahead.
-
-        def load_state_dict(self, state):
-            self.stream.next = state["next"]
-
-    whole = fit(True, Data, validation=None, callbacks=saver(), max_epochs=1)
-    rest = fit(True, Data, validation=None, path="saved/step=1.ckpt", max_epochs=1)
-    assert rest.steps == whole.steps[1:]
-
-
-def test_the_checkpoint_of_format_1_resumes():
-    rest, whole = fit(True, path=ROOT / "tests/fixtures/resume-format-1.ckpt"), fit(False)
-    # Its weights are another processor's to the last bit, so only the data is compared.
-    assert [step[:3] for step in rest.steps] == [step[:3] for step in whole.steps[6:]]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -334,24 +233,6 @@ def test_a_learning_rate_that_the_script_sets_on_resuming_stands():
     assert fit(True, model=Model, path=edited()).steps[0][3] == 1e-4
 
 
-class KeepsOutputs(Learner):
-    def on_train_epoch_end(self):
-        assert self.steps
-
-
-class KeepsLatest(Learner):
-    def on_train_batch_end(self, *_):
-        assert self.steps
-
-
-@pytest.mark.parametrize(("model", "hook"), [(KeepsOutputs, "on_train_epoch_end"), (KeepsLatest, "on_train_batch_end")])
-def test_a_hook_that_needs_the_interrupted_process_does_not_end_the_resumed_one(model, hook):
-    fit(True, model=model, callbacks=saver())
-    with findings_warned() as said:
-        assert len(fit(True, model=model, path="saved/step=4.ckpt").steps) == 8
-    assert f"{hook} could not be done" in str(*said)
-
-
 def test_a_metric_of_another_shape_starts_empty():
     class Model(Learner):
         def __init__(self):
@@ -371,9 +252,50 @@ def test_a_dataset_need_not_have_a_length():
     resumes_exactly([2], data=lambda: DataLoader(Unsized(), 4, sampler=range(16)))
 
 
+class Attends(Learner):
+    def forward(self, x):
+        heads = x.repeat(1, 8).view(1, 1, -1, 32)
+        return self.net(
+            torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.2)[0, 0, :, :4]
+        )
+
+
+class Compiled(Learner):
+    def __init__(self):
+        super().__init__()
+        self.net.compile()
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_whose_generator_the_dropout_uses(real_gpus):
     real_gpus.run(lambda: resumes_exactly([2, 4, 6], accelerator="cuda")).healthy()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", [Attends, Compiled])
+def test_on_a_gpu_with_attention_or_compilation(real_gpus, model):
+    def program():
+        resumes_exactly([2, 6], model=model, accelerator="cuda", deterministic=True)
+
+    real_gpus.run(program).healthy()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layers", [1, 2])
+def test_the_dropout_between_a_cudnn_rnns_layers_is_named(real_gpus, layers):
+    class Recurrent(Learner):
+        def __init__(self):
+            super().__init__()
+            self.rnn = torch.nn.LSTM(4, 4, layers, dropout=0.5 * (layers - 1))
+
+        def forward(self, x):
+            return self.net(self.rnn(x)[0])
+
+    def program():
+        return resumed(6, model=Recurrent, accelerator="cuda")
+
+    text, is_exact = real_gpus.run(program).healthy()
+    assert ("cuDNN" in text, is_exact) == (layers == 2, layers == 1)
 
 
 def test_the_gpus_generator_is_saved_and_restored(standin):

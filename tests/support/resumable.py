@@ -3,14 +3,18 @@
 import random
 
 import numpy as np
+import pytest
 import pytorch_lightning as pl
 import torch
 import torchmetrics
+from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_safe import SafeTrainer
-from tests.support.models import Net, rows, weights
+from tests.support.models import Net, findings_warned, rank, rows, weights
+
+EVERY_STEP, EVERY_EPOCH = dict(every_n_train_steps=1), dict(every_n_epochs=1)
 
 
 class Noisy(Dataset):
@@ -35,6 +39,32 @@ class NoisyStream(IterableDataset):
 
 def shuffled(count=16, **options):
     return DataLoader(Noisy(count), **{"batch_size": 4, "shuffle": True, **options})
+
+
+def stream(**options):
+    return DataLoader(NoisyStream(), 4, **options)
+
+
+def stateful(source, *args):
+    options = {"shuffle": True} if source is Noisy else {}
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(source(*args), 4, **options)
+
+
+class Counting(IterableDataset):
+    def __init__(self):
+        self.data, self.next = Noisy(), 0
+
+    def __iter__(self):
+        while self.next < len(self.data):
+            self.next += 1
+            yield self.data[(self.next + 5 * rank()) % len(self.data)]
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
 
 
 class Learner(Net):
@@ -67,9 +97,10 @@ class Learner(Net):
         return [optimizer], [{"scheduler": plateau, "monitor": "loss_epoch"}, {"scheduler": decay, "interval": "step"}]
 
 
-def fit(safe, data=shuffled, model=Learner, path=None, validation=shuffled, **flags):
+def fit(safe, data=shuffled, model=Learner, path=None, validation=shuffled, seed=0, **flags):
     """On Lightning's default flags, from one seed. Returns the model."""
-    pl.seed_everything(0, workers=True, verbose=False)
+    if seed is not None:
+        pl.seed_everything(seed, workers=True, verbose=False)
     trainer = (SafeTrainer if safe else pl.Trainer)(**{"max_epochs": 3, "accelerator": "cpu", "devices": 1, **flags})
     trainer.fit(learner := model(), data(), validation and validation(8), ckpt_path=path)
     return learner
@@ -79,3 +110,32 @@ def assert_continues(rest, whole):
     assert rest.steps == whole.steps[len(whole.steps) - len(rest.steps) :]
     assert rest.epochs == whole.epochs[len(whole.epochs) - len(rest.epochs) :]
     assert weights(rest) == weights(whole)
+
+
+def saver(when=EVERY_STEP):
+    return ModelCheckpoint("saved", "{step}", save_top_k=-1, **when)
+
+
+def resumes_exactly(steps, when=EVERY_STEP, callbacks=list, **options):
+    whole = fit(False, callbacks=[*callbacks(), ModelCheckpoint(save_top_k=0)], **options)
+    assert_continues(fit(True, callbacks=[*callbacks(), saver(when)], **options), whole)
+    for step in steps:
+        path = f"saved/step={step}.ckpt"
+        torch.load(path, weights_only=True)
+        rest = fit(True, path=path, callbacks=[*callbacks(), ModelCheckpoint(save_top_k=0)], **options)
+        assert 0 < len(rest.steps) < len(whole.steps)
+        assert_continues(rest, whole)
+
+
+def resumed(step, when=EVERY_STEP, callbacks=list, then=None, **options):
+    """Saves a run and resumes it with the changes in ``then``. Returns what it said, and whether it was exact."""
+    whole = fit(True, callbacks=[*callbacks(), saver(when)], **options)
+    options = {"callbacks": [*callbacks(), ModelCheckpoint(save_top_k=0)], **options, **(then or {})}
+    with findings_warned() as said:
+        rest = fit(True, path=f"saved/step={step}.ckpt", **options)
+    assert {finding.id for finding in said} <= {"resume-inexact"}
+    return "\n".join(map(str, said)), weights(rest) == weights(whole)
+
+
+def samples(model):
+    return [index for step in model.steps for index in step[2]]

@@ -37,6 +37,7 @@ class ExactResume(Repair):
         self._ending: Restorer | None = None
         self._restorer: Restorer | None = None
         self._is_tuners = self._has_begun = self._has_trained = self._is_starting_epoch = self._is_unread = False
+        self._is_resuming = False
         self._unread = ExitStack()
 
     @classmethod
@@ -123,6 +124,7 @@ class ExactResume(Repair):
             self._recorder.configured_rates = self._guarded(settings.learning_rates, self._trainer, "initial_lr")
         proceed()
         if (entry := self._entry()) is not None:
+            self._is_resuming = True
             self._restorer = self._starting = self._ending = self._guarded(self._read, entry)
 
     def _read(self, entry: dict[str, Any]) -> Restorer | None:
@@ -195,7 +197,7 @@ class ExactResume(Repair):
             self._guarded(stack.enter_context, recorder.observing("on_train_epoch_start"))
             proceed() if restorer is None else restorer.epoch_hooks(proceed)
         if self._starting is None:
-            self._report()
+            self._report_start()
 
     def _epoch_start(self, proceed: Callable[[Any], None], fetcher: Any) -> None:
         recorder, restorer = self._recorder, self._starting
@@ -211,7 +213,7 @@ class ExactResume(Repair):
                 results = metric_internals.training_results(self._trainer)
                 self.run.hooks.before(results, "update_metrics", functools.partial(self.run.call, self._continue_sum))
             restorer.finish_step()
-            self._report()
+            self._report_start()
         if self._ending is not None:
             self.run.hooks.after(self._trainer.fit_loop.epoch_loop, "advance", self._report)
 
@@ -231,6 +233,14 @@ class ExactResume(Repair):
         self._guarded(recorder.after_epoch_end)
         for key in added:  # Lightning insists on the same arguments whenever a name is logged again.
             results.pop(key, None)
+        self._report()
+
+    def _report_start(self) -> None:
+        """Joins what the ranks have found before the first step."""
+        if self._is_resuming:
+            self._is_resuming = False
+            found = self._guarded(self.run.peers.all_gather, "resume differences", self._differences) or {}
+            self._differences[:0] = [text for texts in found.values() for text in texts]
         self._report()
 
     def _report(self) -> None:

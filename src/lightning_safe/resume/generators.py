@@ -35,7 +35,9 @@ def global_generators(device: torch.device | None = None) -> dict[str, Any]:
 
 def capture(generators: Mapping[str, Any]) -> Snapshot:
     """The state of each. It draws nothing, and `to_plain` makes it fit for a checkpoint."""
-    return {name: _state_of(generator) for name, generator in generators.items()}
+    distinct = {id(generator): generator for generator in generators.values()}
+    states = {key: _state_of(generator) for key, generator in distinct.items()}
+    return {name: states[id(generator)] for name, generator in generators.items()}
 
 
 def restore(snapshot: Snapshot, generators: Mapping[str, Any]) -> list[str]:

@@ -1,15 +1,19 @@
 """Loads the state of loaders that have ``state_dict``, for the interrupted epoch and for no later one."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
 from pytorch_lightning import Trainer
+from torch.utils.data import BatchSampler
 
+from lightning_safe import scoped
 from lightning_safe.checkpoints.contents import leaves
 from lightning_safe.host import loop_internals
-from lightning_safe.resume import attributes
+from lightning_safe.resume import attributes, loaders
 from lightning_safe.resume.attributes import MISSING
 from lightning_safe.resume.unsaved import Changes, is_empty
 
@@ -31,7 +35,10 @@ def load(
     before = {path: dict(vars(holder)) for path, holder in found.holders() if path.startswith("loaders")}
     parts = {attributes.digest(part) for _, part in islice(leaves(states), _MOST_PARTS) if not is_empty(part)}
     loop_internals.load_loader_states(trainer, states)
-    start()
+    with ExitStack() as stack:
+        for loader in filter(loaders.is_map_style, loop_internals.training_loaders(trainer)):
+            stack.enter_context(_order_drawn_as_at_first(loader))
+        start()
     kept = {
         path: (before[owner].get(name, MISSING), value)
         for owner, holder in found.holders()
@@ -53,3 +60,32 @@ def load(
                 vars(holder)[name] = empty
 
     return forget
+
+
+@contextmanager
+def _order_drawn_as_at_first(loader: Any) -> Iterator[None]:
+    """A StatefulDataLoader starts its sampler again as it loads a state, and a sampler may shuffle at each start."""
+    is_inside = isinstance(loader.batch_sampler, BatchSampler) and hasattr(loader.batch_sampler, "sampler")
+    owner, name = (loader.batch_sampler, "sampler") if is_inside else (loader, "batch_sampler")
+    if (sampler := getattr(owner, name)) is None or loaders.is_stateful(sampler):
+        yield
+        return
+    stand_in = _Sampler(sampler, starts=2 if loader.num_workers else 1)  # As often as a new iterator starts it.
+    with scoped.attribute(owner, name, stand_in):
+        yield
+    stand_in.starts = math.inf
+
+
+class _Sampler:
+    """Starts a sampler only so many times, and after that gives the latest iterator again."""
+
+    def __init__(self, sampler: Any, starts: float) -> None:
+        self._sampler, self.starts = sampler, starts
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.starts:
+            self.starts, self._iterator = self.starts - 1, iter(self._sampler)
+        return self._iterator  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return len(self._sampler)

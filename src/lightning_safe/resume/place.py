@@ -70,7 +70,9 @@ class Place:
         elif self._states:
             self._has_lost_worker_state = True
             if saved["next batch"] is not None and not self._skipper.is_at_next_batch():
-                saved.differences.append("Lightning had fetched a batch ahead of the loader's state, and that is lost")
+                saved.differences.append(
+                    "Lightning had fetched a batch ahead, and the loader's state goes on without it"
+                )
             if not all(map(loaders.is_stateful, self._loaders)):
                 saved.differences.append("only some of the loaders have a state, and the others start the epoch again")
         elif not batches or self._skipper.skip(saved["fetched"] if batches == saved["batches"] else batches):

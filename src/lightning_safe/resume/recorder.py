@@ -18,8 +18,8 @@ from lightning_safe.resume import attributes, generators, loaders, settings, wri
 from lightning_safe.resume.loaders import Fingerprint, NextFetch
 from lightning_safe.resume.unsaved import Changes
 
-# Keeps our part of a checkpoint small. A numpy Generator counts once, and the others have 2.5 to 5 kB of state.
-_MOST_GENERATORS, _LARGE_GENERATOR = 480, 12
+# Keeps our part of a checkpoint small. Only a numpy Generator has less than 2.5 kB of state.
+_MOST_GENERATORS, _LARGE_GENERATOR = 480, 20
 # What a step changes is observed at the steps 1, 16, 256 and so on of a process.
 _OBSERVED_STEPS = 16
 
@@ -90,7 +90,8 @@ class Recorder:
         self.metrics = metric_internals.model_metrics(self.trainer)
         self.generators, room = generators.global_generators(self._device), _MOST_GENERATORS
         for path, generator in self.changes.attributes.generators.items():
-            if (room := room - (1 if isinstance(generator, np.random.Generator) else _LARGE_GENERATOR)) >= 0:
+            is_small = isinstance(generator, np.random.Generator) or generator in self.generators.values()
+            if room >= 0 and (room := room - (1 if is_small else _LARGE_GENERATOR)) >= 0:
                 self.generators[path] = generator
         self._has_too_many_generators, self._keeps_generators = room < 0, room < _MOST_GENERATORS
         self.seeds.note(self.generators)

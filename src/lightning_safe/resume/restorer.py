@@ -120,7 +120,7 @@ class Restorer:
     def _compare_settings(self) -> None:
         trainer, saved, differences = self._trainer, self._saved, self._saved.differences
         saved.reseeded |= self._recorder.seeds.changed(saved["seeds"])
-        if saved.reseeded:
+        if saved.reseeded and saved.has_same_ranks:
             whose = "" if "torch" in saved.reseeded else f" for {listed(sorted(saved.reseeded), 3)}"
             differences.append(f"the script has another seed{whose} than the saved run had, and that seed is kept")
         if saved.has_same_ranks and not self.is_reload_due:
