@@ -4,7 +4,7 @@ import struct
 
 import torch
 
-COUNT = 32
+COUNT = 40
 _generator = torch.Generator().manual_seed(0)
 _INPUTS = torch.randn(COUNT, 4, generator=_generator)
 _TARGETS = _INPUTS @ torch.randn(4, 2, generator=_generator) / 2

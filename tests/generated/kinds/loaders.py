@@ -259,7 +259,7 @@ def data_module(script, length=lambda epoch: 22):
 
 @SOURCES.kind(exact=True, traits="reloads", needs="any-sampler", excludes="own-place")
 def reloaded_each_epoch(script):
-    data_module(script, length=lambda epoch: 18 + 4 * epoch)
+    data_module(script, length=lambda epoch: 20 + 4 * epoch)
     script.flags.update(reload_dataloaders_every_n_epochs=1)
 
 

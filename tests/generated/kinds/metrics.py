@@ -20,7 +20,7 @@ def validation(script):
             self.log("val_loss", nn.functional.mse_loss(self(x), y), batch_size=len(x), sync_dist=True)
 
     script.mixins.append(Validates)
-    script.validation = DataLoader(Rows(8, first=24), BATCH_SIZE)
+    script.validation = DataLoader(Rows(8, first=32), BATCH_SIZE)
 
 
 @METRICS.kind(exact=True, weight=2)
