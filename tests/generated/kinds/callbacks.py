@@ -9,15 +9,20 @@ from tests.generated.kinds.table import Table
 CALLBACKS = Table(draws=(0, 0, 1, 1, 2))
 
 
+def stops_early(**options):
+    """Checks after validation. At an epoch's end, it would fail where `max_steps` comes before the first one."""
+    return callbacks.EarlyStopping("val_loss", check_on_train_epoch_end=False, **options)
+
+
 @CALLBACKS.kind(exact=True, needs="validation", excludes="early-stop validates-rarely")
 def patient_early_stopping(script):
-    script.callbacks.append(callbacks.EarlyStopping("val_loss", patience=100))
+    script.callbacks.append(stops_early(patience=100))
 
 
 @CALLBACKS.kind(exact=False, needs="validation", excludes="validates-rarely")
 def early_stop(script):
     """Ends the run at its second validation."""
-    script.callbacks.append(callbacks.EarlyStopping("val_loss", patience=1, min_delta=100))
+    script.callbacks.append(stops_early(patience=1, min_delta=100))
 
 
 @CALLBACKS.kind(exact=True, excludes="manual accumulation endless one-cycle", inexact_with="any-batch")
