@@ -15,7 +15,7 @@ _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_data
 _SUMS = ("dim_zero_sum", "dim_zero_mean", "dim_zero_min", "dim_zero_max")
 _LATEST = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 # These keep a save quick and small, whatever is logged.
-_MOST_STATES, _MOST_STATE_BYTES, _MOST_SUMS, _MOST_LATEST = 256, 2**18, 64, 96
+_MOST_STATES, _MOST_STATE_BYTES, _MOST_SUMS, _MOST_LATEST = 128, 2**18, 64, 64
 
 
 def training_results(trainer: Trainer) -> Any:

@@ -30,8 +30,8 @@ _MOST_OBJECTS = 20_000
 # Of a longer container, the search enters the rest only if it starts with a dataset, a layer or a generator.
 _SHORT = 64
 # The work of one reading of all attributes, in numbers read. A tensor or an array counts as _ARRAY_COST.
-_MOST_WORK = 1500
-_ARRAY_COST = 12
+_MOST_WORK = 1200
+_ARRAY_COST = 16
 _NEVER_ENTERED = (Tensor, type, ModuleType, FunctionType, MethodType)
 # The Trainer leads everywhere, and a running iterator belongs to one process.
 _FRAMEWORK_NAMES = {"trainer", "_trainer", "_iterator", *vars(nn.Module())}
@@ -110,7 +110,7 @@ class Attributes:
     def _mark(self, value: Any) -> object:
         self._work += _ARRAY_COST if isinstance(value, Tensor) or is_array(value) else 1
         if isinstance(value, Tensor):
-            return torch_internals.version_of(value), repr(_content(value)) if value.is_cpu else id(value)
+            return torch_internals.version_of(value), _content(value) if value.is_cpu else id(value)
         return id(value) if generators.is_generator(value) else _content(value)
 
 
@@ -154,14 +154,17 @@ def digest(value: object) -> int:
 
 
 def sample_of(tensor: Tensor, count: int = 31) -> Tensor:
-    """About ``count`` elements from all over a tensor, on its device. None of a tensor that is not plain."""
+    """A copy of about ``count`` elements from all over a tensor, on its device. None of a tensor that is not plain."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         return torch.empty(0)
     if not tensor.is_contiguous() and tensor.numel() > 2**22:
         return torch.empty(0)
-    flat = tensor.detach().reshape(-1)
-    return flat[:: _stride(len(flat), count)]
+    return tensor.detach().reshape(-1)[:: _stride(tensor.numel(), count)].clone(memory_format=torch.contiguous_format)
+
+
+def checksum_of_sample(sample: Tensor) -> int:
+    return zlib.crc32(sample.cpu().view(torch.uint8).numpy().data) if sample.numel() else 0
 
 
 def _stride(length: int, count: int) -> int:
@@ -174,7 +177,8 @@ def _stride(length: int, count: int) -> int:
 
 def _content(value: Any) -> object:
     if isinstance(value, Tensor):
-        return len(sample := sample_of(value)) and tuple(value.shape), sample.tolist()
+        sample = sample_of(value)
+        return sample.numel() and (value.numel(), checksum_of_sample(sample))
     if is_array(value):
         return value.shape, b"" if value.dtype.hasobject else value.flat[:: _stride(value.size, 31)].tobytes()
     if generators.is_generator(value):

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, is_array, shape_of
 from lightning_safe.diagnosis.loader_internals import latest_samples
 from lightning_safe.host import loop_internals
-from lightning_safe.resume.attributes import digest, sample_of
+from lightning_safe.resume.attributes import checksum_of_sample, digest, sample_of
 
 _MOST_PARTS = 128
 _SAMPLED_ELEMENTS = 251
@@ -67,7 +66,7 @@ class Fingerprint:
         for value in islice(pending, _MOST_PARTS):
             kind = shape_of(value).kind
             if kind is Kind.TENSOR:
-                self._arrays.append(sample_of(value, _SAMPLED_ELEMENTS).clone(memory_format=torch.contiguous_format))
+                self._arrays.append(sample_of(value, _SAMPLED_ELEMENTS))
             elif is_array(value) or type(value) in SCALARS:
                 (self._arrays if is_array(value) else self._scalars).append(digest(value))
             elif kind is Kind.BUILTIN and not isinstance(value, set | frozenset):
@@ -77,12 +76,8 @@ class Fingerprint:
 
     def value(self) -> int | None:
         """``None`` if nothing in them can be read. Text beside tensors is left out, as paths differ between jobs."""
-        arrays = [_bytes_of(part) if isinstance(part, Tensor) else part for part in self._arrays]
+        arrays = [checksum_of_sample(part) if isinstance(part, Tensor) else part for part in self._arrays]
         return checksum(list(filter(None, arrays)) or self._scalars or None)
-
-
-def _bytes_of(sample: Tensor) -> int:
-    return zlib.crc32(sample.cpu().view(torch.uint8).numpy().data) if sample.numel() else 0
 
 
 class NextFetch:

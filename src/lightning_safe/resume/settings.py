@@ -12,7 +12,7 @@ from lightning_safe import torch_internals
 from lightning_safe.findings import listed
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.resume import generators, loaders
-from lightning_safe.resume.attributes import Attributes, sample_of
+from lightning_safe.resume.attributes import Attributes, digest
 
 
 class Seeds:
@@ -71,7 +71,7 @@ def split(attributes: Attributes) -> int | None:
             if isinstance(indices, list | tuple) and indices and type(indices[0]) is int:
                 parts.append((len(indices), sum(indices)))
         elif isinstance(holder, TensorDataset) and path.startswith("loaders") and holder.tensors[0].is_cpu:
-            parts.append(sample_of(holder.tensors[0]).tolist())
+            parts.append(digest(holder.tensors[0]))
     return loaders.checksum(parts or None)
 
 

@@ -20,8 +20,8 @@ from lightning_safe.resume import attributes, generators
 from lightning_safe.resume.attributes import CONTAINERS, MISSING, Attributes, Marks
 from lightning_safe.resume.tripwires import Tripwire
 
-_MOST_RECORDED = 64
-_FEW_PARAMETERS = 500
+_MOST_RECORDED = 48
+_MOST_PARAMETERS = 1000
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 # Ends the path by which a metric whose state is left out is watched: reset sets it, and compute reads it.
 _METRIC = "._update_count"
@@ -53,13 +53,14 @@ class Changes:
         roots = {"loaders": loop_internals.given_loaders(trainer), "datamodule": trainer.datamodule}  # type: ignore[attr-defined]
         roots |= {"model": model, **callbacks_by_path(trainer), "validation": internals.validation_loaders(trainer)}
         self.attributes.search({name: root for name, root in roots.items() if root is not None}, model)
-        self._parameters = dict(model.named_parameters())
+        self._list_parameters()
 
     def begin(self) -> None:
         """Notes what the script itself sets up. Loaders that were made anew start afresh."""
         self._first = self.attributes.read() | {p: marks for p, marks in self._first.items() if p[:7] != "loaders"}
         if self._trained_at_first is None:
-            self._trained_at_first = {name: value.requires_grad for name, value in self._parameters.items()}
+            parameters = self._trainer.lightning_module.named_parameters()
+            self._trained_at_first = {name: value.requires_grad for name, value in parameters}
 
     def before_step(self) -> None:
         self._before_step = marks = self.attributes.read()
@@ -78,8 +79,8 @@ class Changes:
         paths = [path for path in sorted(changed) if not path.startswith("validation")]
         harmless = {path for path in paths if self._is_harmless(path, marks)}
         paths = sorted(paths, key=harmless.__contains__)[:_MOST_RECORDED]
-        if len(self._parameters) <= _FEW_PARAMETERS:
-            self._parameters = dict(self._trainer.lightning_module.named_parameters())
+        if any(path.removeprefix("model.") in self._parameters for path in changed):  # As pruning leaves it.
+            self._list_parameters()
         first = self._trained_at_first or {}
         flags = ((name, p.requires_grad) for name, p in self._parameters.items() if first.get(name) != p.requires_grad)
         return {
@@ -89,6 +90,11 @@ class Changes:
             "compiled": torch_internals.has_compiled(),
             "trained": dict(islice(flags, _MOST_RECORDED)),
         }
+
+    def _list_parameters(self) -> None:
+        """Of a very large model, some from all over it."""
+        parameters = list(self._trainer.lightning_module.named_parameters())
+        self._parameters = dict(parameters[:: len(parameters) // _MOST_PARAMETERS + 1])
 
     def _compare_with_step(self, marks: Marks) -> None:
         if (before := self._before_step) is not None:
