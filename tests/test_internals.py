@@ -1,6 +1,9 @@
 """Fails when a private name of torch or Lightning that we rely on changes. Those of DDP are in distributed/."""
 
 import inspect
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import pytorch_lightning as pl
@@ -9,7 +12,7 @@ from pytorch_lightning.strategies import DDPStrategy
 
 from lightning_safe import torch_internals
 from lightning_safe.distributed.flight_recorder import _KNOWN_FUNCTIONS, _KNOWN_HANDLERS
-from lightning_safe.host import internals
+from lightning_safe.host import internals, signal_internals
 from lightning_safe.launch import ddp
 from tests.support.models import Net, findings_warned, loader, one_cpu
 from tests.support.versions import BROADCASTS_EVERY_STEP, reads_saved_tensors
@@ -36,7 +39,12 @@ pytestmark = pytest.mark.compat
         (pl.loops._FitLoop, "_can_stop_early _load_combined_loader_states"),
         (pl.loops._EvaluationLoop, "_evaluation_step _on_evaluation_end"),
         (pl.loops._TrainingEpochLoop, "_num_ready_batches_reached _should_accumulate _on_before_fetch _on_after_fetch"),
-        (pl.callbacks.ModelCheckpoint(), "_save_last_checkpoint _every_n_train_steps _last_global_step_saved"),
+        (pl.callbacks.ModelCheckpoint(), "_every_n_train_steps _last_global_step_saved"),
+        (pl.loops._TrainingEpochLoop, "_is_training_done"),
+        (ThreadPoolExecutor(), "_shutdown"),
+        (ForkingPickler, "_extra_reducers"),
+        (multiprocessing.Process(), "_target"),
+        (torch.utils.data._utils.worker, "_worker_loop ManagerWatchdog"),
         (DDPStrategy(), "_accelerator _configure_launcher _setup_model _ddp_kwargs _start_method _launcher"),
         (ddp._SubprocessScriptLauncher, "_call_children_scripts"),
         (ddp._ChildProcessObserver, "_run"),
@@ -75,6 +83,10 @@ def test_the_functions_that_we_recognise_in_a_stack():
     assert missing <= (set() if BROADCASTS_EVERY_STEP else {"_broadcast_sigterm_tensor"})
     assert "batch" in inspect.signature(pl.loops._EvaluationLoop._evaluation_step).parameters
     assert "batch" in inspect.signature(pl.loops._PredictionLoop._predict_step).parameters
+
+
+def test_the_name_of_the_barrier_that_ends_a_save():
+    assert f'barrier("{signal_internals.SAVE_BARRIER}")' in inspect.getsource(pl.Trainer.save_checkpoint)
 
 
 def test_the_accessors_on_a_running_trainer():

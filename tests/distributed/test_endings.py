@@ -302,7 +302,7 @@ def test_sigterm_among_ranks_that_are_out_of_step_is_not_blamed_on_the_user(cpu)
 
     def program():
         impatient()
-        ddp().fit(Model(), loader())
+        ddp(dict(disable="save-on-signal")).fit(Model(), loader())
 
     outcome = cpu.run_ranks(program)[0]
     finding = outcome.stopped_with("signal-out-of-step")

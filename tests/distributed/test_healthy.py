@@ -247,7 +247,7 @@ def test_signals_behave_as_on_stock(cpu, number):
         outcomes = cpu.run_ranks(lambda: make().fit(Model(), loader()) or "finished")
         return [(outcome.code, outcome.value, outcome.ids) for outcome in outcomes]
 
-    assert end(ddp) == end(stock)
+    assert end(lambda: ddp(dict(disable="save-on-signal") if number == signal.SIGTERM else {})) == end(stock)
 
 
 @pytest.mark.slow

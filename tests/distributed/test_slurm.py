@@ -70,7 +70,7 @@ def test_scancel_among_ranks_that_are_out_of_step(cluster, name):
     # Rank 1 goes on into backward, where no handler can run.
     hook = "self.net.weight.register_post_accumulate_grad_hook(lambda _: Path('in backward').touch())"
     code = f'Path(f"at step {{self.global_rank}}").touch(); {hook} if self.global_rank else signal.pause()'
-    job = cluster.submit(f"srun python {script(code)}")
+    job = cluster.submit(f"LIGHTNING_SAFE_DISABLE=save-on-signal srun python {script(code)}")
     assert wait_for(lambda: Path("at step 0").exists() and Path("in backward").exists(), LIMIT), slurm.log()
     looks = slurm.log().count("rank 1 looked")
     assert wait_for(lambda: slurm.log().count("rank 1 looked") > looks + 1, LIMIT)
