@@ -41,6 +41,7 @@ pytestmark = pytest.mark.compat
         (pl.loops._TrainingEpochLoop, "_num_ready_batches_reached _should_accumulate _on_before_fetch _on_after_fetch"),
         (pl.callbacks.ModelCheckpoint(), "_every_n_train_steps _last_global_step_saved"),
         (pl.loops._TrainingEpochLoop, "_is_training_done"),
+        (pl.loops._EvaluationLoop, signal_internals.EVALUATED_LOADER),
         (ThreadPoolExecutor(), "_shutdown"),
         (ForkingPickler, "_extra_reducers"),
         (multiprocessing.Process(), "_target"),

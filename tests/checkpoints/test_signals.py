@@ -416,6 +416,19 @@ def test_two_ranks_leave_a_validation_only_if_both_are_in_it(cpu, batches):
     assert signal_files() == ["last-signal-2.ckpt"] or (batches == (1, 5) and signal_files() == ["last-signal-3.ckpt"])
 
 
+def test_a_signal_in_the_last_step_of_streams_of_different_lengths(cpu):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (Noisy()[0] for _ in range(4 * (3 + 2 * rank())))
+
+    def program():
+        callbacks = [sending(step=2), ModelCheckpoint("saved", save_top_k=0)]
+        fit(True, lambda: torch.utils.data.DataLoader(Stream(), 4), callbacks=callbacks, **TWO_RANKS)
+
+    outcomes = cpu.run_ranks(program)
+    assert [outcome.code for outcome in outcomes] == [143, 143] and len(signal_files()) == 1, outcomes[0]
+
+
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_save_that_fails_on_one_of_two_ranks(cpu, failing):
     fails = LambdaCallback(on_save_checkpoint=lambda *_: rank() != failing or 1 / 0)

@@ -15,6 +15,7 @@ from lightning_safe.host.hooks import unhooked
 SIGTERM_HANDLER = "_sigterm_notifier_fn"
 REQUEUE_HANDLER = "_slurm_sigusr_handler_fn"
 EVALUATION_STEP = "_evaluation_step"
+EVALUATED_LOADER = "_store_dataloader_outputs"
 FIND_LAST = "_find_last_checkpoints"
 # The name that ``Trainer.save_checkpoint`` gives its closing barrier.
 SAVE_BARRIER = "Trainer.save_checkpoint"

@@ -30,7 +30,7 @@ MOST_BATCHES, MOST_SECONDS = 64, 15.0
 # How long a rank that stops waits for the others: after a save, and if they may be blocked in a collective.
 _SECONDS_TOGETHER, _SECONDS_ALONE = 60.0, 3.0
 # The places of one batch, in order.
-_TRAINED, _VALIDATING, _VALIDATED, _BATCH_END, _EPOCH_END, _RUN_END = range(6)
+_TRAINED, _VALIDATING, _BATCH_END, _EPOCH_END, _RUN_END = range(5)
 _RESUME_EARLIER = "resume from the newest checkpoint that you have."
 _REQUEUED = "nothing: Lightning has asked SLURM to requeue the job."
 _RANK_GONE = "a rank has failed or left."
@@ -50,6 +50,7 @@ class SaveOnSignal(Repair):
         self._shown = ExitStack()
         self._is_shown = self._has_told_batch_end = self._has_trained = False
         self._batches = self._validated = 0
+        self._loader = self._batch_in_loader = 0
         self._validating_since = 0.0
         self._agreement = Agreement(run.peers, self._on_news)
 
@@ -71,7 +72,7 @@ class SaveOnSignal(Repair):
         hooks.after(self._validation, signal_internals.EVALUATION_STEP, self._after_validation_batch)
         if self.run.world_size > 1:
             hooks.after(fit_loop.epoch_loop.batch_progress, "increment_processed", self._before_batch_end_hooks)
-            hooks.before(self._validation, "on_run_end", self._after_validation)
+            hooks.before(self._validation, signal_internals.EVALUATED_LOADER, self._after_validation_loader)
         hooks.enter(self._shown)
         self._peers.leave = self._leave
         for handler in (signal_internals.SIGTERM_HANDLER, signal_internals.REQUEUE_HANDLER):
@@ -156,7 +157,8 @@ class SaveOnSignal(Repair):
             return
         self._validating_since = self._validating_since or monotonic()
         self._validated += 1
-        self._agreement.place = (self._batches, _VALIDATING, self._validated)
+        self._batch_in_loader += 1
+        self._agreement.place = (self._batches, _VALIDATING, self._loader, self._batch_in_loader)
         if not self._peers.signal:
             return
         trainer, done = self._trainer, self._validated
@@ -171,10 +173,11 @@ class SaveOnSignal(Repair):
         if all(can for can, _ in opinions) and any(is_long for _, is_long in opinions):
             self._save_and_stop()
 
-    def _after_validation(self) -> None:
+    def _after_validation_loader(self) -> None:
         """Answers the ranks that have more validation batches, before this one waits for them in a collective."""
         if not self._trainer.sanity_checking:
-            self._agreement.place = (self._batches, _VALIDATED)
+            self._loader, self._batch_in_loader = self._loader + 1, 0
+            self._agreement.place = (self._batches, _VALIDATING, self._loader)
             if self._peers.signal:
                 self._meet(None)
 
