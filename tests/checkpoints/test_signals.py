@@ -9,12 +9,14 @@ import signal
 import threading
 from pathlib import Path
 
+import fsspec
 import psutil
 import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pytorch_lightning.plugins.environments import SLURMEnvironment
+from pytorch_lightning.strategies import ModelParallelStrategy
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lightning_safe import SafeTrainer
@@ -26,6 +28,7 @@ from tests.support.models import Net, findings_warned, loader, one_cpu, rank, we
 from tests.support.programs import wait_for, wait_until_printed
 from tests.support.resumable import Learner, Noisy, assert_continues, fit, shuffled
 from tests.support.spies import impatient, say, spy
+from tests.support.versions import BROADCASTS_EVERY_STEP
 
 pytestmark = [pytest.mark.compat, pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning")]
 TWO_RANKS = dict(devices=2, strategy="ddp")
@@ -180,6 +183,33 @@ def test_last_passes_over_a_sharded_folder_that_a_kill_has_left_unfinished():
     Path("saved/last-signal-6.ckpt").mkdir()
     Path("saved/last-signal-6.ckpt/__0_0.distcp").touch()
     assert chosen_as_last(Learner()) == "last.ckpt"
+
+
+@pytest.mark.skipif(not BROADCASTS_EVERY_STEP, reason="older Lightning has no ModelParallelStrategy on the CPU")
+def test_a_sharded_folder_is_written_beside_the_users_and_removed_after_a_later_save(cpu):
+    class Sharded(Net):
+        def configure_model(self):
+            importlib.import_module("torch.distributed.fsdp").fully_shard(
+                self.net, mesh=self.device_mesh["data_parallel"]
+            )
+
+    def program(*callbacks):
+        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        saving = dict(enable_checkpointing=True, callbacks=[*callbacks, ModelCheckpoint("saved", save_last=True)])
+        (trainer := one_cpu(devices=2, strategy=strategy, **saving)).fit(Sharded(), loader(), ckpt_path="last")
+        return Path(trainer.ckpt_path).name
+
+    ended = cpu.run_ranks(lambda: program(sending(step=4)))[0]
+    assert ended.code == 143 and torch.load("saved/last.ckpt/meta.pt")["global_step"] == 4, ended
+    written = signal_files()
+    assert [cpu.run_ranks(program)[0].healthy()] == written and not signal_files()
+
+
+def test_a_folder_that_is_not_local(tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    assert f"{folder}/last-signal-6.ckpt" in stopped(sending(), ModelCheckpoint(folder)).message
+    fit(True, path=f"{folder}/last-signal-6.ckpt", callbacks=ModelCheckpoint(folder))
+    assert not fsspec.filesystem("memory").glob(f"{folder}/*signal*")
 
 
 class FullDisk(TorchCheckpointIO):
