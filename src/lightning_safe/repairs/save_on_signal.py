@@ -34,6 +34,7 @@ _TRAINED, _VALIDATING, _BATCH_END, _EPOCH_END, _RUN_END = range(5)
 _RESUME_EARLIER = "resume from the newest checkpoint that you have."
 _REQUEUED = "nothing: Lightning has asked SLURM to requeue the job."
 _RANK_GONE = "a rank has failed or left."
+_NO_SAVER = "to have a signal save the run, give it a ModelCheckpoint. A trial run is never saved."
 
 
 class SaveOnSignal(Repair):
@@ -206,7 +207,7 @@ class SaveOnSignal(Repair):
         stopped = f"{self._name()} stopped the run after step {self._trainer.global_step}"
         path, evidence = self._choose_path(requeues)
         if not path:
-            fix = _RESUME_EARLIER if evidence else "give the Trainer a ModelCheckpoint, to have a signal save the run."
+            fix = _RESUME_EARLIER if evidence else _NO_SAVER
             self._end(f"{stopped}. Nothing was saved for it.", fix, evidence, _SECONDS_TOGETHER)
         if evidence := self._save(path, must_exist=not requeues):
             fix = _RESUME_EARLIER + " The job was not requeued." * requeues
