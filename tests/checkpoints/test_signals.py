@@ -550,6 +550,13 @@ def test_a_signal_to_the_parent_of_forked_ranks(cpu):
     assert (outcome.code, outcome.ids, len(signal_files())) == (143, ["stopped-by-signal"], 1), outcome
 
 
+def test_forked_ranks_without_checkpointing_end_as_a_signals_stop(cpu):
+    outcome = cpu.run(
+        lambda: fit(True, callbacks=sending(step=1), enable_checkpointing=False, devices=2, strategy="ddp_fork")
+    )
+    assert (outcome.code, outcome.ids) == (143, ["stopped-by-signal"]), outcome
+
+
 def test_a_loader_can_still_end_a_worker_that_is_busy(cpu):
     class Stuck(Noisy):
         def __getitem__(self, index):

@@ -111,7 +111,7 @@ class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         strategy, cluster, reporter = self._ddp, self._cluster, reporter_for(trainer)
         _check_cluster(trainer, cluster, strategy.num_processes, strategy.num_nodes, starts_ranks=True)
-        is_saving = trainer is not None and trainer.state.fn == "fit" and trainer.checkpoint_callback is not None
+        is_saving = trainer is not None and trainer.state.fn == "fit"
         is_saving = is_saving and options_of(trainer).is_enabled("save-on-signal")
         try:
             with sigterm.forwarding(self.kill) if is_saving else nullcontext():
