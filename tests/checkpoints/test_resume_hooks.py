@@ -95,6 +95,15 @@ class SetsScale(Scaled):
         self.scale = 1 / (1 + self.current_epoch)
 
 
+class SetsScaleInPlace(Scaled):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.ones(())
+
+    def on_train_epoch_start(self):
+        self.scale.fill_(1 / (2 + self.current_epoch))
+
+
 class Pickles(Learner):
     def on_train_epoch_start(self):
         for copied in pickle.loads(pickle.dumps(self.net)), cloudpickle.loads(cloudpickle.dumps(self)):
@@ -124,7 +133,18 @@ class OnlyKeepsBooks(Learner):
 
 
 @pytest.mark.parametrize(
-    "model", [AnnealsBuffer, CopiesTeacher, Freezes, ResetsOptimizer, SavesHistory, SetsScale, Pickles, OnlyKeepsBooks]
+    "model",
+    [
+        AnnealsBuffer,
+        CopiesTeacher,
+        Freezes,
+        ResetsOptimizer,
+        SavesHistory,
+        SetsScale,
+        SetsScaleInPlace,
+        Pickles,
+        OnlyKeepsBooks,
+    ],
 )
 @pytest.mark.parametrize(("steps", "when"), [([2, 6], EVERY_STEP), ([4], EVERY_EPOCH)])
 def test_these_stay_exact_and_silent(model, steps, when):
@@ -150,6 +170,21 @@ def test_a_hook_that_writes_files_is_left_out_and_named(write):
         assert_continues(fit(True, callbacks=callbacks(), model=SetsScale, path="saved/step=6.ckpt"), whole)
     assert "LambdaCallback.on_train_epoch_start is not run again" in str(*said)
     assert Path("epoch1").read_bytes() == before
+
+
+def test_what_such_a_hook_had_set_is_set_again():
+    class Model(SetsScale):
+        def on_train_epoch_start(self):
+            super().on_train_epoch_start()
+            self.net[0].requires_grad_(self.current_epoch != 1)
+            self.outputs = []
+            Path("epochs").write_text(str(self.current_epoch))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.outputs.append(batch)
+
+    text, is_exact = resumed(6, model=Model)
+    assert "is not run again" in text and is_exact
 
 
 def test_watching_a_hook_does_not_disturb_a_compiled_step():

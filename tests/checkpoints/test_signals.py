@@ -26,7 +26,7 @@ from lightning_safe.repairs.save_on_signal import SaveOnSignal
 from lightning_safe.resume import agreement, workers
 from tests.support.models import Net, findings_warned, loader, one_cpu, rank, weights
 from tests.support.programs import wait_for, wait_until_printed
-from tests.support.resumable import Learner, Noisy, assert_continues, fit, shuffled
+from tests.support.resumable import Counting, Learner, Noisy, assert_continues, fit, shuffled, stateful
 from tests.support.spies import impatient, say, spy
 from tests.support.versions import BROADCASTS_EVERY_STEP
 
@@ -572,3 +572,23 @@ def test_a_loader_can_still_end_a_worker_that_is_busy(cpu):
         assert wait_for(lambda: len(multiprocessing.active_children()) == 1, 20)
 
     cpu.run(program).healthy()
+
+
+@pytest.mark.parametrize("step", [4, 5, 6])
+def test_a_stateful_stream_loses_no_batch(step):
+    options = dict(data=lambda: stateful(Counting))
+    stopped(sending(step=step), ModelCheckpoint("saved"), **options)
+    assert_continues(fit(True, path="last", callbacks=ModelCheckpoint("saved"), **options), fit(False, **options))
+
+
+def test_no_file_is_saved_from_which_the_run_could_not_go_on():
+    class Model(Learner):
+        def on_train_epoch_start(self):
+            self.file = open(f"epoch{self.current_epoch}", "wb", buffering=0)  # noqa: SIM115
+
+        def on_train_batch_start(self, *_):
+            self.file.write(b".")
+
+    assert "lack model.file" in stopped(sending(), ModelCheckpoint("saved", save_last=True), model=Model).evidence
+    rest = fit(True, model=Model, path="last", callbacks=ModelCheckpoint("saved", save_last=True))
+    assert weights(rest) == weights(fit(False, model=Model))

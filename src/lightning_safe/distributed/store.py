@@ -58,6 +58,7 @@ class Peers:
         interrupted_at: The code that had started the collective in which it waited.
         is_catching_up: The rank is skipping the batches before a resumed one, which is no stall.
         signal: The signal to stop that this rank has received or heard of, or 0.
+        obstacle_to_saving: Says why this rank could not resume from a checkpoint saved now, if it could not.
         leave: Answers that signal at once, without a save: it requeues the job if asked to, and raises. It is there
             whenever ``signal`` is set.
     """
@@ -71,12 +72,13 @@ class Peers:
         self.interrupted_at = ""
         self.is_catching_up = False
         self.signal: int = 0
+        self.obstacle_to_saving: Callable[[], str | None] = str
         self.leave: Callable[[], NoReturn] | None = None
         self._heard: Ending | None = None
 
     def close(self) -> None:
         """A store's socket closes with its last reference, and a traceback may keep this object for long."""
-        self.store, self.leave = MemoryStore(), None
+        self.store, self.leave, self.obstacle_to_saving = MemoryStore(), None, str
 
     def draw_name(self) -> str | None:
         """A name that rank 0 draws for the group; ``None`` on another rank if rank 0 is not in time.

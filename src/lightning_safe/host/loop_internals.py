@@ -14,6 +14,7 @@ from lightning_safe import scoped
 
 # Methods that are hooked.
 BEFORE_FIRST_ITER = "_load_combined_loader_states"
+LOADER_STATES = "_state_dicts"
 EVALUATION_END = "_on_evaluation_end"
 
 

@@ -51,6 +51,7 @@ class ExactResume(Repair):
         fit_loop, connector = self._trainer.fit_loop, loop_internals.checkpoint_connector(self._trainer)
         loop = fit_loop.epoch_loop
         internals.guard_of(self._trainer).last_run = None
+        self.run.peers.obstacle_to_saving = functools.partial(self._guarded, recorder.obstacle)
         hooks.around(connector, "restore", self._restore_for_tuner)
         hooks.around(connector, "restore_model", self._restore_model)
         hooks.around(connector, "restore_training_state", self._restore_training_state)
@@ -196,6 +197,7 @@ class ExactResume(Repair):
             stack.enter_context(scoped.attribute(self, "_is_starting_epoch", True))
             self._guarded(stack.enter_context, recorder.observing("on_train_epoch_start"))
             proceed() if restorer is None else restorer.epoch_hooks(proceed)
+        self._guarded(recorder.after_epoch_hooks)
         if self._starting is None:
             self._report_start()
 

@@ -22,6 +22,7 @@ from lightning_safe.repairs import last_checkpoint
 from lightning_safe.repairs.base import Repair
 from lightning_safe.resume import workers
 from lightning_safe.resume.agreement import Agreement
+from lightning_safe.resume.stream_place import StreamPlace
 
 # A validation that has less than this to go is finished first.
 SHORT_SECONDS = 5.0
@@ -47,6 +48,7 @@ class SaveOnSignal(Repair):
         self._trainer, self._validation = run.trainer, run.trainer.fit_loop.epoch_loop.val_loop
         self._peers, self._files = run.peers, last_checkpoint.SignalFiles(run.trainer)
         self._gradients = _Gradients(run.trainer, run.hooks)
+        self._stream = StreamPlace(run.trainer, run.hooks)
         self._keep_workers: Callable[[], None] = lambda: None
         self._shown = ExitStack()
         self._is_shown = self._has_told_batch_end = self._has_trained = False
@@ -169,7 +171,9 @@ class SaveOnSignal(Repair):
         swaps = any(internals.inherits(c, "WeightAveraging") for c in trainer.callbacks)  # type: ignore[attr-defined]
         has_told = self._is_shown or self._peers.signal != signal.SIGTERM
         is_last = left <= 0 or self._validation.batch_progress.is_last_batch
-        can_leave = has_told and not (is_last or swaps or self._gradients.are_awaited())
+        can_leave = (
+            has_told and self._stream.has_its_place() and not (is_last or swaps or self._gradients.are_awaited())
+        )
         opinions = self._meet([can_leave, seconds > SHORT_SECONDS])
         if all(can for can, _ in opinions) and any(is_long for _, is_long in opinions):
             self._save_and_stop()
@@ -196,7 +200,7 @@ class SaveOnSignal(Repair):
 
     def _is_ready(self) -> bool:
         has_told = self._has_told_batch_end or self.run.world_size == 1 or self._peers.signal != signal.SIGTERM
-        return not self._gradients.are_awaited() and has_told
+        return self._stream.has_its_place() and not self._gradients.are_awaited() and has_told
 
     def _stop_if_all_can(self, can_stop: bool) -> None:
         if (opinions := self._meet(can_stop)) and all(opinions):
@@ -228,6 +232,7 @@ class SaveOnSignal(Repair):
                 path = signal_internals.requeue_path(trainer) if requeues else self._files.new_path()
             if not requeues and any(_own_part(weight).isnan().any() for weight in _optimized(*trainer.optimizers)):
                 objection = 'the weights contain NaN, and ckpt_path="last" would prefer them to a good file.'
+            objection = objection or ("" if requeues else self._peers.obstacle_to_saving() or "")
         except Exception as error:  # A remote folder may not answer.
             objection = summarise(error)
         paths, objections = zip(*self._agreement.ask([path, objection]) or [(None, _RANK_GONE)], strict=True)

@@ -183,9 +183,11 @@ def _content(value: Any) -> object:
         return value.shape, b"" if value.dtype.hasobject else value.flat[:: _stride(value.size, 31)].tobytes()
     if generators.is_generator(value):
         return generators.digest(value)
-    is_number = type(value) in SCALARS or type(value).__module__ == "numpy"
-    # Another object is a holder of its own, or is not watched.
-    return None if value is None or not is_number else repr(value[:200] if isinstance(value, str | bytes) else value)
+    if value is None or value is MISSING or callable(value):
+        return None
+    if type(value) in SCALARS or type(value).__module__ == "numpy":
+        return repr(value[:200] if isinstance(value, str | bytes) else value)
+    return type(value).__name__  # It is a holder of its own, or is not watched.
 
 
 def _outline(value: Any, leaf: Callable[[Any], object], depth: int = 0) -> object:

@@ -60,12 +60,15 @@ class InterruptedEpoch:
                 stack.callback(self._backup().restore)
             stack.enter_context(guarded(trainer, _START, left_out, differences))
             proceed()
+        if writers:
+            self._saved.losses.set_up_without_hook(self._saved["set up"], trainer.lightning_module)
+        self._recorder.writers.update(writers)
 
     def finish_step(self) -> None:
         """Does what the interrupted run had left to do for its latest batch."""
         trainer, saved, loop = self._trainer, self._saved, self._trainer.fit_loop.epoch_loop
         self._recorder.phase, self._resumed_at = Phase.BETWEEN_BATCHES, trainer.fit_loop.total_batch_idx
-        self._recorder.writers |= {*_named(self._writers, _START, _BATCH_END)}
+        self._recorder.writers |= {*_named(self._writers, _BATCH_END)}
         self._recorder.has_ended = self._has_ended
         if saved.has_lost_gradients:
             return

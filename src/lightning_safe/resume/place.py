@@ -111,7 +111,10 @@ class Place:
         def start() -> None:
             saved.losses.compare()
             try:
-                self._skipper.start_iterator(fetch_ahead=not ahead and not self._needs_no_batch(), at_last_fetch=True)
+                self._skipper.start_iterator(fetch_ahead=False)
+                if fetcher.length is None and hasattr(fetcher, "batches") and not (ahead or self._needs_no_batch()):
+                    saved.restore_random(saved["fetches"].get(saved["batches"] - 1, {}))
+                    fetcher.batches = list(filter(None, [next(fetcher, None)]))
             except Exception as error:
                 # Stock loads the state before the epoch is set, and so never sees some failures of Hugging Face's.
                 if must_arrive(error) or not saved["epoch"] or not saved.is_mid_epoch:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_safe import torch_internals
 from lightning_safe.distributed.store import Peers
+from lightning_safe.findings import listed
 from lightning_safe.frames import stack
 from lightning_safe.host import internals, loop_internals, metric_internals
 from lightning_safe.host.hooks import Hooks
@@ -71,6 +72,7 @@ class Recorder:
         self._beginning: tuple[Fingerprint, Any] | None = None
         self._steps, self._next_observed, self._step_at_fetch = 0, 1, -1
         self._observing = ExitStack()
+        self._set_up, self._objects_set_up = dict[str, Any](), list[str]()
         self._at_validation: dict[str, Any] | None = None
         self._at_stop: dict[str, Any] | None = None
         self._at_cut: tuple[attributes.Marks, object] | None = None
@@ -132,6 +134,17 @@ class Recorder:
         self.writers -= hooks.keys()
         with writes.watching(self.trainer, hooks, self.writers):
             yield
+
+    def after_epoch_hooks(self) -> None:
+        has_writer = any(hook.endswith("on_train_epoch_start") for hook in self.writers)
+        self._set_up, self._objects_set_up = self.changes.set_up_so_far() if has_writer else ({}, [])
+
+    def obstacle(self) -> str:
+        """Why a save made now would be of no use, though one between epochs would be."""
+        if not self._objects_set_up or self.phase in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS):
+            return ""
+        names = listed(self._objects_set_up, 3)
+        return f"a resume inside this epoch would lack {names}, since on_train_epoch_start also writes files."
 
     def before_epoch(self) -> None:
         self._fetches, self._periods, self._beginning = {}, {}, None
@@ -245,6 +258,7 @@ class Recorder:
             # A step that takes dataloader_iter may fetch any number of batches.
             "fetched": batches if hasattr(fetcher, "batches") else fetcher.fetched,
             "beginning": self.beginning(),
+            "set up": self._set_up,
             "indices": None,
             "next batch": None,
             "ended": {"trained": True, "changed": []} if self.has_ended else None,

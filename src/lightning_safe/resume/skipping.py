@@ -35,13 +35,10 @@ class Skipper:
     def _loaders(self) -> list[Any]:
         return loop_internals.training_loaders(self._trainer)
 
-    def start_iterator(self, fetch_ahead: bool = True, at_last_fetch: bool = False) -> None:
-        """Under the random state with which the interrupted run made it, or with which it last fetched."""
-        saved = self._saved
-        saved.restore_random(saved.state.get("iter", {}))
+    def start_iterator(self, fetch_ahead: bool = True) -> None:
+        """Under the random state with which the interrupted run made it."""
+        self._saved.restore_random(self._saved.state.get("iter", {}))
         self._recorder.before_iter()
-        if at_last_fetch and fetch_ahead and self._fetcher.length is None:
-            saved.restore_random(saved["fetches"].get(saved["batches"] - 1, {}))
         as_it_is = fetch_ahead or not hasattr(self._fetcher, "prefetch_batches")
         unread = nullcontext() if as_it_is else scoped.attribute(self._fetcher, "prefetch_batches", 0)
         with self.probe.installed(self._loaders), unread:

@@ -14,6 +14,8 @@ from typing import Any
 from lightning_safe.resume.attributes import MISSING
 
 _BYSTANDERS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_safe", "copy", "inspect")
+# Methods that set a value in place.
+_OVERWRITING = ("zero_", "fill_", "copy_", "fill", "clear")
 _COPY = dis.opmap["COPY"]
 
 
@@ -76,12 +78,17 @@ class Tripwire:
     def _note_read(self, holder: object, caller: FrameType) -> None:
         if str(caller.f_globals.get("__name__")).partition(".")[0] in _BYSTANDERS:
             return
+        code, at = caller.f_code, caller.f_lasti
+        is_setter = code.co_name == "set_epoch"
         # `self.count += 1` passes the lost value on, and uses it for nothing yet.
-        self._is_updating = caller.f_code.co_code[caller.f_lasti - 2] == _COPY
-        if not self._is_updating:
+        self._is_updating = code.co_code[at - 2] == _COPY and not is_setter
+        if self._is_updating:
+            return
+        following = next((step.argval for step in dis.get_instructions(code) if step.offset > at), None)
+        if not is_setter and str(following) not in _OVERWRITING:
             with suppress(KeyError):  # Another thread may have come first.
                 self._watched[id(holder)][1]()
-            self._forget(holder)
+        self._forget(holder)
 
     def _forget(self, holder: object) -> None:
         if self._watched.pop(id(holder), None) and not self._watched:

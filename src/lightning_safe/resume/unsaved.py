@@ -1,5 +1,6 @@
 """What a run changes and no checkpoint holds: plain attributes, and which parameters are frozen."""
 
+import copy
 import functools
 import time
 from collections.abc import Collection, Iterator
@@ -72,6 +73,21 @@ class Changes:
         self._compare_with_step(self._after_step)
         self._before_step = None
 
+    def set_up_so_far(self) -> tuple[dict[str, Any], list[str]]:
+        """Called after an epoch's first hooks, if one cannot be run again.
+
+        Returns the numbers and empty containers that the run has set, and the paths of the objects that it has added.
+        """
+        values, objects = {}, []
+        for path in sorted(attributes.changed(self._first, self.attributes.read()))[:_MOST_RECORDED]:
+            value, (holder, _, name) = self.attributes.value(path), path.rpartition(".")
+            is_setting = type(value) in (bool, int, float) and path not in self.by_steps
+            if is_setting or (is_empty(value) and type(value) in (int, float, list, dict, tuple)):
+                values[path] = copy.copy(value)
+            elif self._first[holder].get(name) is None and path not in self.by_steps and value is not None:
+                objects.append(path)
+        return values, objects
+
     def record(self) -> dict[str, Any]:
         """A digest of each attribute that has changed, and which of them may be lost without effect."""
         self._compare_with_step(marks := self.attributes.read())
@@ -88,7 +104,7 @@ class Changes:
             "harmless": sorted(harmless.intersection(paths)),
             "by steps": sorted(self.by_steps.intersection(paths)),
             "compiled": torch_internals.has_compiled(),
-            "trained": dict(islice(flags, _MOST_RECORDED)),
+            "trained": dict(flags),
         }
 
     def _list_parameters(self) -> None:
@@ -181,6 +197,16 @@ class Losses:
             ),
         ]
 
+    def set_up_without_hook(self, values: dict[str, Any], model: LightningModule) -> None:
+        """Gives attributes and ``requires_grad`` the values that a hook which is left out had given them."""
+        intact = self.compare()
+        for path, value in values.items():
+            holder, name = self._attributes.locate(path)
+            if holder is not None and path not in intact:
+                attributes.storage_of(holder, name)[name] = value
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(self._record["trained"].get(name, parameter.requires_grad))
+
     def close(self) -> None:
         while self._wires:
             self._wires.pop().remove()
@@ -202,7 +228,8 @@ class Losses:
             differences.append(f"the run had added {listed(gone, 3)} to the model, as pruning does, and that is gone")
 
     def _note_read(self, path: str, is_sampler: bool) -> None:
-        self._read[path] = not is_sampler and is_empty(self._attributes.value(path))
+        has_state = any(other.startswith(f"{path}.") for other in self._digests)
+        self._read[path] = not (is_sampler or has_state) and is_empty(self._attributes.value(path))
 
     def _has(self, path: str) -> bool:
         return self._attributes.locate(path)[0] is not None and self._attributes.digest(path) == self._digests.get(path)
