@@ -61,7 +61,7 @@ def unsaved_tensors(module: Module, is_saved: bool) -> dict[str, Any]:
 def saved_tensors_of(model: Module) -> dict[str, torch.Tensor]:
     """The parameters and buffers that ``state_dict`` would give, without its hooks."""
     return {
-        f"{path}.{name}": tensor
+        f"{path}.{name}".removeprefix("."): tensor
         for path, layer in model.named_modules()
         for name, tensor in {**layer._parameters, **layer._buffers}.items()
         if tensor is not None and name not in layer._non_persistent_buffers_set

@@ -52,6 +52,7 @@ class WithHooks(Learner):
         self.net[0].bias.data += 1
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
+        super().on_train_batch_end(outputs, batch, batch_idx)
         self.net[0].weight.data *= 0.99
 
 

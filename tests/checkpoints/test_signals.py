@@ -13,7 +13,7 @@ import fsspec
 import psutil
 import pytest
 import torch
-from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies import ModelParallelStrategy
@@ -592,3 +592,11 @@ def test_no_file_is_saved_from_which_the_run_could_not_go_on():
     assert "lack model.file" in stopped(sending(), ModelCheckpoint("saved", save_last=True), model=Model).evidence
     rest = fit(True, model=Model, path="last", callbacks=ModelCheckpoint("saved", save_last=True))
     assert weights(rest) == weights(fit(False, model=Model))
+
+
+def test_a_run_that_early_stopping_ends_as_the_signal_comes_does_not_train_on():
+    def callbacks():
+        return [EarlyStopping("val_loss", patience=1, min_delta=9), ModelCheckpoint("saved")]
+
+    stopped(sending(step=7), *callbacks())
+    assert fit(True, path="last", callbacks=callbacks()).steps == []

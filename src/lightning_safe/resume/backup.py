@@ -30,8 +30,13 @@ class Backup:
         self._values = [(*attributes.locate(path), attributes.value(path)) for path in paths]
         self._contents = [(part, _shallow_copy(part)) for _, _, value in self._values for part in _mutable(value)]
 
-    def is_spoiled(self) -> bool:
-        return bool(non_finite(self._tensors()) - non_finite(self._weights))
+    def restore_non_finite(self) -> list[str]:
+        """Puts back only the weights that have gained a NaN or an infinity, and returns their names."""
+        tensors = {name: tensor for name, tensor in self._tensors().items() if name in self._weights}
+        names = sorted({name for name, _ in non_finite(tensors) - non_finite(self._weights)})
+        for name in names:
+            _fill(tensors[name], self._weights[name])
+        return names
 
     @torch.no_grad()
     def restore(self) -> None:

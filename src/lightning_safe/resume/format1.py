@@ -47,7 +47,7 @@ def state_of(entry: dict[str, Any], rank: int, trainer: Trainer) -> dict[str, An
         "unsaved": {"digests": {}, "harmless": [], "by steps": [], "trained": {}, "compiled": False},
         **{name: old.get(name, {}) for name in ("metrics", "logged", "latest")},
         **{name: [] for name in ("metrics left out", "writers", "rates", "configured rates", "patience used")},
-        **dict.fromkeys(["split", "indices", "ended", "stopped early"]),
+        **dict.fromkeys(["split", "indices", "ended", "stopped early", "by signal"]),
         "all logged": True,
         "format 1": True,
     }

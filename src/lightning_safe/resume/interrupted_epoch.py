@@ -105,7 +105,7 @@ class InterruptedEpoch:
         """Lightning calls the model's ``on_train_batch_end`` after ModelCheckpoint's."""
         trainer, model = self._trainer, self._trainer.lightning_module
         for hook in (hook for hook, owner in writes.user_hooks(trainer, _BATCH_END).items() if owner is model):
-            if hook in self._writers | self._needy or reads_its_batch(model.on_train_batch_end):
+            if hook in self._writers | self._needy or reads_its_batch(model):
                 self._saved.differences.append(f"{shown(hook)} runs after the save, and is lost for that batch")
                 return
             with guarded(trainer, _BATCH_END, (), self._saved.differences, self._backup):

@@ -245,6 +245,7 @@ class Recorder:
             "unsaved": unsaved,
             "writers": sorted(self.writers),
             "notes": list(self._notes(phase, is_after_fit)),
+            "by signal": trainer.received_sigterm,
             "patience used": [],
             **(self._at_stop or self._at_validation or self._running_state()),
         }

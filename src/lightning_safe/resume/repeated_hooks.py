@@ -10,7 +10,7 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_safe.findings import summarise
+from lightning_safe.findings import listed, summarise
 from lightning_safe.frames import definition
 from lightning_safe.host.hooks import Hooks
 from lightning_safe.reporting import must_arrive
@@ -31,8 +31,8 @@ def guarded(
 
     Args:
         left_out: Those that are not called at all.
-        backup: If given, a hook that fails or leaves a weight non-finite is undone.
-        always_undone: So is one that succeeds.
+        backup: If given, a hook that fails is undone, and a weight that it leaves non-finite is put back.
+        always_undone: One that succeeds is undone too.
     """
 
     def guard(label: str) -> Callable[..., None]:
@@ -46,10 +46,12 @@ def guarded(
                 if must_arrive(error):
                     raise
                 problem = summarise(error)
-            if problem := problem or ("it made weights non-finite" if before and before.is_spoiled() else ""):
-                differences.append(f"{shown(label)} could not be done for the interrupted epoch: {problem}")
             if before and (problem or always_undone):
                 before.restore()
+            elif before and (spoiled := before.restore_non_finite()):
+                problem = f"it made {listed(spoiled, 3)} non-finite"
+            if problem:
+                differences.append(f"{shown(label)} could not be done for the interrupted epoch: {problem}")
 
         return call
 
@@ -77,15 +79,26 @@ def needing(trainer: Trainer, name: str, lost: Collection[str]) -> set[str]:
     return {label for label, owner in hooks if _names_any(getattr(owner, name), [owner, *owners], lost, set())}
 
 
-def reads_its_batch(hook: Callable[..., Any]) -> bool:
-    """Whether a hook names its first two arguments, the step's outputs and batch, which a checkpoint does not hold."""
-    code = getattr(hook, "__code__", None)
-    if code is None:
+def reads_its_batch(model: object) -> bool:
+    """Whether the model's ``on_train_batch_end`` uses the step's outputs or batch, which no checkpoint holds."""
+    name = "on_train_batch_end"
+    hooks = [vars(base)[name] for base in type(model).__mro__ if name in vars(base)]
+    return name in vars(model) or any(_uses_arguments(hook, name) for hook in hooks)
+
+
+def _uses_arguments(function: Any, name: str) -> bool:
+    """Whether it loads the two arguments after ``self``, other than to pass them on to a base class."""
+    if not inspect.isfunction(function):
         return True
-    names = set(list(inspect.signature(hook, follow_wrapped=False).parameters)[:2])
-    loads = (instruction for instruction in dis.get_instructions(code) if "LOAD_FAST" in instruction.opname)
-    loaded = {name for load in loads for name in (load.argval if isinstance(load.argval, tuple) else [load.argval])}
-    return not names.isdisjoint(loaded | set(code.co_cellvars))
+    parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+    is_spread = parameters[0].kind is inspect.Parameter.VAR_POSITIONAL
+    names, is_passing_on = {parameter.name for parameter in parameters[0 if is_spread else 1 : 3]}, False
+    for step in dis.get_instructions(function):
+        if "LOAD_FAST" not in step.opname:
+            is_passing_on = step.argval == name
+        elif not is_passing_on and names.intersection(step.argval if type(step.argval) is tuple else [step.argval]):
+            return True
+    return not names.isdisjoint(function.__code__.co_cellvars)
 
 
 def _names_any(hook: Any, owners: list[object], lost: Collection[str], seen: set[CodeType]) -> bool:

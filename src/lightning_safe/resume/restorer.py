@@ -42,6 +42,8 @@ class Restorer:
         self._loop.batch_progress.is_last_batch = saved.had_last_batch
         if not (self._epoch and self._epoch.may_lack_monitored_values):  # An earlier epoch's would stand in for them.
             metric_internals.set_latest_values(trainer, saved["latest"])
+        if saved["stopped early"] and saved["by signal"] and settings.has_stopped_early(trainer):
+            trainer.should_stop = True  # The run was over, and the signal only kept its script from going on.
         settings.set_patience_used(trainer, saved["patience used"])
         if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
             self._make_loaders()
@@ -126,7 +128,7 @@ class Restorer:
         if saved.has_same_ranks and not self.is_reload_due:
             differences += settings.other_data(saved.state, settings.sizes(trainer), self._recorder.split)
         differences += settings.overruled_rates(saved.state, self._configured_rates, settings.learning_rates(trainer))
-        if saved["stopped early"] and settings.has_stopped_early(trainer):
+        if saved["stopped early"] and not trainer.should_stop and settings.has_stopped_early(trainer):
             differences.append("EarlyStopping had ended the saved run, and this one trains on")
         if settings.has_cudnn_dropout(trainer):
             differences.append("cuDNN keeps the state of an RNN's dropout to itself, so that draws other numbers")
