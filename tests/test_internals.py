@@ -28,7 +28,8 @@ pytestmark = pytest.mark.compat
         (pl.plugins.Precision, "_after_closure"),
         (
             pl.callbacks.ModelCheckpoint(),
-            "_link_checkpoint _find_last_checkpoints _every_n_train_steps _train_time_interval",
+            "_link_checkpoint _save_topk_checkpoint _enable_version_counter "
+            "_find_last_checkpoints _every_n_train_steps _train_time_interval",
         ),
         (
             pl.trainer.connectors.checkpoint_connector._CheckpointConnector(None),
@@ -36,7 +37,7 @@ pytestmark = pytest.mark.compat
         ),
         (pl.plugins.AsyncCheckpointIO(), "_executor _error"),
         (torch.nn.Module(), "_buffers _non_persistent_buffers_set _state_dict_hooks"),
-        (pl.loops._FitLoop, "_can_stop_early _load_combined_loader_states"),
+        (pl.loops._FitLoop, "_can_stop_early _load_combined_loader_states _should_reload_train_dl"),
         (pl.loops._EvaluationLoop, "_evaluation_step _on_evaluation_end"),
         (pl.loops._TrainingEpochLoop, "_num_ready_batches_reached _should_accumulate _on_before_fetch _on_after_fetch"),
         (pl.callbacks.ModelCheckpoint(), "_every_n_train_steps _last_global_step_saved"),
