@@ -6,6 +6,7 @@ import logging
 import pickle
 import subprocess
 import time
+import weakref
 from pathlib import Path
 
 import cloudpickle
@@ -15,6 +16,7 @@ import torch
 from pytorch_lightning.callbacks import BackboneFinetuning, EarlyStopping, LambdaCallback, ModelPruning
 from torch import nn
 
+from lightning_safe.checks import CHECKS
 from tests.support.models import findings_warned, weights
 from tests.support.resumable import (
     EVERY_EPOCH,
@@ -198,6 +200,18 @@ def test_watching_a_hook_does_not_disturb_a_compiled_step():
     finally:
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
+
+
+def test_a_layer_that_a_hook_replaces_is_freed_at_once():
+    class Model(CopiesTeacher):
+        def on_train_epoch_start(self):
+            old = weakref.ref(self.teacher.weight)
+            super().on_train_epoch_start()
+            kept.append(old() is not None)
+
+    kept = []
+    fit(True, model=Model, disable=[check.name for check in CHECKS])
+    assert kept == [True, False, False]  # The optimizer holds the first.
 
 
 class AnnealsAttribute(Scaled):

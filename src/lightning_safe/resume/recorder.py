@@ -9,13 +9,13 @@ import numpy as np
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader
 
-from lightning_safe import torch_internals
 from lightning_safe.distributed.store import Peers
 from lightning_safe.findings import listed
 from lightning_safe.frames import stack
 from lightning_safe.host import internals, loop_internals, metric_internals
 from lightning_safe.host.hooks import Hooks
-from lightning_safe.resume import attributes, generators, loaders, settings, writes
+from lightning_safe.resume import generators, loaders, settings, writes
+from lightning_safe.resume.cut_epoch import CutEpoch
 from lightning_safe.resume.loaders import Fingerprint, NextFetch
 from lightning_safe.resume.unsaved import Changes
 
@@ -75,7 +75,7 @@ class Recorder:
         self._set_up, self._objects_set_up = dict[str, Any](), list[str]()
         self._at_validation: dict[str, Any] | None = None
         self._at_stop: dict[str, Any] | None = None
-        self._at_cut: tuple[attributes.Marks, object] | None = None
+        self._at_cut: CutEpoch | None = None
 
     @property
     def is_cut(self) -> bool:
@@ -211,7 +211,7 @@ class Recorder:
         if internals.is_stopping(self.trainer) and not loop_internals.epoch_is_exhausted(self.trainer):
             self.phase = Phase.BETWEEN_BATCHES
             self._at_stop = self._at_stop or self._state_at_stop()
-            self._at_cut = self.changes.attributes.read(), self._training_marks()
+            self._at_cut = CutEpoch(self.trainer, self.changes.attributes)
         else:
             self._at_stop = None
         return self.is_cut
@@ -269,14 +269,8 @@ class Recorder:
             if ahead := loaders.fetched_ahead(fetcher):
                 place["next batch"] = Fingerprint(ahead).value() or 0  # If it cannot be read, nothing is its equal.
         if self._at_cut and not self.has_ended:
-            marks, training = self._at_cut
-            changed = attributes.changed(marks, self.changes.attributes.read())
-            monitors = [path for path in changed if self._is_of_monitor(path)]
-            place["ended"] = {"trained": training != self._training_marks(), "changed": sorted(changed - {*monitors})}
+            place["ended"] = self._at_cut.record()
         return place
-
-    def _is_of_monitor(self, path: str) -> bool:
-        return internals.inherits(self.changes.attributes.locate(path)[0], "Checkpoint", "EarlyStopping", "Timer")
 
     def _notes(self, phase: Phase | None, is_after_fit: bool) -> Iterator[str]:
         """What is known at the save to keep a resume from being exact."""
@@ -290,11 +284,8 @@ class Recorder:
         if self._has_validated_to_stop and any(plateaus):
             yield "Lightning validated once more as the run stopped, and a scheduler has acted on that"
         training = loop_internals.training_loaders(trainer)
-        if (
-            is_after_fit
-            and self._at_cut
-            and any(isinstance(x, DataLoader) and loaders.is_stateful(x) for x in training)
-        ):
+        stateful = [loader for loader in training if isinstance(loader, DataLoader) and loaders.is_stateful(loader)]
+        if is_after_fit and self.is_cut and stateful:
             yield "it was saved after fit, when the loader no longer knew its place in the epoch"
 
     def _running_state(self) -> dict[str, Any]:
@@ -313,15 +304,6 @@ class Recorder:
 
     def _state_at_stop(self) -> dict[str, Any]:
         return self._running_state() | {"patience used": settings.patience_used(self.trainer)}
-
-    def _training_marks(self) -> object:
-        """Differs once a weight, a learning rate or a schedule has changed."""
-        trainer, tensors = self.trainer, torch_internals.saved_tensors_of(self.trainer.lightning_module).values()
-        versions = [(id(tensor), torch_internals.version_of(tensor), attributes.digest(tensor)) for tensor in tensors]
-        schedules = [
-            attributes.digest(value) for c in trainer.lr_scheduler_configs for value in vars(c.scheduler).values()
-        ]
-        return versions, settings.learning_rates(trainer), schedules
 
     def _note_beginning(self, fetcher: Any) -> None:
         ahead = loaders.fetched_ahead(fetcher)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import time
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -10,6 +11,7 @@ from typing import Any
 
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor
+from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
@@ -46,7 +48,7 @@ class Changes:
         self._before_step: Marks | None = None
         self._after_step: Marks = {}
         self._collectors: set[str] = set()
-        self._parameters: dict[str, Tensor] = {}
+        self._parameters: dict[str, tuple[weakref.ref[Module], str]] = {}
         self._trained_at_first: dict[str, bool] | None = None
 
     def search(self) -> None:
@@ -60,7 +62,7 @@ class Changes:
         """Notes what the script itself sets up. Loaders that were made anew start afresh."""
         self._first = self.attributes.read() | {p: marks for p, marks in self._first.items() if p[:7] != "loaders"}
         if self._trained_at_first is None:
-            parameters = self._trainer.lightning_module.named_parameters()
+            parameters = self._trainer.lightning_module.named_parameters(remove_duplicate=False)
             self._trained_at_first = {name: value.requires_grad for name, value in parameters}
 
     def before_step(self) -> None:
@@ -98,7 +100,7 @@ class Changes:
         if any(path.removeprefix("model.") in self._parameters for path in changed):  # As pruning leaves it.
             self._list_parameters()
         first = self._trained_at_first or {}
-        flags = ((name, p.requires_grad) for name, p in self._parameters.items() if first.get(name) != p.requires_grad)
+        flags = ((name, flag) for name, flag in self._trained_now() if first.get(name) != flag)
         return {
             "digests": {path: self.attributes.digest(path) for path in paths},
             "harmless": sorted(harmless.intersection(paths)),
@@ -108,9 +110,20 @@ class Changes:
         }
 
     def _list_parameters(self) -> None:
-        """Of a very large model, some from all over it."""
-        parameters = list(self._trainer.lightning_module.named_parameters())
-        self._parameters = dict(parameters[:: len(parameters) // _MOST_PARAMETERS + 1])
+        """Of a very large model, some from all over it. By their layers, which must be free to go."""
+        layers = self._trainer.lightning_module.named_modules()
+        names = [
+            (f"{path}.{name}".removeprefix("."), (weakref.ref(layer), name))
+            for path, layer in layers
+            for name in torch_internals.tensor_stores(layer)[0]
+        ]
+        self._parameters = dict(names[:: len(names) // _MOST_PARAMETERS + 1])
+
+    def _trained_now(self) -> Iterator[tuple[str, bool]]:
+        for path, (reference, name) in self._parameters.items():
+            layer = reference()
+            if layer is not None and (parameter := torch_internals.tensor_stores(layer)[0].get(name)) is not None:
+                yield path, parameter.requires_grad
 
     def _compare_with_step(self, marks: Marks) -> None:
         if (before := self._before_step) is not None:
@@ -219,7 +232,7 @@ class Losses:
             return
         with _Freezing() as freezing:
             yield
-        now = dict(model.named_parameters())
+        now = dict(model.named_parameters(remove_duplicate=False))
         other = [n for n in flags if n in now and now[n].requires_grad != flags[n] and id(now[n]) not in freezing.ids]
         if other:
             was, is_now = ("trained", "frozen") if flags[other[0]] else ("frozen", "trained")
