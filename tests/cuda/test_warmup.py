@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_safe import SafeCUDAAccelerator
 from lightning_safe.cuda import warmup
@@ -187,3 +188,17 @@ def test_one_gpu_by_name_gets_the_batch_move(standin):
 
 def test_the_routes_agree_with_themselves_on_the_cpu():
     assert warmup.first_fault(torch.device("cpu"), [torch.float32, torch.bfloat16], convolution=True) is None
+
+
+class Slopes(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        x = torch.full([4], float(index), requires_grad=True)
+        return torch.autograd.grad(x.sin().sum(), x)[0], index % 3
+
+
+def test_persistent_workers_can_still_use_autograd(one_gpu_or_more):
+    data = DataLoader(Slopes(), 4, num_workers=1, persistent_workers=True)
+    one_gpu_or_more.run(lambda: one_gpu().fit(Net(), data)).healthy()

@@ -4,8 +4,10 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -130,12 +132,23 @@ def _try(route: Route, device: torch.device, dtype: torch.dtype) -> Fault | None
 def _results(route: Route, device: torch.device, dtype: torch.dtype) -> Iterator[Tensor]:
     """The forward result, then the gradients. All else happens on the CPU, so that only the route is on trial."""
     inputs = [_pattern(shape, seed).to(dtype).to(device) for seed, shape in enumerate(route.shapes)]
-    factors = [tensor.requires_grad_() for tensor in inputs[:2]]
+    for factor in inputs[:2]:
+        factor.requires_grad_()
     with torch.enable_grad():
         output = route.operation(*inputs)
     yield output.detach().cpu().float()
-    gradients = torch.autograd.grad(output, factors, _pattern(output.shape, 3).to(dtype).to(device))
-    yield torch.cat([gradient.cpu().float().flatten() for gradient in gradients])
+    # A real backward pass has a thread of its own too, and with it a second cuBLAS handle.
+    with ThreadPoolExecutor(1, "lightning-safe-warmup") as thread:
+        gradients = thread.submit(_gradients, output).result()
+    yield gradients
+
+
+@torch.no_grad()
+def _gradients(output: Tensor) -> Tensor:
+    """Calls the operation's backward node directly. Once torch's engine has run, no forked worker can use autograd."""
+    node: Any = output.grad_fn
+    gradients = node(_pattern(output.shape, 3).to(output.dtype).to(output.device))
+    return torch.cat([gradient.cpu().float().flatten() for gradient in gradients if gradient is not None])
 
 
 def _pattern(shape: tuple[int, ...], seed: int) -> Tensor:
@@ -152,7 +165,6 @@ def _peak_memory_kept(device: torch.device) -> Iterator[None]:
     peaks = _peaks(device)
     yield
     with suppress(RuntimeError):  # After a fault the context may be dead, and the fault is the news.
-        _wait_for_autograd(device)
         torch_internals.free_cublas_workspaces()
         torch.cuda.empty_cache()
         if peaks and peaks != _peaks(device):
@@ -165,10 +177,3 @@ def _peaks(device: torch.device) -> tuple[int, int] | None:
     if facts.allocator_usage(device) is None:
         return None
     return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
-
-
-def _wait_for_autograd(device: torch.device) -> None:
-    """Its thread lets go of a pass's tensors a moment after the pass returns, and before it starts the next one."""
-    with torch.inference_mode(False), torch.enable_grad():
-        nothing = torch.empty(0, device=device, requires_grad=True)
-        torch.autograd.grad(nothing.view(0), nothing, torch.empty(0, device=device))
