@@ -1,12 +1,14 @@
 """Which batches stay alive for the replay."""
 
+import resource
 import weakref
 
 import pytest
 import torch
+from torch.utils.data import default_collate
 
 from lightning_safe.checks import gpu_errors
-from tests.support.models import Net, one_cpu, one_gpu
+from tests.support.models import Net, loader, one_cpu, one_gpu
 from tests.test_batches import MovesInPlace
 
 
@@ -57,3 +59,18 @@ def test_a_batch_that_moves_in_place_leaves_nothing_on_the_gpu(standin):
         return alive
 
     assert standin.run(program).healthy() == [0] * 6
+
+
+def test_batches_of_many_shared_tensors_fit_the_usual_limit_of_open_files(one_gpu_or_more):
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch[:2])
+
+    def detections(samples):
+        return [*default_collate(samples), *(torch.zeros(4) for _ in range(32 * 7))]
+
+    def program():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        one_gpu(max_epochs=1).fit(Model(), loader(num_workers=1, collate_fn=detections))
+
+    one_gpu_or_more.run(program).healthy()

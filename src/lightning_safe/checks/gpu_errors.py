@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_safe.batches.search import ArraySearch
+from lightning_safe.batches.shapes import is_dense_on_cpu
 from lightning_safe.batches.traversal import snapshot
 from lightning_safe.check import Position
 from lightning_safe.checks.base import BuiltinCheck, BuiltinRun
@@ -21,6 +22,8 @@ from lightning_safe.findings import Finding, LightningSafeError
 # CUDA queues about a thousand kernels before the host has to wait, which is seldom more than a few steps.
 MOST_BATCHES = 4
 MOST_BYTES = 2**29
+# A tensor from a loader's worker keeps a file open, and the usual limit is 1,024.
+MOST_FILES = 256
 HELD_BYTES = 2**24
 
 
@@ -28,6 +31,7 @@ class _Held(NamedTuple):
     batch: object
     position: Position
     size: int
+    files: int
     samples: Samples | None
 
 
@@ -46,15 +50,17 @@ class GPUErrors(BuiltinCheck):
         return run.device.type == "cuda"
 
     def on_batch(self, batch: object) -> None:
-        size = 0
+        size = files = 0
         for array in self._search.arrays(batch):
             # A batch on the GPU would cost its memory, and cannot be read once the context has died.
             if isinstance(array, Tensor) and not array.is_cpu:
                 return
             size += array.numel() * array.element_size() if isinstance(array, Tensor) else array.nbytes
+            files += is_dense_on_cpu(array) and array.is_shared()
         with suppress(LightningSafeError):  # It is nested too deeply to copy.
-            self._held.append(_Held(snapshot(batch, self._search), self.run.position(), size, self.run.samples()))
-        while len(self._held) > MOST_BATCHES or sum(held.size for held in self._held) > MOST_BYTES:
+            kept = snapshot(batch, self._search)
+            self._held.append(_Held(kept, self.run.position(), size, files, self.run.samples()))
+        while self._holds_too_much():
             if not pinned.can_be_freed(self.run.device):
                 return  # The copy of this batch is about to raise.
             self._held.popleft()
@@ -71,6 +77,10 @@ class GPUErrors(BuiltinCheck):
             pinned.keep_for_ever([list(self._search.arrays(held.batch)) for held in self._held])
         self._held.clear()
 
+    def _holds_too_much(self) -> bool:
+        size, files = sum(held.size for held in self._held), sum(held.files for held in self._held)
+        return len(self._held) > MOST_BATCHES or size > MOST_BYTES or files > MOST_FILES
+
     def _with_holder(self, finding: Finding) -> Finding:
         if finding.id == "out-of-memory" and (held := holders.largest(self.run.owners(), self.run.device, HELD_BYTES)):
             return replace(finding, details=(*finding.details, f"{held}: is it ever emptied?"))
@@ -83,5 +93,5 @@ class GPUErrors(BuiltinCheck):
         from lightning_safe.diagnosis.replay.search import Step, replay
 
         run = self.run
-        steps = [Step(batch, f"rank {run.rank}, {at}", run.replay_step(at), keys) for batch, at, _, keys in self._held]
+        steps = [Step(batch, f"rank {run.rank}, {at}", run.replay_step(at), keys) for batch, at, *_, keys in self._held]
         return replay(run.model, steps)
