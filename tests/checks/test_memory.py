@@ -150,3 +150,10 @@ def test_running_out_of_gpu_memory_names_the_holder(standin):
 
     finding = standin.run(lambda: one_gpu().fit(Model(), loader())).stopped_with("out-of-memory")
     assert "self.outputs holds about 96 MiB on cuda:0 in 3 items" in finding
+
+
+def test_a_view_of_a_flat_parameter_that_has_been_updated_is_measured():
+    flat = torch.zeros(8, requires_grad=True)
+    view, _ = flat.split(4)
+    flat.detach().add_(1)
+    assert holders.measure(view).bytes == flat.nbytes

@@ -93,10 +93,11 @@ def _bytes_of(item: object, seen: dict[object, object]) -> Counter[torch.device]
     for value in islice(pending, _PARTS_OF_AN_ITEM):
         if type(value) is Tensor:
             held = [value]
-            for node in islice(graphs.nodes(value.grad_fn, seen), _MOST_NODES):
-                seen[node] = None
-                sizes[_HOST] += _BYTES_OF_A_NODE
-                held += torch_internals.saved_tensors(node)
+            with suppress(RuntimeError):  # A view of FSDP's flat parameter has no grad_fn after the optimizer's step.
+                for node in islice(graphs.nodes(value.grad_fn, seen), _MOST_NODES):
+                    seen[node] = None
+                    sizes[_HOST] += _BYTES_OF_A_NODE
+                    held += torch_internals.saved_tensors(node)
             for tensor in held:
                 if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.device.type in ("cpu", "cuda"):
                     with suppress(RuntimeError):  # A wrapper of torch's own has no storage.
