@@ -172,7 +172,9 @@ class Host:
             "before_optimizer_step": lambda tell: hooks.before(
                 trainer.precision_plugin, internals.AFTER_CLOSURE, _with_argument(tell, 1, "optimizer")
             ),
-            "before_training_step": lambda tell: hooks.before(strategy, "training_step", lambda *args, **_: tell(args)),
+            "before_training_step": lambda tell: hooks.before(
+                strategy, "training_step", torch.compiler.disable(lambda *args, **_: tell(args))
+            ),
             "before_update": lambda tell: hooks.around(
                 trainer.precision_plugin,
                 internals.AFTER_CLOSURE,
