@@ -9,6 +9,7 @@ from pytorch_lightning.tuner import Tuner
 
 from lightning_safe import LightningSafeError
 from lightning_safe.checks import loss, loss_readers
+from lightning_safe.diagnosis.replay import step as replaying
 from tests.support.models import (
     Net,
     beside_stock,
@@ -182,3 +183,41 @@ def test_a_late_reader_gives_every_value_once_and_never_the_latest():
     reader = loss_readers.LateReader()
     early = [pair for step in range(120) for pair in reader.add(torch.tensor(float(step)), step)]
     assert len(early) == loss_readers.STEPS_PER_COPY and early + reader.rest() == [(step, step) for step in range(120)]
+
+
+def test_a_compiled_update_compiles_no_check(cpu):
+    class Model(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.step = torch.compile(optimizer.step, backend="eager")
+            return optimizer
+
+    def program():
+        torch._dynamo.utils.set_compilation_metrics_limit(1000)
+        one_cpu(max_steps=2).fit(Model(), loader())
+        return {Path(frame.co_filename or "").parent.name for frame in torch._dynamo.utils.get_compilation_metrics()}
+
+    folders = cpu.run(program).healthy()
+    assert "optim" in folders and not folders & {"checks", "diagnosis", "replay"}
+
+
+def test_a_step_too_large_to_replay_is_not_called_out_of_memory():
+    class Model(BadAt):
+        def forward(self, x):
+            torch.empty(2**33 * (os.getpid() != self.process), dtype=torch.uint8)
+            return self.net(x)
+
+    (model := Model([2])).process = os.getpid()
+    assert "could not be replayed: it needs more than the 4.0 GiB" in only_finding(model)
+
+
+@pytest.mark.parametrize(("freed", "reason"), [(True, "sharded"), (False, "too large")])
+def test_a_tensor_that_is_freed_or_too_large_is_not_copied_for_a_replay(standin, freed, reason):
+    def program():
+        replaying.MEMORY, model = 2**20, Net()
+        model.bank = torch.empty(2**20, device="cuda")
+        if freed:
+            model.bank.untyped_storage().resize_(0)
+        return replaying.replay(replaying.RecordedStep([None]), model, model.bank.device, run=None, analyse=None)
+
+    assert reason in standin.run(program).healthy()

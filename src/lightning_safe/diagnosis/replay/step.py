@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 from lightning_safe.batches import map_tensors
 from lightning_safe.diagnosis import tensors
 from lightning_safe.diagnosis.replay.random_states import RandomState
-from lightning_safe.findings import summarise
+from lightning_safe.findings import in_units, summarise
 
 Result = TypeVar("Result")
 # Runs the step on a model with these arguments, and hands each loss to the function instead of to backward.
@@ -76,8 +76,8 @@ def replay(
         return "it needs Linux, and the CPU or a CUDA device"
     args, answers = step.args, []
     if device.type == "cuda":
-        if sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) > MEMORY // 2:
-            return "the model is too large to copy to the CPU"
+        if reason := _why_not_copied(model):
+            return reason
         with tensors.reading():
             copies = _HostCopies()
             model, args, answers = cpu_model.cpu_copy_of(model, copies), map_tensors(args, copies), no_gpu.answers()
@@ -97,12 +97,25 @@ def replay(
                     torch.compiler.set_stance("force_eager")
                 return analyse(Replay(model, args[0], run_with, deadline))
             except Exception as error:
+                if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+                    return f"it needs more than the {in_units(MEMORY)} that a replay may use"
                 return f"it stopped at {summarise(error, limit=120)}"
 
     try:
         return sandbox.run_in_sandbox(in_the_fork, seconds + 0.5, MEMORY, LONGEST_WAIT)
     except sandbox.NoAnswer as reason:
         return str(reason)
+
+
+def _why_not_copied(model: Module) -> str:
+    """Says why the model cannot be copied to the CPU, if it cannot. Every tensor that the copy would read counts."""
+    found: dict[int, Tensor] = {}
+    map_tensors([dict(vars(layer)) for layer in model.modules()], lambda tensor: found.setdefault(id(tensor), tensor))
+    dense = [tensor for tensor in found.values() if tensor.layout == torch.strided]
+    # Even on one GPU, FSDP frees the memory behind tensors that keep their shape. A copy would read a null pointer.
+    if any(tensors.is_plain(tensor) and tensor.numel() and not tensor.untyped_storage().size() for tensor in dense):
+        return "the weights are sharded"
+    return "the model is too large to copy to the CPU" if sum(tensor.nbytes for tensor in dense) > MEMORY // 2 else ""
 
 
 class _HostCopies(dict[int, tuple[Tensor, Tensor]]):
