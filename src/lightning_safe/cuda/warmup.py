@@ -2,9 +2,10 @@
 
 import math
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -138,17 +139,22 @@ def _results(route: Route, device: torch.device, dtype: torch.dtype) -> Iterator
         output = route.operation(*inputs)
     yield output.detach().cpu().float()
     # A real backward pass has a thread of its own too, and with it a second cuBLAS handle.
-    with ThreadPoolExecutor(1, "lightning-safe-warmup") as thread:
-        gradients = thread.submit(_gradients, output).result()
-    yield gradients
+    gradients: Future[Tensor] = Future()
+    thread = threading.Thread(target=_backward, args=(output, gradients), name="lightning-safe-warmup")
+    thread.start()
+    thread.join()
+    yield gradients.result()
 
 
 @torch.no_grad()
-def _gradients(output: Tensor) -> Tensor:
+def _backward(output: Tensor, result: Future[Tensor]) -> None:
     """Calls the operation's backward node directly. Once torch's engine has run, no forked worker can use autograd."""
     node: Any = output.grad_fn
-    gradients = node(_pattern(output.shape, 3).to(output.dtype).to(output.device))
-    return torch.cat([gradient.cpu().float().flatten() for gradient in gradients if gradient is not None])
+    try:
+        gradients = node(_pattern(output.shape, 3).to(output.dtype).to(output.device))
+        result.set_result(torch.cat([part.cpu().float().flatten() for part in gradients if part is not None]))
+    except BaseException as error:
+        result.set_exception(error)
 
 
 def _pattern(shape: tuple[int, ...], seed: int) -> Tensor:
