@@ -88,6 +88,12 @@ def real_gpus():
 
 
 @pytest.fixture(scope="session")
+def real_ranks():
+    """Runs ranks on the real NCCL. Where there is only one GPU, they share it."""
+    yield from _serve(**{"TESTS_PRELOAD": "tests.cuda.shared_gpu"} if torch.cuda.device_count() < 2 else {})
+
+
+@pytest.fixture(scope="session")
 def standin_nccl(standin_variables):
     yield from _serve(**cuda_standin.with_nccl(standin_variables))
 
@@ -102,6 +108,4 @@ def one_gpu_or_more(request):
 
 @pytest.fixture
 def two_gpus(one_gpu_or_more, request):
-    if request.node.get_closest_marker("gpu") and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    return one_gpu_or_more
+    return request.getfixturevalue("real_ranks") if request.node.get_closest_marker("gpu") else one_gpu_or_more

@@ -1,5 +1,7 @@
 """What no stand-in can show. Run with ``pytest -m gpu``."""
 
+from functools import partial
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -8,7 +10,6 @@ from torch import nn
 from tests.support.models import QUIET, Net, ddp, loader, one_gpu, rows, weights, with_value
 
 pytestmark = pytest.mark.gpu
-needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed", "64-true"])
@@ -33,20 +34,19 @@ def test_a_real_assert_on_a_token(real_gpus):
     assert "net.0" in outcome.stopped_with("token-out-of-range")
 
 
-@needs_two
-def test_nccl_is_bit_identical(real_gpus):
+def test_nccl_is_bit_identical(real_ranks):
     def train(strategy):
         pl.Trainer(**QUIET, accelerator="cuda", devices=2, strategy=strategy).fit(model := Net(), loader())
         return weights(model)
 
-    assert real_gpus.run(lambda: train("safe_ddp_fork")).healthy() == real_gpus.run(lambda: train("ddp_fork")).healthy()
+    ours, stocks = (real_ranks.run(partial(train, name)).healthy() for name in ("safe_ddp_fork", "ddp_fork"))
+    assert ours == stocks
 
 
-@needs_two
-def test_the_first_bad_loss_is_found_on_a_gpu(real_gpus):
+def test_the_first_bad_loss_is_found_on_a_gpu(real_ranks):
     class Model(Net):
         def training_step(self, batch, batch_idx):
             return self.loss(batch) * (torch.nan if (self.global_rank, self.global_step) == (1, 2) else 1)
 
-    outcome = real_gpus.run_ranks(lambda: ddp(accelerator="cuda").fit(Model(), loader()))[0]
+    outcome = real_ranks.run_ranks(lambda: ddp(accelerator="cuda").fit(Model(), loader()))[0]
     assert "rank 1 at step 2" in outcome.warned_with("non-finite-loss")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_safe.cuda import environment_rules, facts, warmup
-from tests.cli.test_doctor_and_run import doctor
+from tests.cli.test_doctor_and_run import command, doctor
 from tests.cuda import allocators
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.version.cuda, reason="needs an NVIDIA GPU")]
@@ -40,3 +40,7 @@ def test_a_working_gpu_raises_no_alarm_and_has_a_build(real_gpus):
 
     alarms, advice = real_gpus.run(program).healthy()
     assert alarms == [] and advice.startswith("run: pip install")
+
+
+def test_the_doctor_finds_nothing_with_cudnn():
+    command("doctor", "--cudnn").healthy()
