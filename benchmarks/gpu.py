@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from benchmarks.step_overhead import TURNS, against
 from tests.cuda.networks import Classifier, gpt, images, resnet, texts
 
-STRETCH, STRETCHES, UNTIMED = 10, 10, 2
+STRETCH, STRETCHES, UNTIMED = 10, 14, 2
 # The last stretch is profiled, and not timed.
 STEPS = STRETCH * (STRETCHES + 1)
 FORK = multiprocessing.get_context("fork")
