@@ -56,7 +56,7 @@ def test_fsdp_saves_resumes_and_reports_a_nan(real_ranks, kind, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_fsdp_with_flat_parameters_reports_a_nan(real_ranks, ranks):
-    """Lightning cannot save the optimizer of such a model."""
+    """With no save, since ``FSDPStrategy.optimizer_state`` raises for such a model."""
     outcome = real_ranks.run_ranks(lambda: fit_sharded("flat", ranks, Sharded(bad_step=13), 4).global_step, ranks)[0]
     assert "at step 13" in outcome.warned_with("non-finite-loss")
 
