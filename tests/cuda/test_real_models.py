@@ -82,8 +82,8 @@ class BadAtStep3(Classifier):
 @pytest.mark.parametrize("network", ["resnet", "gpt"])
 def test_the_line_of_a_nan_in_a_small_batch(real_gpus, network):
     def program():
-        net, data = (resnet(50), images(20)) if network == "resnet" else (gpt(4, 256), texts(20))
-        one_gpu(max_epochs=1, precision="bf16-mixed").fit(BadAtStep3(net), DataLoader(data, 4))
+        net, data = (resnet(50), images(20, 64)) if network == "resnet" else (gpt(4, 256), texts(20))
+        one_gpu(max_epochs=1).fit(BadAtStep3(net), DataLoader(data, 4))
 
     finding = real_gpus.run(program).warned_with("non-finite-loss")
     assert "at step 3" in finding and place_of("the logarithm") in finding, finding
