@@ -10,6 +10,7 @@ import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ from torch.utils.data import Dataset, Sampler
 
 from lightning_safe import torch_internals
 from lightning_safe.batches.shapes import SCALARS, is_array
+from lightning_safe.diagnosis.tensors import reading
 from lightning_safe.frames import is_installed
 from lightning_safe.resume import generators
 
@@ -164,7 +166,8 @@ def sample_of(tensor: Tensor, count: int = 31) -> Tensor:
 
 
 def checksum_of_sample(sample: Tensor) -> int:
-    return zlib.crc32(sample.cpu().view(torch.uint8).numpy().data) if sample.numel() else 0
+    with nullcontext() if sample.is_cpu else reading():
+        return zlib.crc32(sample.cpu().view(torch.uint8).numpy().data) if sample.numel() else 0
 
 
 def _stride(length: int, count: int) -> int:

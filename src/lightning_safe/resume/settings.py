@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_safe import torch_internals
+from lightning_safe.diagnosis.tensors import reading
 from lightning_safe.findings import listed
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.resume import generators, loaders
@@ -78,7 +79,8 @@ def split(attributes: Attributes) -> int | None:
 def learning_rates(trainer: Trainer, key: str = "lr") -> list[float]:
     """``initial_lr`` gives them without the schedulers' factors."""
     rates = (group.get(key, group.get("lr")) for optimizer in trainer.optimizers for group in optimizer.param_groups)
-    return [float(rate) for rate in rates if isinstance(rate, int | float | Tensor)]
+    with reading():
+        return [float(rate) for rate in rates if isinstance(rate, int | float | Tensor)]
 
 
 def overruled_rates(state: Mapping[str, Any], configured: list[float], now: list[float]) -> Iterator[str]:

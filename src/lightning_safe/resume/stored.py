@@ -12,6 +12,8 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
+from lightning_safe.diagnosis.tensors import reading
+
 KEY = "lightning_safe"
 FORMAT = 2
 
@@ -42,7 +44,8 @@ def pack(value: object) -> bytes:
 
     ``torch.save`` would take a hundred times as long for the many small tensors of metrics.
     """
-    _Packer(buffer := io.BytesIO(), protocol=4).dump(value)
+    with reading():
+        _Packer(buffer := io.BytesIO(), protocol=4).dump(value)
     return buffer.getvalue()
 
 
