@@ -155,5 +155,4 @@ def test_a_users_search_for_synchronisations_finds_none_of_ours(real_gpus, preci
         trainer = one_gpu(accelerator=accelerator, precision=precision)
         trainer.fit(Model(gpt()), DataLoader(texts(320), 8, pin_memory=True))
 
-    # That repair reads the weights once, at the start, without telling torch that the wait is meant.
-    beside_stock(real_gpus, train, LIGHTNING_SAFE_DISABLE="keep-good-checkpoint")
+    beside_stock(real_gpus, train)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from lightning_safe.gpu_waits import reading
+
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DEEPEST = 8
 
@@ -34,6 +36,7 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **statistics}
 
 
+@reading()
 def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
     """Each name with "nan" or "inf". The extremes show both, and need no memory of the tensor's size."""
     found = set()
@@ -44,6 +47,7 @@ def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
     return found
 
 
+@reading()
 def gradient_overflowed(parameter: Tensor) -> bool:
     """Whether the norm of the parameter's latest gradient is NaN, or too large for its type."""
     gradient = parameter.grad

@@ -1,7 +1,6 @@
 """Reads a few numbers from many tensors, with one wait for their device."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+
+from lightning_safe.gpu_waits import reading
 
 _WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -32,19 +33,6 @@ def is_capturing(device: torch.device) -> bool:
 
 def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
-
-
-@contextmanager
-def reading() -> Iterator[None]:
-    """A user who has asked torch to report waits for the GPU is looking for their own."""
-    mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
-    if mode:
-        torch.cuda.set_sync_debug_mode(0)
-    try:
-        yield
-    finally:
-        if mode:
-            torch.cuda.set_sync_debug_mode(mode)
 
 
 def numbers(scalars: Sequence[Tensor]) -> list[Any]:

@@ -21,8 +21,8 @@ from torch.utils.data import Dataset, Sampler
 
 from lightning_safe import torch_internals
 from lightning_safe.batches.shapes import SCALARS, is_array
-from lightning_safe.diagnosis.tensors import reading
 from lightning_safe.frames import is_installed
+from lightning_safe.gpu_waits import reading
 from lightning_safe.resume import generators
 
 CONTAINERS = (list, tuple, dict, deque, set)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_safe import torch_internals
-from lightning_safe.diagnosis.tensors import reading
 from lightning_safe.findings import listed
+from lightning_safe.gpu_waits import reading
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.resume import generators, loaders
 from lightning_safe.resume.attributes import Attributes, digest

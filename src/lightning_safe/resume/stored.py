@@ -12,7 +12,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from lightning_safe.diagnosis.tensors import reading
+from lightning_safe.gpu_waits import reading
 
 KEY = "lightning_safe"
 FORMAT = 2
