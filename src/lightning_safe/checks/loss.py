@@ -20,6 +20,7 @@ from lightning_safe.diagnosis.replay.random_states import RandomStates
 from lightning_safe.diagnosis.replay.step import RecordedStep
 from lightning_safe.diagnosis.samples import Samples
 from lightning_safe.findings import Finding
+from lightning_safe.gpu_waits import reading
 
 # So many bad losses in a row train nothing, even if each step is skipped.
 LONGEST_SKIP = 20
@@ -181,7 +182,7 @@ class Loss(TrainingCheck):
                 self._say(suspect)
 
     def _look_at_scale(self) -> None:
-        with tensors.reading():
+        with reading():
             scale = self.run.scaler.get_scale()
         if scale < SMALLEST_SCALE:
             suspect = self._this_step(None)
@@ -229,7 +230,7 @@ class Loss(TrainingCheck):
             return self._behind_spoilt_weights(suspect)
         origin: Origin | str = self.run.replay(suspect.step, trace.origin_of_loss)
         if isinstance(origin, str) and suspect.value is not None and self._can_read_weights:
-            with tensors.reading():
+            with reading():
                 if in_data := non_finite.in_batch(suspect.step.args[0]):
                     return replace(in_data, doubt=f"the replay was inconclusive: {origin}")
         return origin

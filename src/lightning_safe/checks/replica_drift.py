@@ -12,6 +12,7 @@ from lightning_safe.checks.base import BuiltinRun, TrainingCheck, is_power_of_tw
 from lightning_safe.diagnosis import tensors
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding
+from lightning_safe.gpu_waits import reading
 
 # Replicas that a user averages by hand every few steps are equal at these multiples.
 FIRST_BATCH = 240
@@ -85,7 +86,7 @@ class ReplicaDrift(TrainingCheck):
             for name, weight in run.model.named_parameters()
             if id(weight) in held and weight.requires_grad and name not in ignored and tensors.is_plain(weight)
         }
-        with tensors.reading():
+        with reading():
             own = {name: _summary(weight) for name, weight in weights.items()}
         rates = [
             rate for one in run.optimizers() for group in one.param_groups if type(rate := group.get("lr")) is float

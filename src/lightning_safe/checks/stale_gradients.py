@@ -10,6 +10,7 @@ from lightning_safe.checks.base import BuiltinRun, TrainingCheck
 from lightning_safe.diagnosis import tensors
 from lightning_safe.findings import Finding
 from lightning_safe.frames import stack, user_place
+from lightning_safe.gpu_waits import reading
 
 STEPS_IN_A_ROW = 3
 
@@ -31,7 +32,7 @@ class _Watch:
         """Called before the new gradient is added."""
         gradient = self.weight.grad
         if self.stepped_with is not None and not tensors.is_capturing(self.weight.device):
-            with tensors.reading():
+            with reading():
                 is_zero = gradient is None or not gradient.any()
                 self.seen = None if gradient is None or is_zero else torch.equal(gradient, self.stepped_with)
 

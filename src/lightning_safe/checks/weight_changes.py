@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck, is_power_of_two
 from lightning_safe.diagnosis import graphs, tensors
 from lightning_safe.findings import Finding
+from lightning_safe.gpu_waits import reading
 from lightning_safe.torch_internals import is_sensitive_to_mode
 
 # Fewer batches are a try-out, in which a warm-up may not have left 0.
@@ -81,7 +82,7 @@ class WeightChanges(TrainingCheck):
         self._scale = self._read_scale()
 
     def _read_scale(self) -> float | None:
-        with tensors.reading():
+        with reading():
             return None if self.run.scaler is None else float(self.run.scaler.get_scale())
 
     def _judge(self, is_over: bool) -> None:

@@ -15,6 +15,7 @@ from lightning_safe.batches import map_tensors
 from lightning_safe.diagnosis import tensors
 from lightning_safe.diagnosis.replay.random_states import RandomState
 from lightning_safe.findings import in_units, summarise
+from lightning_safe.gpu_waits import reading
 
 Result = TypeVar("Result")
 # Runs the step on a model with these arguments, and hands each loss to the function instead of to backward.
@@ -78,7 +79,7 @@ def replay(
     if device.type == "cuda":
         if reason := _why_not_copied(model):
             return reason
-        with tensors.reading():
+        with reading():
             copies = _HostCopies()
             model, args, answers = cpu_model.cpu_copy_of(model, copies), map_tensors(args, copies), no_gpu.answers()
     deadline = monotonic() + seconds
