@@ -97,6 +97,19 @@ def test_a_long_validation_is_left_and_done_again(monkeypatch):
     assert_continues(fit(True, path="last", callbacks=ModelCheckpoint("saved"), **options), fit(False, **options))
 
 
+def test_a_validation_on_other_weights_is_finished_first(monkeypatch):
+    def swap(trainer, model):
+        for weight in model.parameters():
+            weight.data.neg_()
+
+    monkeypatch.setattr(save_on_signal, "SHORT_SECONDS", 0)
+    average = LambdaCallback(on_validation_start=swap, on_validation_end=swap)
+    options = dict(validation=lambda _: shuffled(16))
+    stopped(average, sending("on_validation_batch_start", 4), ModelCheckpoint("saved"), **options)
+    rest = fit(True, path="last", callbacks=[average, ModelCheckpoint("saved")], **options)
+    assert_continues(rest, fit(False, callbacks=average, **options))
+
+
 def test_the_users_handler_runs_and_a_save_on_exception_is_exact_too():
     received, flags = [], dict(enable_checkpointing=True)
     previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))

@@ -47,6 +47,21 @@ def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
     return found
 
 
+def sample_of(model: nn.Module) -> list[Tensor]:
+    """Copies a few values of each parameter, with no wait for the device."""
+    flat = (weight.detach().flatten() for weight in model.parameters() if _is_plain(weight))
+    return [values[:: len(values) // 61 + 1].clone() for values in flat]
+
+
+@reading()
+def has_changed(model: nn.Module, sample: list[Tensor]) -> bool:
+    now = sample_of(model)
+    return len(now) != len(sample) or not all(
+        (old.device, old.dtype) == (new.device, new.dtype) and old.equal(new)
+        for old, new in zip(sample, now, strict=True)
+    )
+
+
 @reading()
 def gradient_overflowed(parameter: Tensor) -> bool:
     """Whether the norm of the parameter's latest gradient is NaN, or too large for its type."""

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_safe import scoped
+from lightning_safe.checkpoints import contents
 from lightning_safe.checks.base import BuiltinRun
 from lightning_safe.distributed import echo
 from lightning_safe.findings import Finding, LightningSafeError, summarise
@@ -54,7 +55,8 @@ class SaveOnSignal(Repair):
         self._is_shown = self._has_told_batch_end = self._has_trained = False
         self._batches = self._validated = 0
         self._loader = self._batch_in_loader = 0
-        self._validating_since = 0.0
+        self._validating_since, self._last_validation_seconds = 0.0, math.inf
+        self._trained_weights: list[Tensor] | None = None
         self._agreement = Agreement(run.peers, self._on_news)
 
     @classmethod
@@ -72,6 +74,7 @@ class SaveOnSignal(Repair):
         hooks.around(fit_loop, "run", self._run)
         hooks.after(fit_loop, "on_advance_end", self._after_epoch)
         hooks.after(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
+        hooks.before(self._validation, "on_run_start", self._before_validation)
         hooks.after(self._validation, signal_internals.EVALUATION_STEP, self._after_validation_batch)
         if self.run.world_size > 1:
             hooks.after(fit_loop.epoch_loop.batch_progress, "increment_processed", self._before_batch_end_hooks)
@@ -155,6 +158,19 @@ class SaveOnSignal(Repair):
         if self._peers.signal and self._meet(None):
             self._has_told_batch_end = True
 
+    def _before_validation(self) -> None:
+        """Samples the weights, unless the run's validations are so short that none needs to be left."""
+        self._trained_weights = None
+        if self.run.layout != "sharded" and self._last_validation_seconds > SHORT_SECONDS / 10:
+            with suppress(Exception):
+                self._trained_weights = contents.sample_of(self.run.model)
+
+    def _may_hold_other_weights(self) -> bool:
+        """A moving average often stands in for the weights during validation, and must not be saved as them."""
+        if self.run.layout == "sharded":  # Its parameters come and go, so they cannot be compared.
+            return any(internals.inherits(c, "WeightAveraging") for c in self._trainer.callbacks)  # type: ignore[attr-defined]
+        return self._trained_weights is None or contents.has_changed(self.run.model, self._trained_weights)
+
     def _after_validation_batch(self) -> None:
         if self._trainer.sanity_checking:
             return
@@ -164,11 +180,10 @@ class SaveOnSignal(Repair):
         self._agreement.place = (self._batches, _VALIDATING, self._loader, self._batch_in_loader)
         if not self._peers.signal:
             return
-        trainer, done = self._trainer, self._validated
+        done = self._validated
         left = sum(self._validation.max_batches) - done
         seconds = (monotonic() - self._validating_since) / max(done - 1, 1) * left if left < math.inf else math.inf
-        # A moving average stands in for the weights during validation.
-        swaps = any(internals.inherits(c, "WeightAveraging") for c in trainer.callbacks)  # type: ignore[attr-defined]
+        swaps = self._may_hold_other_weights()
         has_told = self._is_shown or self._peers.signal != signal.SIGTERM
         is_last = left <= 0 or self._validation.batch_progress.is_last_batch
         can_leave = (
@@ -188,6 +203,8 @@ class SaveOnSignal(Repair):
 
     def _after_batch(self) -> None:
         """An epoch's last batch waits for the epoch's end, whose hooks may need what this process's steps have kept."""
+        if self._validated:
+            self._last_validation_seconds = monotonic() - self._validating_since
         self._validating_since, self._validated, self._has_trained = 0.0, 0, True
         self._agreement.place = (self._batches, _BATCH_END)
         if self._peers.signal:
