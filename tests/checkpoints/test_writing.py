@@ -152,6 +152,21 @@ def test_the_temporary_files_of_other_jobs_stay(tmp_path):
     }
 
 
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, ValueError])
+def test_what_a_signal_handler_raises_during_a_write_keeps_its_type(monkeypatch, kind):
+    class Interrupted(io.FileIO):
+        def write(self, data):
+            if len(data) >= MEBIBYTE // 2:
+                raise kind
+            return super().write(data)
+
+    with_ballast((trainer := fitted()).lightning_module)
+    monkeypatch.setattr(Path, "open", lambda path, mode: io.BufferedWriter(Interrupted(path, mode)))
+    with pytest.raises(kind):
+        trainer.save_checkpoint("saved/model.ckpt")
+    assert not os.listdir("saved")
+
+
 def test_a_failed_write_is_raised_and_harms_nothing(cpu):
     def program():
         (trainer := fitted()).save_checkpoint("saved/last.ckpt")

@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -54,12 +55,13 @@ def _save(
 
 
 def _stream(checkpoint: Any, file: BinaryIO) -> None:
+    earlier = sys.exception()
     try:
         torch.save(checkpoint, file)
     except RuntimeError as error:
-        # After a failed write, torch fails again as it closes the archive. Stock raises the system's error.
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
+        # After a write has failed, or a signal handler has raised in it, torch fails again as it closes the archive.
+        if (first := error.__context__) is not None and first is not earlier and "inline_container" in str(error):
+            raise first from None
         raise
 
 
