@@ -311,6 +311,22 @@ class ByHand(Net):
                 self.clears_first or optimizer.zero_grad()
 
 
+class Wrapper(torch.optim.Optimizer):
+    """Skips ``Optimizer.__init__`` and has another optimizer step for it, as Lookahead and SAM often do."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+        self.zero_grad, self.state_dict, self.defaults = inner.zero_grad, inner.state_dict, inner.defaults
+
+
+class Wrapped(ByHand):
+    def configure_optimizers(self):
+        return [Wrapper(optimizer) for optimizer in super().configure_optimizers()]
+
+    def step(self, pairs):
+        super().step([(optimizer.inner, period) for optimizer, period in pairs])
+
+
 class InTurns(ByHand):
     def step(self, pairs):
         pairs[self.batches % 2][0].step()
@@ -324,10 +340,11 @@ class InTurns(ByHand):
         (lambda: ByHand((4, 4), clears_first=True), 8, True),
         (lambda: ByHand((1, 7)), 7, True),
         (lambda: ByHand((3, 4)), 12, True),
+        (lambda: Wrapped((3, 4), clears_first=True), 12, True),
         (lambda: InTurns((1, 1), clears_first=True), 11, False),
         (lambda: ByHand((0, 0)), 5 + save_on_signal.MOST_BATCHES, False),
     ],
-    ids=["none", "both", "cleared first", "one of two", "other periods", "in turns", "never"],
+    ids=["none", "both", "cleared first", "one of two", "other periods", "wrapped", "in turns", "never"],
 )
 def test_gradients_accumulated_by_hand_are_waited_for(model, batches, is_whole):
     with findings_warned() as said, pytest.raises(SIGTERMException):

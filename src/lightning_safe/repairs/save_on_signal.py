@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from lightning_safe import scoped
 from lightning_safe.checkpoints import contents
@@ -323,8 +323,7 @@ class _Gradients:
             return loop_internals.is_accumulating(trainer)
         if self._since is None:
             self._since = self._batch(), monotonic()
-            for optimizer in trainer.optimizers:
-                self._hooks.enter(optimizer.register_step_post_hook(self._note_step))
+            self._hooks.enter(register_optimizer_step_post_hook(self._note_step))
         waited, usual = self._batch() - self._since[0], self._batch() / (trainer.global_step or math.inf)
         if waited > 2 * usual and (waited >= MOST_BATCHES or monotonic() - self._since[1] > MOST_SECONDS):
             return False
@@ -343,9 +342,12 @@ class _Gradients:
             and any(weight.grad is not None and _own_part(weight.grad).any() for weight in _optimized(optimizer))
         ]
 
-    def _note_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._steps[optimizer] += 1
-        self._stepped_in[optimizer] = self._batch()
+    def _note_step(self, stepped: Optimizer, *_: object) -> None:
+        """Counts an inner optimizer's step for its wrapper, such as Lookahead or SAM, which may report none."""
+        known, weights = self._trainer.optimizers, set(_optimized(stepped))
+        for optimizer in [stepped] if stepped in known else [o for o in known if weights & set(_optimized(o))]:
+            self._steps[optimizer] += self._stepped_in.get(optimizer) != self._batch()
+            self._stepped_in[optimizer] = self._batch()
 
     def _batch(self) -> int:
         return self._trainer.fit_loop.epoch_loop.batch_progress.total.ready
