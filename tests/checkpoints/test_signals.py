@@ -1,6 +1,7 @@
 """SIGTERM saves one checkpoint, from which the run goes on as if it had never been stopped."""
 
 import copy
+import ctypes
 import errno
 import importlib
 import multiprocessing
@@ -587,10 +588,16 @@ def test_forked_ranks_without_checkpointing_end_as_a_signals_stop(cpu):
     assert (outcome.code, outcome.ids) == (143, ["stopped-by-signal"]), outcome
 
 
-def test_a_loader_can_still_end_a_worker_that_is_busy(cpu):
+def deadlock_in_compiled_code():
+    mutex, library = ctypes.create_string_buffer(128), ctypes.CDLL(None)
+    library.pthread_mutex_init(mutex, None), library.pthread_mutex_lock(mutex), library.pthread_mutex_lock(mutex)
+
+
+@pytest.mark.parametrize("block", [lambda: threading.Event().wait(), deadlock_in_compiled_code], ids=["Python", "C"])
+def test_a_loader_can_still_end_a_worker_that_is_busy(cpu, block):
     class Stuck(Noisy):
         def __getitem__(self, index):
-            return super().__getitem__(index) if index < 4 else threading.Event().wait()
+            return super().__getitem__(index) if index < 4 else block()
 
     def program():
         torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1

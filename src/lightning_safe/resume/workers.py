@@ -59,9 +59,7 @@ class _Reprieve:
                 is_done = torch_internals.worker_shutdown_event()
             except (AttributeError, KeyError):  # Another library's worker, which keeps torch's handler.
                 return
-            signal.signal(
-                signal.SIGTERM, lambda *_: threading.Thread(target=self._exit, args=[is_done], daemon=True).start()
-            )
+            _on_sigterm(lambda: self._exit(is_done))
 
         return module, name, set_up_in_worker
 
@@ -72,6 +70,25 @@ class _Reprieve:
             if time.monotonic() > deadline and not self._is_needed.poll():
                 os._exit(128 + signal.SIGTERM)
         os._exit(0)
+
+
+def _on_sigterm(action: Callable[[], None]) -> None:
+    """Runs the action in a thread, also if the main thread is stuck in compiled code, where no handler runs."""
+
+    def handler(*_: object) -> None:  # Another library may take the wakeup descriptor.
+        threading.Thread(target=action, daemon=True).start()
+
+    def watch() -> None:
+        while numbers := os.read(woken, 64):
+            if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is handler:
+                action()
+
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    signal.signal(signal.SIGTERM, handler)
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _has_parent() -> bool:
