@@ -400,6 +400,22 @@ def test_a_worker_obeys_sigterm_in_the_end_unless_its_run_has_had_one_too(cpu, r
     assert (outcome.code, signal_files()) == ((143, ["last-signal-1.ckpt"]) if run_has_signal else (1, [])), outcome
 
 
+def test_runs_that_overlap_in_threads_leave_later_workers_as_on_stock(cpu):
+    def program():
+        has_begun, has_ended = threading.Event(), threading.Event()
+        waiting = LambdaCallback(on_train_start=lambda *_: (has_begun.set(), has_ended.wait(60)))
+        second = threading.Thread(target=lambda: one_cpu(callbacks=waiting).fit(Net(), loader()))
+        starting = LambdaCallback(on_train_start=lambda *_: (second.start(), has_begun.wait(60)))
+        one_cpu(callbacks=starting).fit(Net(), loader())
+        has_ended.set(), second.join()
+        next(batches := iter(shuffled(num_workers=1)))
+        [worker] = batches._workers
+        worker.terminate(), worker.join(10)
+        return worker.exitcode
+
+    assert cpu.run(program).healthy() == 0
+
+
 def test_a_worker_that_dies_after_the_signal_does_not_turn_the_stop_into_a_failure(cpu):
     def send():
         signal.raise_signal(signal.SIGTERM)

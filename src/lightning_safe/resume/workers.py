@@ -19,7 +19,8 @@ _REPRIEVE_SECONDS = 60.0
 @contextmanager
 def surviving_sigterm() -> Iterator[Callable[[], None]]:
     """Covers the workers that start inside the block. Gives a function that tells them that the run has a signal."""
-    if os.name != "posix":
+    # Lightning handles signals only in the main thread, and runs in other threads would undo the patch out of order.
+    if os.name != "posix" or threading.current_thread() is not threading.main_thread():
         yield lambda: None
         return
     # Each pipe is a flag that is set by writing to it, and that reaches a worker however it is started.
