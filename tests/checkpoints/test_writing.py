@@ -101,6 +101,12 @@ def test_the_files_are_those_of_stock(options, plugin):
     assert observe(SafeTrainer, "ours") == observe(pl.Trainer, "stock")
 
 
+def test_a_writer_that_the_script_has_patched_in_is_used(monkeypatch):
+    monkeypatch.setattr(f"{TorchCheckpointIO.__module__}._atomic_save", lambda _, path: Path(path).write_text("mine"))
+    fitted().save_checkpoint("model.ckpt")
+    assert Path("model.ckpt").read_bytes() == b"mine"
+
+
 def test_odd_targets_end_as_on_stock():
     def observe(trainer, folder):
         trainer.fit(Net(), loader())

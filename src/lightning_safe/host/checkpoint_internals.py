@@ -31,7 +31,10 @@ def torch_io(trainer: Trainer, method: str) -> Any:
     io: Any = trainer.strategy.checkpoint_io
     while _defined_as(getattr(io, method), f"AsyncCheckpointIO.{method}", f"_WrappingCheckpointIO.{method}"):
         io = io.checkpoint_io
-    return io if _defined_as(getattr(io, method), f"TorchCheckpointIO.{method}") else None
+    if not _defined_as(getattr(io, method), f"TorchCheckpointIO.{method}"):
+        return None
+    writer = unhooked(getattr(io, method)).__globals__.get("_atomic_save")  # A script may have replaced it.
+    return None if method == "save_checkpoint" and writer and not _defined_as(writer, "_atomic_save") else io
 
 
 def after_pending_saves(trainer: Trainer, action: Callable[[], None]) -> Future[None] | None:
