@@ -12,6 +12,7 @@ import resource
 import shutil
 import signal
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -105,6 +106,18 @@ def test_a_writer_that_the_script_has_patched_in_is_used(monkeypatch):
     monkeypatch.setattr(f"{TorchCheckpointIO.__module__}._atomic_save", lambda _, path: Path(path).write_text("mine"))
     fitted().save_checkpoint("model.ckpt")
     assert Path("model.ckpt").read_bytes() == b"mine"
+
+
+def test_a_save_in_the_background_reads_the_weights_before_it_waits_for_the_disk(monkeypatch):
+    def open_while_training_goes_on(path, mode, real=Path.open):
+        model.ballast += 1
+        return real(path, mode)
+
+    model = with_ballast((trainer := fitted()).lightning_module)
+    monkeypatch.setattr(Path, "open", open_while_training_goes_on)
+    with ThreadPoolExecutor() as background:
+        background.submit(trainer.save_checkpoint, "model.ckpt").result()
+    assert model.ballast.all() and not torch.load("model.ckpt")["state_dict"]["ballast"].any()
 
 
 def test_odd_targets_end_as_on_stock():

@@ -39,7 +39,7 @@ def write(target: Path, fill: Fill) -> None:
     if target.parent not in _has_rename and (file := _try_rename(target)):
         _fill_new(target, file, fill)
     elif not (_has_rename.get(target.parent, True) and _replace(target, fill)):
-        _overwrite(target, _in_memory(fill))
+        _overwrite(target, in_memory(fill))
 
 
 def link(target: str, name: Path) -> bool:
@@ -105,7 +105,7 @@ def _replace(target: Path, fill: Fill) -> bool:
             if is_filling:
                 raise
             return False
-        freed, data = _discard(temporary), _in_memory(fill)
+        freed, data = _discard(temporary), in_memory(fill)
         if not os.path.lexists(target):  # Beside an asynchronous save, an old file may have gone by now.
             _fill_new(target, target.open("wb"), lambda file: file.write(data))
         elif len(data) <= freed + target.lstat().st_size:
@@ -120,7 +120,7 @@ def _replace(target: Path, fill: Fill) -> bool:
     return True
 
 
-def _in_memory(fill: Fill) -> memoryview:
+def in_memory(fill: Fill) -> memoryview:
     """Builds the whole file first, so that a value that cannot be pickled does not cost the old file."""
     fill(buffer := io.BytesIO())
     return buffer.getbuffer()

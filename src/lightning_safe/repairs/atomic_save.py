@@ -1,6 +1,8 @@
 import functools
+import operator
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -45,7 +47,10 @@ def _save(
         return proceed(checkpoint, path, storage_options=storage_options)
     try:
         os.makedirs(target.parent, exist_ok=True)
-        atomic.write(target, functools.partial(_stream, checkpoint))
+        fill: atomic.Fill = functools.partial(_stream, checkpoint)
+        if threading.current_thread() is not threading.main_thread():  # Training may go on, and change the tensors.
+            fill = operator.methodcaller("write", atomic.in_memory(fill))
+        atomic.write(target, fill)
     except OSError as error:
         if isinstance(error, PermissionError) and not report.wants("checkpoint-unwritable"):
             return proceed(checkpoint, path)  # Lightning may go on without the file.
