@@ -428,6 +428,24 @@ def test_a_worker_that_dies_after_the_signal_does_not_turn_the_stop_into_a_failu
     assert outcome.code == 143 and "Nothing was saved" in outcome.finding("stopped-by-signal"), outcome
 
 
+def test_a_source_of_data_that_the_signal_has_ended_does_not_turn_the_stop_into_a_failure():
+    class Piped(Noisy):
+        is_broken = False
+
+        def __getitem__(self, index):
+            if self.is_broken:
+                raise BrokenPipeError("curl was terminated")
+            return super().__getitem__(index)
+
+    def send():
+        signal.raise_signal(signal.SIGTERM)
+        Piped.is_broken = True
+
+    options = dict(data=lambda: torch.utils.data.DataLoader(Piped(), 4), accumulate_grad_batches=2)
+    finding = stopped(sending(step=1, send=send), ModelCheckpoint("saved"), **options)
+    assert "Nothing was saved" in finding.message and "curl was terminated" in finding.evidence
+
+
 def test_a_signal_to_the_whole_group_with_the_loaders_workers(cpu):
     options = dict(data=lambda: shuffled(64, num_workers=2), accumulate_grad_batches=8, max_epochs=1)
     sender = sending("on_train_batch_end", step=0, send=lambda: Path("sent").exists() or send())

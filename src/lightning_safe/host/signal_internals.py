@@ -8,6 +8,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from lightning_safe import scoped
+from lightning_safe.frames import unwound
 from lightning_safe.host import internals
 from lightning_safe.host.hooks import unhooked
 
@@ -54,6 +55,12 @@ def sigterm_shown_to_hooks(trainer: Trainer) -> AbstractContextManager[None]:
 
 def epoch_is_ending(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._is_training_done
+
+
+def is_from_loading(error: BaseException) -> bool:
+    """Whether a worker has died or a fetch has failed, as when the signal has also ended the program that reads."""
+    in_fetch = any(line.in_framework and line.file.endswith("fetchers.py") for line in unwound(error))
+    return in_fetch or str(error).startswith("DataLoader worker (pid")
 
 
 def requeue_path(trainer: Trainer) -> str:

@@ -126,9 +126,9 @@ class SaveOnSignal(Repair):
             if self._peers.signal:
                 self._depart(_SECONDS_ALONE)
             raise
-        except RuntimeError as error:
+        except Exception as error:
             lost_rank = self._agreement.is_abandoned and (isinstance(error, LightningSafeError) or echo.is_echo(error))
-            if self._peers.signal and (lost_rank or str(error).startswith("DataLoader worker (pid")):
+            if self._peers.signal and (lost_rank or signal_internals.is_from_loading(error)):
                 self._leave(summarise(error))
             raise
         self._agreement.place = (self._batches, _RUN_END)
