@@ -171,7 +171,7 @@ def test_the_temporary_files_of_other_jobs_stay(tmp_path):
     }
 
 
-@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, ValueError])
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, TimeoutError])
 def test_what_a_signal_handler_raises_during_a_write_keeps_its_type(monkeypatch, kind):
     class Interrupted(io.FileIO):
         def write(self, data):
@@ -181,9 +181,9 @@ def test_what_a_signal_handler_raises_during_a_write_keeps_its_type(monkeypatch,
 
     with_ballast((trainer := fitted()).lightning_module)
     monkeypatch.setattr(Path, "open", lambda path, mode: io.BufferedWriter(Interrupted(path, mode)))
-    with pytest.raises(kind):
+    with pytest.raises(kind) as raised:
         trainer.save_checkpoint("saved/model.ckpt")
-    assert not os.listdir("saved")
+    assert not os.listdir("saved") and not hasattr(raised.value, "__notes__")
 
 
 def test_a_failed_write_is_raised_and_harms_nothing(cpu):

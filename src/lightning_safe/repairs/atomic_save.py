@@ -54,7 +54,8 @@ def _save(
     except OSError as error:
         if isinstance(error, PermissionError) and not report.wants("checkpoint-unwritable"):
             return proceed(checkpoint, path)  # Lightning may go on without the file.
-        report.annotate(error, [_failure(target, checkpoint, error)])
+        if error.errno:  # Or else it is the script's own, such as an alarm's TimeoutError.
+            report.annotate(error, [_failure(target, checkpoint, error)])
         raise
     return None
 
