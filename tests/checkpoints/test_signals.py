@@ -561,6 +561,13 @@ def test_the_requeue_signal_waits_for_a_hook(cpu, hook, step):
     assert under_slurm(cpu, LambdaCallback(**{hook: stay})) in ([step], [step + 1])
 
 
+def test_a_requeue_that_slurm_refuses_is_not_said_to_need_nothing(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("pytorch_lightning.trainer.connectors.signal_connector.call", lambda *_, **__: 1)
+    finding = stopped(sending(send=lambda: signal.raise_signal(signal.SIGUSR1)), plugins=SLURMEnvironment())
+    assert "submit" in finding.fix
+
+
 def test_the_requeue_signal_outranks_an_earlier_sigterm(cpu):
     assert under_slurm(cpu, sending(step=1), sending(step=1, send=lambda: signal.raise_signal(signal.SIGUSR1)))
 

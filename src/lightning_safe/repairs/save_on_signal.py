@@ -34,7 +34,7 @@ _SECONDS_TOGETHER, _SECONDS_ALONE = 60.0, 3.0
 # The places of one batch, in order.
 _TRAINED, _VALIDATING, _BATCH_END, _EPOCH_END, _RUN_END = range(5)
 _RESUME_EARLIER = "resume from the newest checkpoint that you have."
-_REQUEUED = "nothing: Lightning has asked SLURM to requeue the job."
+_REQUEUED = "Lightning has asked SLURM to requeue the job. If it has logged that this failed, submit the job again."
 _RANK_GONE = "a rank has failed or left."
 _NO_SAVER = "to have a signal save the run, give it a ModelCheckpoint. A trial run is never saved."
 
