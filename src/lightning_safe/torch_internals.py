@@ -47,15 +47,17 @@ def children_of(module: Module) -> dict[str, Module | None]:
 
 
 def tensor_stores(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts of a layer's own parameters and buffers."""
-    return module._parameters, module._buffers
+    """The dicts of a layer's own parameters and buffers; copies for a scripted layer, which has none."""
+    stores: tuple[Any, Any] = module._parameters, module._buffers
+    return stores if isinstance(stores[0], dict) else (dict(stores[0].items()), dict(stores[1].items()))
 
 
 def unsaved_tensors(module: Module, is_saved: bool) -> dict[str, Any]:
     """A layer's own parameters and buffers that no checkpoint holds: all of them, unless the layer is saved."""
+    parameters, buffers = tensor_stores(module)
     if not is_saved:
-        return {**module._parameters, **module._buffers}
-    return {name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
+        return parameters | buffers
+    return {name: buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
 
 
 def saved_tensors_of(model: Module) -> dict[str, torch.Tensor]:
@@ -63,7 +65,7 @@ def saved_tensors_of(model: Module) -> dict[str, torch.Tensor]:
     return {
         f"{path}.{name}".removeprefix("."): tensor
         for path, layer in model.named_modules()
-        for name, tensor in {**layer._parameters, **layer._buffers}.items()
+        for name, tensor in unsaved_tensors(layer, is_saved=False).items()
         if tensor is not None and name not in layer._non_persistent_buffers_set
         if not torch.nn.parameter.is_lazy(tensor)
     }

@@ -12,7 +12,7 @@ import torch
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Sampler, Subset, default_collate
 
-from tests.support.models import findings_warned, weights
+from tests.support.models import findings_warned, rank, weights
 from tests.support.resumable import (
     EVERY_EPOCH,
     Counting,
@@ -307,3 +307,50 @@ def test_a_step_that_fetches_for_itself():
             return self.loss((x, y))
 
     resumes_exactly([2, 6], model=Fetches, data=lambda: shuffled(16))
+
+
+def test_text_tells_batches_apart_whose_tensors_are_equal():
+    class Documents(IterableDataset):
+        def __init__(self, name):
+            self.name = name
+
+        def __iter__(self):
+            return ((*Plain()[index % 4][:2], 0, f"{self.name} {index}") for index in range(32))
+
+    class Model(Learner):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[:3], batch_idx)
+
+    old, new = (lambda name=name: DataLoader(Documents(name), 4) for name in ("old", "new"))
+    assert "no batch is skipped" in resumed(3, data=old, model=Model, then=dict(data=new), **ONE_EPOCH)[0]
+
+
+@pytest.mark.parametrize("when", [EVERY_EPOCH, dict(every_n_train_steps=1)])
+def test_a_loader_that_goes_on_across_epochs_loses_no_batch_at_their_end(when):
+    class Endless(KeepsLoadedState):
+        def __iter__(self):
+            for _ in range(4):
+                self.done += 1
+                yield default_collate([Plain(64)[index] for index in range(4 * self.done - 4, 4 * self.done)])
+
+    resumes_exactly([4], when, data=Endless, max_steps=12)
+
+
+def test_if_one_ranks_stream_has_changed_none_skips(cpu):
+    def program(first):
+        data = numbers(lambda: range(32 * rank() + first * rank(), 32 * rank() + 16 + first * rank()))
+        flags = dict(devices=2, strategy="ddp", callbacks=saver(), **ONE_EPOCH)
+        return samples(fit(True, data, path="saved/step=2.ckpt" if first else None, **flags))
+
+    cpu.run_ranks(lambda: program(0))[0].healthy()
+    outcomes = cpu.run_ranks(lambda: program(12))
+    assert "another rank's stream" in outcomes[0].warned_with("resume-inexact")
+    assert [outcome.value for outcome in outcomes] == [[*range(16)], [*range(44, 60)]]
+
+
+def test_a_validation_loader_is_made_anew_when_it_is_due():
+    class Model(Learner):
+        def val_dataloader(self):
+            return DataLoader(Subset(Plain(), torch.randperm(16)[:8].tolist()), 4)
+
+    resumes_exactly([4], EVERY_EPOCH, model=Model, validation=None, reload_dataloaders_every_n_epochs=1)

@@ -92,6 +92,19 @@ def test_the_batch_that_was_fetched_ahead_is_not_in_the_file():
     assert SECRET.numpy().tobytes() not in Path("saved/step=2.ckpt").read_bytes()
 
 
+def test_the_keys_of_a_dict_are_not_in_the_file():
+    class Model(Learner):
+        def __init__(self):
+            super().__init__()
+            self.dice = {"patient Jane Doe": random.Random(0)}
+
+        def forward(self, x):
+            return self.net(x) * self.dice["patient Jane Doe"].random()
+
+    resumes_exactly([2], model=Model)
+    assert b"Jane" not in Path("saved/step=2.ckpt").read_bytes()
+
+
 def test_the_scripts_hook_has_the_last_word():
     class Model(Learner):
         def on_save_checkpoint(self, checkpoint):

@@ -1,5 +1,6 @@
 """No hook does harm by running twice or on nothing, and state that the resume lacks is named if the run uses it."""
 
+import argparse
 import copy
 import io
 import logging
@@ -30,6 +31,9 @@ from tests.support.resumable import (
 )
 
 pytestmark = [pytest.mark.compat, pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning")]
+
+# Stock Lightning 2.4 calls on_train_epoch_start inside an epoch too, so a script may count on that.
+STARTS_EPOCH_AGAIN = pl.__version__ < "2.5"
 
 
 class Scaled(Learner):
@@ -62,7 +66,7 @@ class CopiesTeacher(Learner):
 
 class Freezes(Learner):
     def on_train_epoch_start(self):
-        print("freezing")
+        print("freezing" * 500)
         logging.getLogger("script").warning("freezing")
         self.net[0].requires_grad_(self.current_epoch != 0)
 
@@ -106,6 +110,35 @@ class SetsScaleInPlace(Scaled):
         self.scale.fill_(1 / (2 + self.current_epoch))
 
 
+class HasOddLayers(SetsScale):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("adjacency", torch.eye(4).to_sparse())
+        self.scripted = torch.jit.script(nn.BatchNorm1d(4))
+        self.normed = torch.nn.utils.spectral_norm(nn.Linear(4, 4))
+
+    def forward(self, x):
+        return super().forward(self.normed(self.scripted(x @ self.adjacency.to_dense())))
+
+
+class SavesSettings(Learner):
+    def __init__(self):
+        super().__init__()
+        self.args = argparse.Namespace(**dict.fromkeys("abcdefghij", 1.0))
+
+    def on_train_epoch_start(self):
+        self.args.j *= 0.5
+
+    def forward(self, x):
+        return self.net(x) * self.args.j
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["j"] = self.args.j
+
+    def on_load_checkpoint(self, checkpoint):
+        self.args.j = checkpoint["j"]
+
+
 class Pickles(Learner):
     def on_train_epoch_start(self):
         for copied in pickle.loads(pickle.dumps(self.net)), cloudpickle.loads(cloudpickle.dumps(self)):
@@ -144,6 +177,8 @@ class OnlyKeepsBooks(Learner):
         SavesHistory,
         SetsScale,
         SetsScaleInPlace,
+        HasOddLayers,
+        SavesSettings,
         Pickles,
         OnlyKeepsBooks,
     ],
@@ -170,8 +205,8 @@ def test_a_hook_that_writes_files_is_left_out_and_named(write):
     before = Path("epoch1").read_bytes()
     with findings_warned() as said:
         assert_continues(fit(True, callbacks=callbacks(), model=SetsScale, path="saved/step=6.ckpt"), whole)
-    assert "LambdaCallback.on_train_epoch_start is not run again" in str(*said)
-    assert Path("epoch1").read_bytes() == before
+    assert "LambdaCallback.on_train_epoch_start" in str(*said)
+    assert (Path("epoch1").read_bytes() == before) != STARTS_EPOCH_AGAIN
 
 
 def test_what_such_a_hook_had_set_is_set_again():
@@ -186,7 +221,7 @@ def test_what_such_a_hook_had_set_is_set_again():
             self.outputs.append(batch)
 
     text, is_exact = resumed(6, model=Model)
-    assert "is not run again" in text and is_exact
+    assert "acts outside the process" in text and is_exact
 
 
 def test_watching_a_hook_does_not_disturb_a_compiled_step():
@@ -248,6 +283,18 @@ class KeepsUnsavedBuffer(Learner):
         return self.net(x - self.centre)
 
 
+class SwitchesLayerOnce(Learner):
+    def __init__(self):
+        super().__init__()
+        self.activation = nn.Identity()
+
+    def on_train_epoch_start(self):
+        self.activation = nn.Tanh() if self.current_epoch == 0 else self.activation
+
+    def forward(self, x):
+        return self.activation(self.net(x))
+
+
 class FreezesOnce(Learner):
     def on_train_epoch_start(self):
         if self.current_epoch == 0:
@@ -261,6 +308,7 @@ class FreezesOnce(Learner):
         (Carries, "uses model.hidden"),
         (AveragesInPlace, "uses model.net.centre"),
         (KeepsUnsavedBuffer, "uses model.centre"),
+        (SwitchesLayerOnce, "uses model.activation"),
         (FreezesOnce, "net.0.weight and net.0.bias had become frozen"),
     ],
 )
@@ -422,3 +470,44 @@ def test_a_stop_inside_an_epoch_is_exact_if_its_end_changes_nothing():
     fit(True, callbacks=callbacks(StopsAt(6), saver(EVERY_EPOCH)), max_epochs=4)
     rest = fit(True, callbacks=callbacks(), path="saved/step=6.ckpt", max_epochs=4)
     assert weights(rest) == weights(fit(False, callbacks=callbacks(), max_epochs=4))
+
+
+def test_an_epoch_that_was_cut_short_stays_over_if_its_start_cannot_be_repeated():
+    class Model(Learner):
+        def on_train_epoch_start(self):
+            self.file = open("losses", "wb", buffering=0)  # noqa: SIM115
+
+        def on_train_batch_start(self, *_):
+            self.file.write(b".")
+
+    fit(True, model=Model, callbacks=[StopsAt(6), saver(EVERY_EPOCH)])
+    with findings_warned() as said:
+        rest = fit(True, model=Model, path="saved/step=6.ckpt")
+    assert "cannot be run again" in str(*said) and rest.steps == fit(False, model=Model, path="saved/step=6.ckpt").steps
+
+
+def test_weights_that_the_model_swaps_for_validation_are_swapped_back():
+    class Model(Learner):
+        def on_validation_start(self):
+            self.net[0].weight.data.neg_()
+
+        on_validation_end = on_validation_start
+
+    resumes_exactly([2, 6], EVERY_EPOCH, model=Model, val_check_interval=2)
+
+
+def test_a_callbacks_save_before_the_models_hook_is_named():
+    def callbacks():
+        return [LambdaCallback(on_train_epoch_end=lambda t, _: t.save_checkpoint(f"saved/step={t.global_step}.ckpt"))]
+
+    assert "before the model's on_train_epoch_end" in resumed(4, dict(every_n_epochs=9), callbacks)[0]
+
+
+def test_a_hook_with_a_collective_is_not_called_without_its_step(cpu):
+    class Model(Learner):
+        def on_train_batch_end(self, *_):
+            assert self.global_rank or self.net[0].weight.grad.any()
+            self.trainer.strategy.barrier()
+
+    first, second = cpu.run_ranks(lambda: resumed(3, model=Model, devices=2, strategy="ddp"))
+    assert "is lost for that batch" in first.healthy()[0] + second.healthy()[0] and first.value[1]

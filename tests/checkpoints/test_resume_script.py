@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from pytorch_lightning.callbacks import LearningRateFinder
+from pytorch_lightning.callbacks import LambdaCallback, LearningRateFinder
 from torch.utils.data import DataLoader, random_split
 
 from tests.support.models import findings_warned, rank, weights
@@ -53,6 +53,27 @@ def test_a_script_that_seeds_each_epoch_has_not_changed_its_seed():
             torch.manual_seed(100 + self.current_epoch)
 
     resumes_exactly([4, 6], model=Model)
+
+
+@pytest.mark.parametrize(
+    ("hook", "seed"), [("on_fit_start", np.random.seed), ("on_train_epoch_start", torch.manual_seed)]
+)
+def test_a_new_seed_that_a_hook_sets_is_kept(hook, seed):
+    def seeding(number):
+        return [LambdaCallback(**{hook: lambda *_: seed(number)})]
+
+    text, is_exact = resumed(6, callbacks=lambda: seeding(1), then=dict(callbacks=seeding(2)))
+    assert "another seed" in text and not is_exact
+
+
+def test_a_draw_that_only_the_first_start_makes_is_no_new_seed():
+    def data(previews):
+        (dataset := Noisy()).generator = random.Random(3)
+        for _ in range(previews):
+            dataset[0], dataset.generator.random()
+        return DataLoader(dataset, 4)
+
+    assert resumed(6, data=lambda: data(1), then=dict(data=lambda: data(0))) == ("", True)
 
 
 def test_a_script_with_no_seed_keeps_its_order(cpu):

@@ -62,7 +62,7 @@ def test_weights_metrics_and_checkpoints_are_bit_identical_to_stocks(cpu):
 
     assert train(ddp) == train(stock)
     ours, theirs = (torch.load(f"{name}/last.ckpt", weights_only=True) for name in ("ddp", "stock"))
-    assert ours.pop("lightning_safe")["format"] == 1
+    assert ours.pop("lightning_safe")["format"] == 2
     assert repr({**ours, "callbacks": list(ours["callbacks"])}) == repr(
         {**theirs, "callbacks": list(theirs["callbacks"])}
     )

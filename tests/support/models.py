@@ -94,7 +94,7 @@ def rank():
 
 
 def weights(model):
-    return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+    return {name: tensor.to_dense().tolist() for name, tensor in model.state_dict().items()}
 
 
 def one_cpu(**flags):

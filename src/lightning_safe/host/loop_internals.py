@@ -110,6 +110,24 @@ def end_epoch_without_hooks(trainer: Trainer) -> None:
     trainer.fit_loop.epoch_progress.increment_completed()
 
 
+def starts_epoch_again(trainer: Trainer) -> bool:
+    """Whether stock's resume inside an epoch calls ``on_train_epoch_start``, as Lightning 2.4 does."""
+    return not hasattr(trainer.fit_loop, "restarted_mid_epoch")
+
+
+def validation_reload_epoch(trainer: Trainer) -> float:
+    return trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+
+
+def set_validation_reload_epoch(trainer: Trainer, epoch: float) -> None:
+    trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
+
+
+def drop_iterator(loader: Any) -> None:
+    """Its persistent workers end, and the next epoch starts new ones."""
+    loader._iterator = None
+
+
 def epoch_is_exhausted(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 

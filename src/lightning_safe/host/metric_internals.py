@@ -136,18 +136,23 @@ def monitors(trainer: Trainer) -> list[str]:
     return [name for owner in owners if isinstance(name := vars(owner).get("monitor"), str)]
 
 
-def has_monitored_values(trainer: Trainer) -> bool:
+def has_monitored_values(trainer: Trainer, names: list[str]) -> bool:
     """Whether each has been logged, or will be when Lightning computes the training epoch's values."""
     summed = {item.meta.forked_name(on_step=False) for item in training_results(trainer).values()}
-    return set(monitors(trainer)) <= {*summed, *trainer._logger_connector._callback_metrics, "epoch", "step"}
+    return set(names) <= {*summed, *trainer._logger_connector._callback_metrics, "epoch", "step"}
 
 
-def latest_values(trainer: Trainer) -> dict[str, dict[str, Any]]:
+def latest_values(trainer: Trainer, epoch_is_over: bool) -> dict[str, dict[str, Any]]:
     """The monitored values, and the first of the others. Unlike ``trainer.callback_metrics``, this computes nothing."""
     latest, monitored = {}, monitors(trainer)
+    results = training_results(trainer).values() if epoch_is_over else ()
+    # Until Lightning has computed this epoch's value, it has the epoch's before.
+    stale = {r.meta.forked_name(False) for r in results if r.meta.on_epoch and not r.has_reset and r._computed is None}
     for kind in _LATEST:
         values = getattr(trainer._logger_connector, kind)
-        names = [name for name in (*monitored, *islice(values, _MOST_LATEST)) if type(name) is str]
+        names = [
+            name for name in (*monitored, *islice(values, _MOST_LATEST)) if type(name) is str and name not in stale
+        ]
         latest[kind] = {name: value for name in names if _is_number(value := values.get(name))}
     return latest
 

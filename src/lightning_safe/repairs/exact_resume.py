@@ -54,6 +54,7 @@ class ExactResume(Repair):
         self.run.peers.obstacle_to_saving = functools.partial(self._guarded, recorder.obstacle)
         hooks.around(connector, "restore", self._restore_for_tuner)
         hooks.around(connector, "restore_model", self._restore_model)
+        hooks.around(connector, "restore_callbacks", self._load_with)
         hooks.around(connector, "restore_training_state", self._restore_training_state)
         hooks.around(fit_loop, "run", self._run)
         hooks.around(fit_loop, "setup_data", self._setup_data)
@@ -116,9 +117,16 @@ class ExactResume(Repair):
         if self.run.precision == "64-true":  # Lightning converts the model only after the load, which rounds.
             self._trainer.precision_plugin.convert_module(model)
         before = self._guarded(settings.versions, model) if not model.strict_loading else None
-        proceed()
+        self._load_with(proceed)
         if before:
             self._differences += settings.unloaded(before, settings.versions(model), in_file["state_dict"])
+
+    def _load_with(self, proceed: Callable[[], None]) -> None:
+        stack = ExitStack()
+        if self._entry() is not None:
+            self._guarded(stack.enter_context, self._recorder.loading())
+        proceed()
+        self._guarded(stack.close)
 
     def _restore_training_state(self, proceed: Callable[[], None]) -> None:
         if not self._is_tuners:

@@ -3,6 +3,7 @@
 No checkpoint holds a plain attribute unless the script saves it. We keep only a digest of each, never its value.
 """
 
+import argparse
 import functools
 import math
 import sys
@@ -12,11 +13,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, Sampler
 
 from lightning_safe import torch_internals
@@ -26,6 +28,8 @@ from lightning_safe.gpu_waits import reading
 from lightning_safe.resume import generators
 
 CONTAINERS = (list, tuple, dict, deque, set)
+# Read as the dicts that they are.
+NAMESPACES = (argparse.Namespace, SimpleNamespace)
 MISSING = object()
 _DEEPEST = 6
 _MOST_OBJECTS = 20_000
@@ -34,6 +38,7 @@ _SHORT = 64
 # The work of one reading of all attributes, in numbers read. A tensor or an array counts as _ARRAY_COST.
 _MOST_WORK = 1200
 _ARRAY_COST = 16
+_SAMPLED = 2039
 _NEVER_ENTERED = (Tensor, type, ModuleType, FunctionType, MethodType)
 # The Trainer leads everywhere, and a running iterator belongs to one process.
 _FRAMEWORK_NAMES = {"trainer", "_trainer", "_iterator", *vars(nn.Module())}
@@ -92,7 +97,7 @@ class Attributes:
     def digest(self, path: str) -> int:
         return digest(self.value(path))
 
-    def read(self) -> Marks:
+    def read(self, is_bounded: bool = True) -> Marks:
         """For each holder, a mark of each attribute that differs once it has changed. It never waits for a GPU."""
         marks: Marks = {}
         self._work = 0
@@ -100,11 +105,14 @@ class Attributes:
             state = vars(holder)
             if isinstance(holder, nn.Module):
                 state = torch_internals.unsaved_tensors(holder, id(holder) in self._saved_layers) | state
+                state |= (
+                    () if type(holder).__module__.startswith("torch.") else torch_internals.children_of(holder).items()
+                )
             marks[path] = found = {}
             for name, value in state.items():
                 if name not in self._ignored:
                     found[name] = _outline(value, self._mark)
-                    if self._work > _MOST_WORK:
+                    if self._work > _MOST_WORK and is_bounded:
                         return marks
             self._work += 3
         return marks
@@ -138,7 +146,11 @@ def resized(before: Marks, after: Marks, path: str) -> bool:
 
 def storage_of(holder: object, name: str) -> dict[str, Any]:
     """The dict in which an object keeps an attribute, or would keep it."""
-    stores = torch_internals.tensor_stores(holder) if isinstance(holder, nn.Module) else ()
+    stores = (
+        (*torch_internals.tensor_stores(holder), torch_internals.children_of(holder))
+        if isinstance(holder, nn.Module)
+        else ()
+    )
     return next((store for store in stores if name in store), vars(holder))
 
 
@@ -155,7 +167,7 @@ def digest(value: object) -> int:
     return zlib.crc32(repr(_outline(value, _content)).encode(errors="replace"))
 
 
-def sample_of(tensor: Tensor, count: int = 31) -> Tensor:
+def sample_of(tensor: Tensor, count: int = _SAMPLED) -> Tensor:
     """A copy of about ``count`` elements from all over a tensor, on its device. None of a tensor that is not plain."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
@@ -183,10 +195,10 @@ def _content(value: Any) -> object:
         sample = sample_of(value)
         return sample.numel() and (value.numel(), checksum_of_sample(sample))
     if is_array(value):
-        return value.shape, b"" if value.dtype.hasobject else value.flat[:: _stride(value.size, 31)].tobytes()
+        return value.shape, b"" if value.dtype.hasobject else value.flat[:: _stride(value.size, _SAMPLED)].tobytes()
     if generators.is_generator(value):
         return generators.digest(value)
-    if value is None or value is MISSING or callable(value):
+    if value is None or value is MISSING or (callable(value) and not isinstance(value, nn.Module)):
         return None
     if type(value) in SCALARS or type(value).__module__ == "numpy":
         return repr(value[:200] if isinstance(value, str | bytes) else value)
@@ -195,10 +207,12 @@ def _content(value: Any) -> object:
 
 def _outline(value: Any, leaf: Callable[[Any], object], depth: int = 0) -> object:
     """A list of the length and the first items for a container that can grow; a tuple for a tuple."""
+    value = vars(value) if isinstance(value, NAMESPACES) else value
     if not isinstance(value, CONTAINERS) or depth > 2:
         return leaf(value)
     base: Any = next(kind for kind in CONTAINERS if isinstance(value, kind))
-    items = () if base is set else islice(dict.values(value) if base is dict else base.__iter__(value), 8)  # type: ignore[arg-type]
+    parts = () if base is set else dict.values(value) if isinstance(value, dict) else base.__iter__(value)
+    items = islice(parts, _SHORT if base is dict and not depth else 8)
     outline = [base.__len__(value), *(_outline(item, leaf, depth + 1) for item in items)]
     return tuple(outline) if base is tuple else outline
 
@@ -228,12 +242,17 @@ def _parts(value: Any) -> Iterator[tuple[object, object]]:
     if kind in (list, tuple, dict):
         first = next(iter(value.values() if kind is dict else value), None)
         if len(value) <= _SHORT or issubclass(type(first), Dataset | nn.Module) or generators.is_generator(first):
-            yield from value.items() if kind is dict else enumerate(value)
+            yield from ((_shown(key, value), part) for key, part in value.items()) if kind is dict else enumerate(value)
     elif kind.__dictoffset__ and not issubclass(kind, _NEVER_ENTERED):
         state = list(islice(dict.items(object.__getattribute__(value, "__dict__")), 4 * _SHORT))
         yield from ((name, part) for name, part in state if name not in _FRAMEWORK_NAMES)
         if issubclass(kind, nn.Module):
             yield from torch_internals.children_of(value).items()
+
+
+def _shown(key: object, among: dict[Any, Any]) -> object:
+    """A key may be the user's data, unless it is one of a few names."""
+    return key if type(key) is str and key.isidentifier() and len(among) <= 8 else digest(key)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -244,4 +263,9 @@ def _is_watched(kind: type, is_root: bool) -> bool:
     if any(base.__name__ == "Metric" for base in kind.__mro__):
         return False
     is_loader = kind.__name__.endswith("Loader")
-    return is_root or is_loader or issubclass(kind, nn.Module | Dataset | Sampler) or not is_installed(kind.__module__)
+    return (
+        is_root
+        or is_loader
+        or issubclass(kind, nn.Module | Dataset | Sampler | LRScheduler)
+        or not is_installed(kind.__module__)
+    )

@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from lightning_safe import torch_internals
 from lightning_safe.batches import map_tensors
 from lightning_safe.batches.shapes import is_array
 from lightning_safe.checkpoints.contents import non_finite
-from lightning_safe.resume.attributes import MISSING, Attributes, storage_of
+from lightning_safe.resume.attributes import MISSING, NAMESPACES, Attributes, storage_of
 
 
 class Backup:
@@ -59,7 +60,7 @@ class Backup:
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    return tensor if tensor.is_meta else tensor.detach().to("cpu", copy=True)
 
 
 def _optimizer_state(optimizer: Any) -> tuple[list[dict[str, Any]], list[Any]]:
@@ -93,6 +94,7 @@ def _put_back(target: dict[str, Any], values: Any) -> None:
 
 def _mutable(value: object, depth: int = 0) -> Iterator[Any]:
     """The tensors, arrays and containers in a value, and the value itself."""
+    value = vars(value) if isinstance(value, NAMESPACES) else value
     if isinstance(value, Tensor | list | dict | deque | set) or is_array(value):
         yield value
     if isinstance(value, list | tuple | dict | deque) and depth < 3:
@@ -108,7 +110,12 @@ def _shallow_copy(value: Any) -> Any:
 
 def _fill(target: Any, content: Any) -> None:
     if isinstance(target, Tensor):
-        if target.shape != content.shape:
+        if target.layout is not torch.strided:
+            with suppress(RuntimeError):  # Not every sparse layout takes another number of values.
+                target.copy_(content)
+        elif target.is_meta:
+            return
+        elif target.shape != content.shape:
             target.data = content.to(target.device)
         elif not torch.equal(target.cpu(), content.cpu()):  # An unchanged one may be a view that takes no write.
             target.data.copy_(content)

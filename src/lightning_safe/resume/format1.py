@@ -14,6 +14,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 
 from lightning_safe.batches import fields
+from lightning_safe.frames import definition
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.resume import generators, loaders, settings, stored, writes
 from lightning_safe.resume.unsaved import callbacks_by_path
@@ -35,6 +36,11 @@ def state_of(entry: dict[str, Any], rank: int, trainer: Trainer) -> dict[str, An
     state = old | {name: renamed(old.get(name, {})) for name in ("random", "iter", "hooks")}
     seeds = [generators.seed_in(state[name]["torch"]) for name in ("random", "iter") if "torch" in state[name]]
     hooks = writes.user_hooks(trainer, "on_train_epoch_start")
+    if (old["epoch"] or not state["iter"]) and _may_seed(trainer):  # The file may not show the script's first seed.
+        seeds = []
+    every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+    if state["hooks"] and 0 < every <= old["epoch"] - old["reloaded"]:  # It was recorded before this epoch's reload.
+        state["reloaded"] = old["epoch"]
     return state | {
         "fetches": {done: renamed(snapshot) for done, snapshot in old.get("fetches", {}).items()},
         "load": state["hooks"],
@@ -47,7 +53,9 @@ def state_of(entry: dict[str, Any], rank: int, trainer: Trainer) -> dict[str, An
         "unsaved": {"digests": {}, "harmless": [], "by steps": [], "trained": {}, "compiled": False},
         **{name: old.get(name, {}) for name in ("metrics", "logged", "latest")},
         **{name: [] for name in ("metrics left out", "writers", "rates", "configured rates", "patience used")},
-        **dict.fromkeys(["split", "indices", "ended", "stopped early", "by signal"]),
+        **dict.fromkeys(
+            ["split", "indices", "ended", "stopped early", "by signal", "has other weights", "validation reloaded"]
+        ),
         "all logged": True,
         "format 1": True,
     }
@@ -73,6 +81,13 @@ def _path(old: str, callbacks: dict[int, str]) -> str:
         return f"{root}.{rest}" if rest else root
     index, _, rest = rest.partition(".")
     return f"{callbacks.get(int(index))}.{rest}"
+
+
+def _may_seed(trainer: Trainer) -> bool:
+    """Whether a method of the model or a callback names a function that seeds torch."""
+    owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
+    lines = (definition(method) for owner in owners for base in type(owner).__mro__ for method in vars(base).values())
+    return any({"manual_seed", "seed_everything"} & {*line.frame.f_code.co_names} for line in lines if line)
 
 
 def _script_restores(trainer: Trainer) -> bool:

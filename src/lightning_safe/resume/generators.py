@@ -1,11 +1,9 @@
 """The state and the seed of the random number generators: the global ones, and those that the model or data keep."""
 
 import functools
-import os
 import pickle
 import random
 import zlib
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +13,7 @@ from torch import Tensor
 
 Snapshot = dict[str, Any]
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-# The states that earlier fits of this process have left in generators that do not tell their seed.
-_left_behind: deque[int] = deque(maxlen=256)
+UNKNOWN = -1
 
 
 def is_generator(value: object) -> bool:
@@ -57,30 +54,23 @@ def digest(generator: Any) -> int:
 
 
 def chosen_seed(generator: Any) -> int | None:
-    """The seed that the script gave a generator, or what stands for it; ``None`` if nothing shows that it gave one.
+    """The seed that the script gave a generator; ``None`` if it gave none, and `UNKNOWN` if that cannot be told.
 
     A seed that a library draws for itself has 63 bits or more, and people choose 32 at most. A Mersenne Twister
-    does not tell its seed, so its state stands for it, which fits only before the run has drawn from it.
+    shows its seed only until the first number is drawn from it.
     """
     if isinstance(generator, torch.Generator):
         return seed if (seed := generator.initial_seed()) < 2**32 else None
     if isinstance(generator, np.random.Generator):
         entropy = getattr(getattr(generator.bit_generator, "seed_seq", None), "entropy", None)
         return entropy if isinstance(entropy, int) and entropy < 2**32 else None
-    if generator is np.random:  # seed_everything gives it torch's seed, and numpy's own seeding leaves a sequence.
-        if "PL_GLOBAL_SEED" in os.environ or getattr(np.random.get_bit_generator(), "seed_seq", True):
-            return None
-    elif not isinstance(generator, random.Random | np.random.RandomState):
-        return None
-    return None if (state := digest(generator)) in _left_behind else state
-
-
-def leave_behind(generators: Mapping[str, Any]) -> None:
-    """Notes the states at the end of a fit, so that the next one in this process does not take them for new seeds."""
-    twisters = (
-        g for g in generators.values() if g is np.random or isinstance(g, random.Random | np.random.RandomState)
-    )
-    _left_behind.extend(map(digest, twisters))
+    if isinstance(generator, random.Random):
+        words = generator.getstate()[1]
+        return digest(generator) if (words[0], words[-1]) == (2**31, 624) else UNKNOWN
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        first, second = map(int, generator.get_state(legacy=False)["state"].get("key", (0, 0))[:2])
+        return first if second == (1812433253 * (first ^ first >> 30) + 1) % 2**32 else UNKNOWN
+    return UNKNOWN
 
 
 def seed_in(state: Tensor) -> int:

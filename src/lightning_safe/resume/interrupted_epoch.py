@@ -13,6 +13,7 @@ from lightning_safe.resume.saved_run import SavedRun
 
 _START, _BATCH_END, _END = "on_train_epoch_start", "on_train_batch_end", "on_train_epoch_end"
 _VALIDATION = [f"on_validation_{name}" for name in ("start", "epoch_start", "epoch_end", "end")]
+_COLLECTIVES = ("barrier", "broadcast", "reduce", "all_reduce", "all_gather", "all_gather_object", "gather")
 # Lightning's callbacks that change weights or optimizers at an epoch's start.
 _CHANGERS = ("StochasticWeightAveraging", "BaseFinetuning")
 
@@ -21,7 +22,7 @@ class InterruptedEpoch:
     """The ranks agree on its plan when it is made, since a hook may hold a collective.
 
     Attributes:
-        can_go_on: False if ``on_train_epoch_end`` has written files, and stock Lightning would not call it again.
+        can_go_on: False if a hook of the epoch has written files, and stock Lightning would start the next epoch.
     """
 
     def __init__(self, recorder: Recorder, saved: SavedRun) -> None:
@@ -31,6 +32,8 @@ class InterruptedEpoch:
         self._resumed_at: int | None = None
         lost = saved.losses.names_of_step_results() | {path.split(".")[-1] for path in saved["metrics left out"]}
         needy = {hook for name in (_BATCH_END, *_VALIDATION, _END) for hook in needing(self._trainer, name, lost)}
+        # A rank on which this hook fails would leave the others waiting in its collective.
+        needy |= needing(self._trainer, _BATCH_END, {"grad", *(_COLLECTIVES if recorder.peers.world_size > 1 else ())})
         ended = saved["ended"]
         has_ended = bool(ended and (ended["trained"] or saved.losses.intact.intersection(ended["changed"])))
         own = [has_ended, saved["writers"], sorted(needy)]
@@ -39,9 +42,11 @@ class InterruptedEpoch:
         self._needy = {hook for _, _, hooks in answers for hook in hooks if self._is_unfinished}
         self._has_ended = any(answer[0] for answer in answers)
         has_written = bool(ended and _named(self._writers, _END))
-        self.can_go_on = saved.stock_goes_on or not has_written
+        self.can_go_on = saved.stock_goes_on or not (has_written or _named(self._writers, _START))
         if self._has_ended or has_written:
             saved.differences.append(f"the run stopped inside an epoch, and {_END} had its effect there, too early")
+        elif not self.can_go_on:
+            saved.differences.append(f"the run stopped inside an epoch, and {_START} cannot be run again for it")
 
     @property
     def may_lack_monitored_values(self) -> bool:
@@ -51,7 +56,11 @@ class InterruptedEpoch:
     def start_again(self, proceed: Callable[[], None]) -> None:
         """Reruns ``on_train_epoch_start`` to rebuild unsaved state, then undoes its changes to saved state."""
         trainer, differences = self._trainer, self._saved.differences
-        if writers := _named(self._writers, _START):
+        writers = _named(self._writers, _START)
+        if writers and loop_internals.starts_epoch_again(trainer):
+            differences.append(f"{_shown(writers)} acts outside the process, and this Lightning runs it again")
+            writers = []
+        elif writers:
             differences.append(f"{_shown(writers)} is not run again for this epoch, as it acts outside the process")
         left_out = {*writers, *self._saved.state.get("restoring hooks", ())}
         changes = any(internals.inherits(callback, *_CHANGERS) for callback in trainer.callbacks)  # type: ignore[attr-defined]
@@ -75,6 +84,9 @@ class InterruptedEpoch:
         if saved.phase is Phase.BEFORE_MODEL_HOOK:
             self._finish_batch()
         if saved.phase is Phase.VALIDATED:
+            if saved["has other weights"]:  # The model's hook comes after the save, and puts the trained ones back.
+                with guarded(trainer, _VALIDATION[-1], (), saved.differences):
+                    loop_internals.call_model_hook(trainer, _VALIDATION[-1])
             loop_internals.finish_validated_step(trainer)
         elif (needy := _named(self._needy, *_VALIDATION)) and loop_internals.validates_now(trainer):
             saved.differences.append(f"the validation that was due is left out, since {_needs(needy)}")
@@ -93,7 +105,9 @@ class InterruptedEpoch:
             saved.differences.append(f"this epoch ends without a hook, since {_needs(needy)}")
         if has_steps and not undoes:
             proceed()
-        elif not self.may_lack_monitored_values or metric_internals.has_monitored_values(trainer):
+        elif not self.may_lack_monitored_values or metric_internals.has_monitored_values(
+            trainer, metric_internals.monitors(trainer)
+        ):
             with guarded(trainer, _END, needy, saved.differences, self._backup, always_undone=undoes):
                 proceed()
         else:
@@ -112,7 +126,9 @@ class InterruptedEpoch:
                 loop_internals.call_model_hook(trainer, _BATCH_END, None, None, self._saved["batches"] - 1)
 
     def _backup(self) -> Backup:
-        return Backup(self._trainer, self._recorder.changes.attributes, self._saved.losses.compare())
+        return Backup(
+            self._trainer, self._recorder.changes.attributes, self._saved.losses.compare() | self._recorder.loaded
+        )
 
 
 def _named(hooks: set[str], *names: str) -> list[str]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -30,6 +30,7 @@ def load(
 
     Args:
         moved: The digest of each attribute that the interrupted run had changed, if that is known.
+            If not, only a whole state is taken for a leftover.
     """
     found = changes.attributes
     before = {path: dict(vars(holder)) for path, holder in found.holders() if path.startswith("loaders")}
@@ -43,9 +44,12 @@ def load(
         path: (before[owner].get(name, MISSING), value)
         for owner, holder in found.holders()
         for name, value in vars(holder).items()
-        if owner in before and moved is not None and not is_empty(value) and attributes.digest(value) in parts
+        if owner in before
+        and (moved is not None or type(value) is dict)
+        and not is_empty(value)
+        and attributes.digest(value) in parts
         if is_empty(first := before[owner].get(name, inspect.getattr_static(type(holder), name, None)))
-        if moved.get(path := f"{owner}.{name}") in (None, attributes.digest(first))
+        if (moved or {}).get(path := f"{owner}.{name}") in (None, attributes.digest(first))
     }
     changes.exempt |= kept.keys()
 
@@ -65,12 +69,26 @@ def load(
 @contextmanager
 def _order_drawn_as_at_first(loader: Any) -> Iterator[None]:
     """A StatefulDataLoader starts its sampler again as it loads a state, and a sampler may shuffle at each start."""
-    is_inside = isinstance(loader.batch_sampler, BatchSampler) and hasattr(loader.batch_sampler, "sampler")
+    is_inside = isinstance(batcher := loader.batch_sampler, BatchSampler) and type(batcher).__module__.startswith(
+        "torch"
+    )
     owner, name = (loader.batch_sampler, "sampler") if is_inside else (loader, "batch_sampler")
     if (sampler := getattr(owner, name)) is None or loaders.is_stateful(sampler):
         yield
         return
-    stand_in = _Sampler(sampler, starts=2 if loader.num_workers else 1)  # As often as a new iterator starts it.
+    with _starting(owner, name, 2 if loader.num_workers else 1):  # As often as a new iterator starts it.
+        yield
+
+
+def order_not_drawn(loader: Any) -> AbstractContextManager[None]:
+    """For starting a loader's persistent workers, which must not move a sampler that counts its epochs."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    return nullcontext() if loaders.is_stateful(loader) else _starting(loader, name, 0)
+
+
+@contextmanager
+def _starting(owner: object, name: str, starts: int) -> Iterator[None]:
+    stand_in = _Sampler(getattr(owner, name), starts)
     with scoped.attribute(owner, name, stand_in):
         yield
     stand_in.starts = math.inf
@@ -81,11 +99,15 @@ class _Sampler:
 
     def __init__(self, sampler: Any, starts: float) -> None:
         self._sampler, self.starts = sampler, starts
+        self._iterator: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
         if self.starts:
             self.starts, self._iterator = self.starts - 1, iter(self._sampler)
-        return self._iterator  # type: ignore[no-any-return]
+        return self._iterator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_sampler"), name)
 
     def __len__(self) -> int:
         return len(self._sampler)

@@ -14,7 +14,6 @@ from lightning_safe.host import loop_internals
 from lightning_safe.resume.attributes import checksum_of_sample, digest, sample_of
 
 _MOST_PARTS = 128
-_SAMPLED_ELEMENTS = 251
 
 
 def batch_size(loader: object) -> int | None:
@@ -62,22 +61,22 @@ class Fingerprint:
     """Tells whether two runs had the same batches. Taking one does not wait for a GPU; reading its value does."""
 
     def __init__(self, batches: list[Any]) -> None:
-        pending, self._arrays, self._scalars = list(batches), list[Any](), list[int]()
+        pending, self._parts = list(batches), list[Any]()
         for value in islice(pending, _MOST_PARTS):
             kind = shape_of(value).kind
             if kind is Kind.TENSOR:
-                self._arrays.append(sample_of(value, _SAMPLED_ELEMENTS))
+                self._parts.append(sample_of(value))
             elif is_array(value) or type(value) in SCALARS:
-                (self._arrays if is_array(value) else self._scalars).append(digest(value))
+                self._parts.append(digest(value))
             elif kind is Kind.BUILTIN and not isinstance(value, set | frozenset):
                 pending += islice(value.values() if isinstance(value, Mapping) else value, _MOST_PARTS // 4)
             elif kind is not Kind.OPAQUE:
                 pending += islice(attributes(value).values(), _MOST_PARTS // 4)
 
     def value(self) -> int | None:
-        """``None`` if nothing in them can be read. Text beside tensors is left out, as paths differ between jobs."""
-        arrays = [checksum_of_sample(part) if isinstance(part, Tensor) else part for part in self._arrays]
-        return checksum(list(filter(None, arrays)) or self._scalars or None)
+        """``None`` if nothing in them can be read."""
+        parts = [checksum_of_sample(part) if isinstance(part, Tensor) else part for part in self._parts]
+        return checksum(list(filter(None, parts)) or None)
 
 
 class NextFetch:

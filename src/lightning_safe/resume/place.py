@@ -1,5 +1,6 @@
 """Brings one rank's training loaders to the place at which a run was saved."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from lightning_safe.resume import loader_states, loaders
 from lightning_safe.resume.recorder import Recorder
 from lightning_safe.resume.saved_run import SavedRun
 from lightning_safe.resume.skipping import Skipper
+
+_NEW_WORKERS = "a stream's persistent workers start anew, with other random numbers"
 
 
 class Place:
@@ -41,17 +44,16 @@ class Place:
         for loader in filter(loaders.has_persistent_workers, self._loaders):
             if loaders.is_map_style(loader):
                 self._has_lost_worker_state = True
-                with self._skipper.probe.installed([loader]):
+                with self._skipper.probe.installed([loader]), loader_states.order_not_drawn(loader):
                     iter(loader)
             else:  # They would take batches that nobody trains on.
-                self._saved.differences.append("a stream's persistent workers start anew, with other random numbers")
+                self._saved.differences.append(_NEW_WORKERS)
 
     def start(self) -> None:
         """Makes the interrupted epoch's iterator, if it has batches left."""
         saved = self._saved
         # A finished epoch's state may hold the epoch's number, so it is loaded where stock Lightning loads it.
-        is_wanted = saved.stock_goes_on and (saved.is_mid_epoch or not saved.is_old)
-        if self._states and not is_wanted and self._is_finished():
+        if self._states and not saved.stock_goes_on and self._is_finished():
             self._states = []
         if self._states:
             self._load_states()
@@ -65,6 +67,10 @@ class Place:
         saved, fetcher, batches = self._saved, internals.training_fetcher(self._trainer), self._saved["batches"]
         if saved.has_lost_gradients:  # The accumulation starts again.
             batches -= batches % self._trainer.accumulate_grad_batches
+        skips = not (self._needs_no_batch() or self._states)
+        if self._skipper.skip_together(saved["fetched"] if batches == saved["batches"] else batches, skips):
+            loop_internals.set_count(self._trainer.fit_loop.epoch_loop.batch_progress, batches)
+            return
         if self._needs_no_batch():
             fetcher.done = True
         elif self._states:
@@ -75,9 +81,6 @@ class Place:
                 )
             if not all(map(loaders.is_stateful, self._loaders)):
                 saved.differences.append("only some of the loaders have a state, and the others start the epoch again")
-        elif not batches or self._skipper.skip(saved["fetched"] if batches == saved["batches"] else batches):
-            loop_internals.set_count(self._trainer.fit_loop.epoch_loop.batch_progress, batches)
-            return
         fetcher.fetched += saved["batches"]
 
     def note_differences(self) -> None:
@@ -88,6 +91,11 @@ class Place:
     def end_epoch(self) -> None:
         self._forget_states()
         self._forget_states = lambda: None
+        for loader in filter(loaders.has_persistent_workers, self._loaders) if self._states else ():
+            if type(loader.dataset).__module__.startswith("datasets."):  # Their copies keep the loaded state too.
+                loop_internals.drop_iterator(loader)
+                self._saved.differences.append(_NEW_WORKERS)
+        self._states = []
 
     def close(self) -> None:
         self._skipper.probe.stop()
@@ -106,7 +114,7 @@ class Place:
 
     def _load_states(self) -> None:
         saved, fetcher, failures = self._saved, internals.training_fetcher(self._trainer), []
-        ahead = saved.batches_ahead()
+        ahead, states = saved.batches_ahead(), copy.deepcopy(self._states)
 
         def start() -> None:
             saved.losses.compare()
@@ -120,8 +128,10 @@ class Place:
                 if must_arrive(error) or not saved["epoch"] or not saved.is_mid_epoch:
                     raise
                 failures.append(error)
-            if self._is_finished() and not any(isinstance(loader, DataLoader) for loader in self._loaders):
-                next(fetcher.iterator, None)  # A generator takes up the state only once it runs.
+            # A generator takes up the state only once it runs. One that spans epochs must lose no batch to that.
+            is_own = not any(isinstance(loader, DataLoader) for loader in self._loaders)
+            if is_own and self._is_finished() and next(fetcher.iterator, None) is not None:
+                loop_internals.load_loader_states(self._trainer, states)
 
         moved = None if saved.is_old else saved["unsaved"]["digests"]
         self._forget_states = loader_states.load(self._trainer, self._states, start, self._recorder.changes, moved)

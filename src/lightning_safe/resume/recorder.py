@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 from pytorch_lightning import Trainer
+from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_safe.checkpoints.contents import has_changed, sample_of
 from lightning_safe.distributed.store import Peers
 from lightning_safe.findings import listed
 from lightning_safe.frames import stack
 from lightning_safe.host import internals, loop_internals, metric_internals
 from lightning_safe.host.hooks import Hooks
-from lightning_safe.resume import generators, loaders, settings, writes
+from lightning_safe.resume import attributes, generators, loaders, settings, writes
 from lightning_safe.resume.cut_epoch import CutEpoch
 from lightning_safe.resume.loaders import Fingerprint, NextFetch
 from lightning_safe.resume.unsaved import Changes
@@ -47,6 +49,7 @@ class Recorder:
         generators: The global ones, and those that the model and the data keep.
         configured_rates: The learning rates that ``configure_optimizers`` gave when the training first began.
         writers: The hooks that were seen to act outside the process; of the epoch's first, only in this epoch.
+        loaded: The tensors in plain attributes that loading a checkpoint has changed.
         has_ended: ``on_train_epoch_end`` has had its effect for this epoch in an earlier run.
         waiting_sums: Logged values from before a resume, which no step has taken up yet.
     """
@@ -61,11 +64,13 @@ class Recorder:
         self.writers: set[str] = set()
         self.waiting_sums: dict[str, Any] = {}
         self.split: int | None = None
+        self.loaded: set[str] = set()
         self.has_ended = self._has_validated_to_stop = False
         self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         self._device = trainer.strategy.root_device
         self._has_new_loaders = True
-        self._has_too_many_generators = self._keeps_generators = False
+        self._has_too_many_generators = False
+        self._held: list[str] = []
         self._snapshots: dict[str, generators.Snapshot] = {}
         self._fetches: dict[str, tuple[int, generators.Snapshot]] = {}
         self._periods: dict[str, int] = {}
@@ -74,6 +79,7 @@ class Recorder:
         self._observing = ExitStack()
         self._set_up, self._objects_set_up = dict[str, Any](), list[str]()
         self._at_validation: dict[str, Any] | None = None
+        self._trained: list[Any] = []
         self._at_stop: dict[str, Any] | None = None
         self._at_cut: CutEpoch | None = None
 
@@ -84,7 +90,6 @@ class Recorder:
 
     def close(self) -> None:
         self._observing.close()
-        generators.leave_behind(self.generators)
 
     def search(self) -> None:
         """Finds the generators, metrics and other objects that the program has now."""
@@ -95,7 +100,8 @@ class Recorder:
             is_small = isinstance(generator, np.random.Generator) or generator in self.generators.values()
             if room >= 0 and (room := room - (1 if is_small else _LARGE_GENERATOR)) >= 0:
                 self.generators[path] = generator
-        self._has_too_many_generators, self._keeps_generators = room < 0, room < _MOST_GENERATORS
+        self._has_too_many_generators = room < 0
+        self._held = [path for path, found in self.generators.items() if self.changes.attributes.value(path) is found]
         self.seeds.note(self.generators)
 
     def capture(self) -> generators.Snapshot:
@@ -103,6 +109,16 @@ class Recorder:
 
     def restore(self, snapshot: generators.Snapshot) -> None:
         generators.restore(snapshot, self.generators)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around the hooks that load a checkpoint. It reads all attributes, as a save has no time to."""
+        found = self.changes.attributes
+        self.changes.search()
+        before = found.read(is_bounded=False)
+        yield
+        changed = attributes.changed(before, found.read(is_bounded=False))
+        self.loaded |= {path for path in changed if isinstance(found.value(path), Tensor)}
 
     def before_load(self) -> None:
         """A loader that is made anew in later epochs may draw its samples."""
@@ -114,7 +130,7 @@ class Recorder:
         self._snapshots["iter"], self._has_new_loaders = self.capture(), True
 
     def before_iter(self) -> None:
-        if self._keeps_generators:  # A hook may have replaced them.
+        if any(generator is not self.generators.get(path) for path, generator in self._held_generators()):
             self.search()
         self._snapshots["iter"] = self.capture()
 
@@ -196,7 +212,8 @@ class Recorder:
 
     def before_validation(self) -> None:
         if self.phase is Phase.BEFORE_VALIDATION:  # A save inside it resumes with the whole validation.
-            self._at_validation = self._running_state()
+            self._at_validation, model = self._running_state(), self.trainer.lightning_module
+            self._trained = [] if internals.is_stock(model.on_validation_end) else sample_of(model)
             if loop_internals.validates_only_to_stop(self.trainer):
                 self._at_stop, self._has_validated_to_stop = self._state_at_stop(), True
 
@@ -225,7 +242,7 @@ class Recorder:
         if phase is Phase.IN_STEP and current.processed == current.ready > current.completed:
             in_callback = any(line.function == "_call_callback_hooks" for line in stack())
             phase = Phase.BEFORE_MODEL_HOOK if in_callback else Phase.BEFORE_VALIDATION
-        unsaved = self.changes.record()
+        unsaved, model = self.changes.record(), trainer.lightning_module
         values = {path: self.changes.attributes.value(path) for path in unsaved["digests"]}
         self.generators |= {path: value for path, value in values.items() if generators.is_generator(value)}
         state = {
@@ -241,6 +258,8 @@ class Recorder:
             "accumulating": phase is not Phase.IN_STEP and loop_internals.is_accumulating(trainer),
             "validation workers": list(map(loop_internals.has_workers_running, internals.validation_loaders(trainer))),
             "reloaded": loop_internals.reload_epoch(trainer),
+            "validation reloaded": loop_internals.validation_reload_epoch(trainer),
+            "has other weights": bool(phase is Phase.VALIDATED and self._trained and has_changed(model, self._trained)),
             "load": generators.to_plain(self._snapshots.get("load", {})),
             "unsaved": unsaved,
             "writers": sorted(self.writers),
@@ -251,6 +270,10 @@ class Recorder:
         }
         state["random"] = generators.to_plain(state["random"])
         return state if phase in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS) else state | self._place(state["batches"])
+
+    def _held_generators(self) -> Iterator[tuple[str, Any]]:
+        """What is now in the attributes in which generators were found. A hook may have replaced one."""
+        return ((path, self.changes.attributes.value(path)) for path in self._held)
 
     def _place(self, batches: int) -> dict[str, Any]:
         fetcher = internals.training_fetcher(self.trainer)
@@ -280,6 +303,8 @@ class Recorder:
         has_no_step = self._step_at_fetch == trainer.global_step and phase is not Phase.IN_STEP
         if has_no_step and not model.automatic_optimization and any(p.grad is not None for p in model.parameters()):
             yield "it was saved while gradients were being accumulated by hand, and those are lost"
+        if phase is Phase.EPOCH_END and not internals.is_stock(model.on_train_epoch_end) and _is_before_models_hook():
+            yield "a callback saved it before the model's on_train_epoch_end, which is lost for that epoch"
         plateaus = (config.reduce_on_plateau and config.interval == "step" for config in trainer.lr_scheduler_configs)
         if self._has_validated_to_stop and any(plateaus):
             yield "Lightning validated once more as the run stopped, and a scheduler has acted on that"
@@ -299,7 +324,7 @@ class Recorder:
             "metrics left out": left_out,
             "logged": {} if is_over else self.waiting_sums | sums,
             "all logged": are_all,
-            "latest": metric_internals.latest_values(self.trainer),
+            "latest": metric_internals.latest_values(self.trainer, is_over),
         }
 
     def _state_at_stop(self) -> dict[str, Any]:
@@ -308,12 +333,12 @@ class Recorder:
     def _note_beginning(self, fetcher: Any) -> None:
         ahead = loaders.fetched_ahead(fetcher)
 
-        def fetch(iterator: Iterator[Any]) -> Any:
+        def note_first(iterator: Iterator[Any]) -> Any:
             item = next(iterator)
             self._guarded(self._set_beginning, fetcher, [*ahead, item[0]])
             return item
 
-        NextFetch(fetcher, fetch)
+        NextFetch(fetcher, note_first)
 
     def _set_beginning(self, fetcher: Any, batches: list[Any]) -> None:
         self._beginning = Fingerprint(batches), loaders.latest_indices(fetcher)
@@ -337,3 +362,9 @@ class Recorder:
                 self._observing.enter_context(writes.watching(self.trainer, hooks, self.writers))
 
             patches.after(self.trainer.fit_loop.epoch_loop, "update_lr_schedulers", watch)
+
+
+def _is_before_models_hook() -> bool:
+    """At an epoch's end, Lightning calls the model before the callbacks that monitor, and after the others."""
+    calls = (line.frame.f_locals for line in stack() if line.function == "_call_callback_hooks")
+    return any(call.get("monitoring_callbacks") is False for call in calls)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+import torch
+
 from lightning_safe.findings import listed
 from lightning_safe.host import internals, loop_internals, metric_internals
 from lightning_safe.resume import generators, loaders, settings
@@ -71,6 +73,7 @@ class Restorer:
         saved = self._saved
         self._recorder.search()
         saved.losses.compare()
+        self._keep_seed_of_hook()
         if saved["epoch"] > 0:
             self._place.start()
         self._place.find()
@@ -133,6 +136,15 @@ class Restorer:
         if settings.has_cudnn_dropout(trainer):
             differences.append("cuDNN keeps the state of an RNN's dropout to itself, so that draws other numbers")
 
+    def _keep_seed_of_hook(self) -> None:
+        """``on_train_epoch_start`` may have given torch another seed than it did the first time."""
+        saved, seed = self._saved, generators.chosen_seed(torch.default_generator)
+        states = [snapshot.get("torch") for snapshot in (saved["hooks"], saved["fetches"].get(0, {}))]
+        is_known = seed is not None and "torch" not in saved.reseeded and all(state is not None for state in states)
+        if is_known and seed not in [generators.seed_in(state) for state in states]:
+            saved.reseeded.add("torch")
+            saved.differences.append("on_train_epoch_start sets another seed than it did, and that seed is kept")
+
     def _prepare_validation(self) -> None:
         """Starting persistent workers draws a random number, which the interrupted run has already drawn."""
         trainer, running = self._trainer, self._saved["validation workers"]
@@ -140,6 +152,8 @@ class Restorer:
             trainer.validating = True
             self._loop.val_loop.setup_data()
             trainer.training = True
+            if trainer.reload_dataloaders_every_n_epochs and self._saved["validation reloaded"] is not None:  # type: ignore[attr-defined]
+                loop_internals.set_validation_reload_epoch(trainer, self._saved["validation reloaded"])
         for loader, was_running in zip(internals.validation_loaders(trainer), running, strict=False):
             if was_running and loaders.has_persistent_workers(loader):
                 iter(loader)
@@ -153,6 +167,11 @@ class Restorer:
         was_exhausted = saved.had_last_batch or [saved["batches"]] == saved["sizes"]["number of batches"]
         if saved.phase is Phase.EPOCH_END and saved["batches"] and was_exhausted:
             # The save came before this, and before Lightning counted the epoch as complete.
+            plateaus = (c for c in self._trainer.lr_scheduler_configs if c.reduce_on_plateau and c.interval == "epoch")
+            needed = [str(c.monitor) for c in plateaus if c.strict and saved["epoch"] % c.frequency == 0]
+            if not metric_internals.has_monitored_values(self._trainer, needed):
+                saved.differences.append("the value that a scheduler monitors was not there yet, so it skips an epoch")
+                return
             with loop_internals.in_epoch(self._trainer, saved["epoch"] - 1):
                 self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 

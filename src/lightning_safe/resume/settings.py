@@ -42,7 +42,8 @@ class Seeds:
     def changed(self, recorded: Mapping[str, list[int | None]]) -> set[str]:
         """The generators to which this run has given a seed that the recorded run never had."""
         now = [*self._first.items(), ("torch", self._at_start)]
-        return {name for name, seed in now if seed is not None and seed not in recorded.get(name, [seed])}
+        chosen = ((name, seed) for name, seed in now if seed not in (None, generators.UNKNOWN) and name in recorded)
+        return {name for name, seed in chosen if {seed, generators.UNKNOWN}.isdisjoint(recorded[name])}
 
 
 def sizes(trainer: Trainer) -> dict[str, Any]:

@@ -44,20 +44,23 @@ class Skipper:
         with self.probe.installed(self._loaders), unread:
             iter(self._fetcher)
 
-    def skip(self, count: int) -> bool:
-        """False if the data is not the same. The iterator then gives every batch from its beginning."""
+    def skip_together(self, count: int, is_wanted: bool) -> bool:
+        """Every rank calls it. False if this one has not skipped: its iterator then gives every batch."""
         peers = self._peers
-        peers.is_catching_up = True
         peers.count("catching up")
-        try:
-            has_skipped = self._begins_alike() and self._skip_rest(count)
-            # A rank that went ahead would take the others for stalled. Only those that skip too are waited for.
+        with scoped.attribute(peers, "is_catching_up", True):
+            has_skipped = is_wanted and (not count or (self._begins_alike() and self._skip_rest(count)))
+            if is_wanted and not has_skipped and not self.is_at_next_batch():
+                peers.count("began again")
+            # A rank that went ahead would take the others for stalled. One without this repair is not waited for.
             peers.count("caught up")
+            peers.wait(lambda: self._answer_signal() or peers.counted("catching up") >= peers.world_size)
             peers.wait(
                 lambda: self._answer_signal() or peers.counted("caught up") >= peers.counted("catching up"), math.inf
             )
-        finally:
-            peers.is_catching_up = False
+        # A stream that is shorter than another rank's would end the epoch before that one's unseen batches.
+        if has_skipped and count and self._fetcher.length is None and peers.counted("began again"):
+            return not self._restart("another rank's stream is not where it was")
         return has_skipped
 
     def is_at_next_batch(self) -> bool:
@@ -114,12 +117,16 @@ class Skipper:
             self._differences.append("the sampler did not give the same order again, so some samples may come twice")
         if saved["next batch"] is None or self.is_at_next_batch():
             return True
+        return not self._restart("the stream did not give the same batches again")
+
+    def _restart(self, why: str) -> bool:
+        """False if the stream cannot start again."""
         can_restart = not any(isinstance(loader, Iterator) for loader in self._loaders)
-        self._differences.append(f"the stream did not give the same batches again{f', {_AS_STOCK}' * can_restart}")
+        self._differences.append(f"{why}, {_AS_STOCK}" if can_restart else why)
         if can_restart:
-            iter(fetcher)
+            iter(self._fetcher)
             self._recorder.has_other_beginning()
-        return not can_restart
+        return can_restart
 
     def _skip_by_index(self, most: int) -> int:
         """Skips as many as it can without loading them, and returns their number."""

@@ -22,8 +22,8 @@ _EVENTS = {
     *("os.system", "os.posix_spawn", "subprocess.Popen", "socket.connect", "sqlite3.connect"),
 }
 _WRITING = os.O_WRONLY | os.O_RDWR
-# Compiled code, such as torch.save, opens files unseen. More bytes than this are not just a line that was printed.
-_MOST_PRINTED = 768
+# Compiled code, such as torch.save, opens files unseen. More bytes than this are not just a line in a log.
+_MOST_LOGGED = 768
 # Python cannot remove an audit hook. While nobody listens, ours is a built-in function that does nothing.
 _audit = functools.partial(operator.is_)
 _threads: dict[int, list[str]] = {}
@@ -47,14 +47,12 @@ def watching(trainer: Trainer, hooks: Collection[str], writers: set[str]) -> Ite
 
     @contextmanager
     def watched(profile: Callable[[str], Any], action_name: str) -> Iterator[Any]:
-        with profile(action_name) as result, _events() as events:
-            with suppress(Exception):  # Earlier lines in its buffer are not this hook's.
-                sys.stdout.flush()
+        with profile(action_name) as result, _events() as events, _printing() as printed:
             written = _bytes_written()
             try:
                 yield result
             finally:
-                if events or _bytes_written() - written > _MOST_PRINTED:
+                if events or _bytes_written() - written - sum(printed) > _MOST_LOGGED:
                     writers.add(action_name)
 
     def profile(proceed: Callable[[str], Any], action_name: str) -> Any:
@@ -65,6 +63,20 @@ def watching(trainer: Trainer, hooks: Collection[str], writers: set[str]) -> Ite
         patches.around(trainer.profiler, "profile", profile)  # type: ignore[attr-defined]
     try:
         yield
+    finally:
+        patches.remove()
+
+
+@contextmanager
+def _printing() -> Iterator[list[int]]:
+    """Gives the sizes of what is printed during the block."""
+    sizes, patches = list[int](), Hooks()
+    for stream in sys.stdout, sys.stderr:
+        with suppress(Exception):  # It may be any object.
+            stream.flush()  # Earlier lines in its buffer are not the block's.
+            patches.before(stream, "write", lambda text: sizes.append(len(str(text).encode(errors="replace"))))
+    try:
+        yield sizes
     finally:
         patches.remove()
 
