@@ -175,10 +175,11 @@ def test_workers_that_draw_only_for_some_samples_stay_exact(draw):
     resumes_exactly([14], data=lambda: DataLoader(Sometimes(80), 4, num_workers=1), **ONE_EPOCH)
 
 
+@pytest.mark.parametrize("step", [6, 8])
 @pytest.mark.parametrize("source", [Plain, Noisy])
-def test_persistent_workers_are_named_only_if_they_draw(source):
+def test_persistent_workers_are_named_only_if_they_draw(source, step):
     text, is_exact = resumed(
-        6, data=lambda: DataLoader(source(), 4, shuffle=True, num_workers=1, persistent_workers=True)
+        step, data=lambda: DataLoader(source(), 4, shuffle=True, num_workers=1, persistent_workers=True)
     )
     assert (is_exact, "workers start anew" in text, bool(text)) == (source is Plain, source is Noisy, source is Noisy)
 
@@ -354,3 +355,14 @@ def test_a_validation_loader_is_made_anew_when_it_is_due():
             return DataLoader(Subset(Plain(), torch.randperm(16)[:8].tolist()), 4)
 
     resumes_exactly([4], EVERY_EPOCH, model=Model, validation=None, reload_dataloaders_every_n_epochs=1)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_stream_with_a_length_is_named_if_it_draws_in_turn_with_the_model(is_shared):
+    def order():
+        left = list(range(32))
+        while left:
+            yield left.pop(torch.randint(len(left), ()) if is_shared else random.randrange(len(left)))
+
+    text, is_exact = resumed(4, data=numbers(order), limit_train_batches=6)
+    assert ("in turn" in text, is_exact) == (is_shared, not is_shared)

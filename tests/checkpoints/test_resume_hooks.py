@@ -472,7 +472,8 @@ def test_a_stop_inside_an_epoch_is_exact_if_its_end_changes_nothing():
     assert weights(rest) == weights(fit(False, callbacks=callbacks(), max_epochs=4))
 
 
-def test_an_epoch_that_was_cut_short_stays_over_if_its_start_cannot_be_repeated():
+@pytest.mark.parametrize("step", [6, 10])
+def test_an_epoch_that_was_cut_short_stays_over_if_its_start_cannot_be_repeated(step):
     class Model(Learner):
         def on_train_epoch_start(self):
             self.file = open("losses", "wb", buffering=0)  # noqa: SIM115
@@ -480,10 +481,13 @@ def test_an_epoch_that_was_cut_short_stays_over_if_its_start_cannot_be_repeated(
         def on_train_batch_start(self, *_):
             self.file.write(b".")
 
-    fit(True, model=Model, callbacks=[StopsAt(6), saver(EVERY_EPOCH)])
+    fit(True, model=Model, callbacks=[StopsAt(step), saver(EVERY_EPOCH)])
     with findings_warned() as said:
-        rest = fit(True, model=Model, path="saved/step=6.ckpt")
-    assert "cannot be run again" in str(*said) and rest.steps == fit(False, model=Model, path="saved/step=6.ckpt").steps
+        rest = fit(True, model=Model, path=f"saved/step={step}.ckpt")
+    assert (
+        "cannot be run again" in str(*said)
+        and rest.steps == fit(False, model=Model, path=f"saved/step={step}.ckpt").steps
+    )
 
 
 def test_weights_that_the_model_swaps_for_validation_are_swapped_back():

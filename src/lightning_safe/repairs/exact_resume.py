@@ -262,7 +262,9 @@ class ExactResume(Repair):
         new = [text for text in dict.fromkeys(self._differences) if text not in self._said]
         self._said.update(new)
         self._differences.clear()
-        if new and self._has_trained:
+        # An epoch that is left to Lightning may be the run's last, whose rest is then never trained.
+        is_left = self._restorer is None and not 0 <= self._trainer.max_steps <= self._trainer.global_step
+        if new and (self._has_trained or is_left):
             finding = Finding(
                 "resume-inexact",
                 f"this run resumes from {self._trainer.ckpt_path}, but will not repeat the interrupted one exactly.",

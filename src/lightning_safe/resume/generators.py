@@ -1,7 +1,6 @@
 """The state and the seed of the random number generators: the global ones, and those that the model or data keep."""
 
 import functools
-import pickle
 import random
 import zlib
 from collections.abc import Mapping
@@ -49,8 +48,11 @@ def restore(snapshot: Snapshot, generators: Mapping[str, Any]) -> list[str]:
 
 
 def digest(generator: Any) -> int:
-    state = _state_of(generator)
-    return zlib.crc32(state.numpy().data if isinstance(state, Tensor) else pickle.dumps(to_plain(state)))
+    return digest_of_state(_state_of(generator))
+
+
+def digest_of_state(state: Any) -> int:
+    return zlib.crc32(state.cpu().numpy().data if isinstance(state, Tensor) else repr(to_plain(state)).encode())
 
 
 def chosen_seed(generator: Any) -> int | None:

@@ -84,6 +84,8 @@ class Place:
         fetcher.fetched += saved["batches"]
 
     def note_differences(self) -> None:
+        if self._trainer.current_epoch > self._saved["epoch"] + 1:  # Persistent workers have had a whole epoch.
+            self.close()
         if self._has_lost_worker_state and self._skipper.probe.drew:
             self._has_lost_worker_state = False
             self._saved.differences.append("the loader's workers start anew, so the random numbers in them differ")

@@ -93,7 +93,6 @@ class Restorer:
     def epoch_end(self, proceed: Callable[[], None]) -> None:
         """Of the resumed run's first epoch."""
         self._place.end_epoch()
-        self._place.close()
         self._epoch.end(proceed) if self._epoch else proceed()
 
     def note_differences(self) -> None:

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from lightning_safe import scoped
 from lightning_safe.host import internals, loop_internals
-from lightning_safe.resume import format1, loaders
+from lightning_safe.resume import format1, generators, loaders
 from lightning_safe.resume.loaders import Fingerprint, NextFetch
 from lightning_safe.resume.recorder import Recorder
 from lightning_safe.resume.saved_run import SavedRun
@@ -103,11 +103,13 @@ class Skipper:
 
     def _skip_rest(self, count: int) -> bool:
         fetcher, saved = self._fetcher, self._saved
-        done = 1 + self._skip_by_index(count - 1)
+        done, after_first = 1 + self._skip_by_index(count - 1), _global_states()
         is_shown = self._trainer.is_global_zero and self._trainer.progress_bar_callback is not None
         for number in tqdm(
             range(done, count), "Skipping the batches already trained on", delay=1, disable=not is_shown
         ):
+            if number == count - 1 and saved["next batch"] is None and self._has_drawn_in_turn(after_first, number):
+                self._differences.append("the stream draws in turn with the model, so its order may be another now")
             if not self._drop(number):
                 break
         if count != saved["fetched"]:
@@ -118,6 +120,14 @@ class Skipper:
         if saved["next batch"] is None or self.is_at_next_batch():
             return True
         return not self._restart("the stream did not give the same batches again")
+
+    def _has_drawn_in_turn(self, earlier: dict[str, int], number: int) -> bool:
+        """Whether a stream has moved a generator since ``earlier``, to another state than it had the first time."""
+        recorded = self._saved["fetches"].get(number, {}) if not all(map(loaders.is_map_style, self._loaders)) else {}
+        moved = {name: state for name, state in _global_states().items() if state != earlier[name]}
+        return any(
+            name in recorded and generators.digest_of_state(recorded[name]) != state for name, state in moved.items()
+        )
 
     def _restart(self, why: str) -> bool:
         """False if the stream cannot start again."""
@@ -188,3 +198,7 @@ class Skipper:
         if self._trainer.received_sigterm:
             raise loop_internals.stopped_by_sigterm(self._trainer)
         return False
+
+
+def _global_states() -> dict[str, int]:
+    return {name: generators.digest(generator) for name, generator in generators.global_generators().items()}
