@@ -14,14 +14,13 @@ import tempfile
 EPOCHS = 3
 
 
-def forecasting():
-    import lightning.pytorch as pl
+def time_series(series, length):
     import numpy as np
     import pandas as pd
-    from pytorch_forecasting import TemporalFusionTransformer, TimeSeriesDataSet
+    from pytorch_forecasting import TimeSeriesDataSet
 
-    rows = [(str(g), t, np.sin(t / 3 + g) + np.random.rand()) for g in range(4) for t in range(60)]
-    data = TimeSeriesDataSet(
+    rows = [(str(g), t, np.sin(t / 3 + g) + np.random.rand()) for g in range(series) for t in range(length)]
+    return TimeSeriesDataSet(
         pd.DataFrame(rows, columns=["series", "time", "value"]),
         time_idx="time",
         target="value",
@@ -32,6 +31,13 @@ def forecasting():
         time_varying_known_reals=["time"],
         time_varying_unknown_reals=["value"],
     )
+
+
+def forecasting():
+    import lightning.pytorch as pl
+    from pytorch_forecasting import TemporalFusionTransformer
+
+    data = time_series(series=4, length=60)
     model = TemporalFusionTransformer.from_dataset(data, hidden_size=8)
     loaders = (data.to_dataloader(train=train, batch_size=16) for train in (True, False))
     pl.Trainer(max_epochs=EPOCHS, gradient_clip_val=0.1).fit(model, *loaders)

@@ -15,27 +15,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-EPOCHS = 3
+from real_projects import EPOCHS, time_series
 
 
 def forecasting():
     """Returns the model, its training loader and its validation loader."""
-    import numpy as np
-    import pandas as pd
-    from pytorch_forecasting import TemporalFusionTransformer, TimeSeriesDataSet
+    from pytorch_forecasting import TemporalFusionTransformer
 
-    rows = [(str(g), t, np.sin(t / 3 + g) + np.random.rand()) for g in range(8) for t in range(20)]
-    data = TimeSeriesDataSet(
-        pd.DataFrame(rows, columns=["series", "time", "value"]),
-        time_idx="time",
-        target="value",
-        group_ids=["series"],
-        max_encoder_length=8,
-        max_prediction_length=3,
-        static_categoricals=["series"],
-        time_varying_known_reals=["time"],
-        time_varying_unknown_reals=["value"],
-    )
+    data = time_series(series=8, length=20)
     loaders = (data.to_dataloader(train, batch_size=8, batch_sampler="synchronized") for train in (True, False))
     return TemporalFusionTransformer.from_dataset(data, hidden_size=8), *loaders
 
