@@ -36,7 +36,7 @@ _MOST_OBJECTS = 20_000
 # Of a longer container, the search enters the rest only if it starts with a dataset, a layer or a generator.
 _SHORT = 64
 # The work of one reading of all attributes, in numbers read. A tensor or an array counts as _ARRAY_COST.
-_MOST_WORK = 1200
+_MOST_WORK = 1000
 _ARRAY_COST = 16
 _SAMPLED = 2039
 _NEVER_ENTERED = (Tensor, type, ModuleType, FunctionType, MethodType)

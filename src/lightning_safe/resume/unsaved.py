@@ -24,7 +24,7 @@ from lightning_safe.resume.attributes import CONTAINERS, MISSING, Attributes, Ma
 from lightning_safe.resume.tripwires import Tripwire
 
 _MOST_RECORDED = 48
-_MOST_PARAMETERS = 1000
+_MOST_PARAMETERS = 500
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 # Ends the path by which a metric whose state is left out is watched: reset sets it, and compute reads it.
 _METRIC = "._update_count"
