@@ -51,6 +51,8 @@ def _leaves_no_trace(tmp_path, monkeypatch):
     before = dict(os.environ)
     yield
     monkeypatch.undo()
+    if "torch._dynamo.utils" in sys.modules:  # A resume is more careful in a process that has compiled.
+        sys.modules["torch._dynamo.utils"].counters.clear()
     leaked = [name for name in os.environ.keys() - before.keys() if name.startswith(("LIGHTNING_SAFE", "TORCH_FR"))]
     os.environ.clear()
     os.environ.update(before)

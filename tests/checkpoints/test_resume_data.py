@@ -1,7 +1,6 @@
 """Batches are skipped only if the data begins as the interrupted epoch did, and the comparison loses none."""
 
 import itertools
-import multiprocessing
 import random
 import signal
 
@@ -142,26 +141,24 @@ def test_an_unrelated_load_hook_changes_nothing():
     resumes_exactly([2, 6], model=Loads, data=numbers(lambda: random.sample(range(16), 16)))
 
 
-READS = multiprocessing.Value("i", 0)
 MODULE_GENERATOR = np.random.default_rng(0)
-
-
-class Counted(Plain):
-    def __getitem__(self, index):
-        with READS.get_lock():
-            READS.value += 1
-        return super().__getitem__(index)
 
 
 @pytest.mark.parametrize(("workers", "most"), [(0, 3), (2, 10)])
 def test_skipping_by_index_loads_few_batches(workers, most):
+    class Counted(Plain):
+        def __getitem__(self, index):
+            reads[index] += 1
+            return super().__getitem__(index)
+
     def data():
         return DataLoader(Counted(160), 4, shuffle=True, num_workers=workers)
 
+    reads = torch.zeros(160).share_memory_()
     whole = fit(True, data, callbacks=saver(dict(every_n_train_steps=38)), **ONE_EPOCH)
-    READS.value = 0
+    reads.zero_()
     assert_continues(fit(True, data, path="saved/step=38.ckpt", **ONE_EPOCH), whole)
-    assert READS.value <= 4 * most
+    assert reads.sum() <= 4 * most
 
 
 @pytest.mark.parametrize(

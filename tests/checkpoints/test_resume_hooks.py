@@ -224,17 +224,25 @@ def test_what_such_a_hook_had_set_is_set_again():
     assert "acts outside the process" in text and is_exact
 
 
-def test_watching_a_hook_does_not_disturb_a_compiled_step():
+@pytest.mark.parametrize(("step", "when"), [(6, EVERY_STEP), (4, EVERY_EPOCH)])
+@pytest.mark.parametrize("carries", [False, True])
+def test_a_compiled_step_is_not_disturbed(cpu, carries, step, when):
     class Model(SetsScale):
-        def __init__(self):
-            super().__init__()
-            self.net.compile(backend="eager", fullgraph=True)
+        count, hidden = 0, torch.zeros(())
 
-    try:
-        resumes_exactly([6], model=Model)
-    finally:
-        torch._dynamo.reset()
-        torch._dynamo.utils.counters.clear()
+        def setup(self, stage):
+            self.compile(backend="eager", fullgraph=True)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.count += 1
+            if carries:
+                self.hidden = self.hidden + batch[0].mean()
+
+        def forward(self, x):
+            return self.net(x) * self.scale + self.hidden * torch.arange(3)
+
+    text, is_exact = cpu.run(lambda: resumed(step, when, model=Model)).healthy()
+    assert (is_exact, bool(text), "uses model.hidden," in text) == (not carries, carries, carries)
 
 
 def test_a_layer_that_a_hook_replaces_is_freed_at_once():

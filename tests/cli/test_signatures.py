@@ -89,7 +89,7 @@ TELLING = [
     ("optimizer-state", lambda: torch.optim.lr_scheduler.StepLR(torch.optim.SGD([leaf()]), 1, last_epoch=3)),
     ("optimizer-state", adam_with_sgds_state),
     ("scaler-order", unscale_twice),
-    ("non-finite-loss", lambda: torch.distributions.Normal(0, 1).log_prob(torch.tensor(torch.nan))),
+    ("non-finite-loss", lambda: torch.distributions.Normal(0, 1, True).log_prob(torch.tensor(torch.nan))),
     ("wrong-dimensions", lambda: functional.interpolate(torch.ones(1, 1, 2), 4, mode="bilinear")),
     ("shape-mismatch", lambda: torch.ones(1, 2).scatter(1, LABELS[:, None], 1)),
     ("empty-tensor", lambda: torch.ones(0)[0]),

@@ -41,6 +41,7 @@ class Sharded(Classifier):
 def fit_sharded(kind, ranks, model, epochs, path=None):
     sizes = {"data_parallel_size": ranks} if kind == "fsdp2" else {}
     trainer = one_gpu(strategy=STRATEGIES[kind](**sizes), devices=ranks, max_epochs=epochs)
+    torch.manual_seed(0)  # A resume must get the same data.
     trainer.fit(model, DataLoader(texts(32 * ranks), 8), ckpt_path=path)
     return trainer
 

@@ -151,6 +151,8 @@ def _backward(output: Tensor, result: Future[Tensor]) -> None:
     """Calls the operation's backward node directly. Once torch's engine has run, no forked worker can use autograd."""
     node: Any = output.grad_fn
     try:
+        if output.is_cuda:  # A new thread starts on GPU 0, which may be another rank's.
+            torch.cuda.set_device(output.device)
         gradients = node(_pattern(output.shape, 3).to(output.dtype).to(output.device))
         result.set_result(torch.cat([part.cpu().float().flatten() for part in gradients if part is not None]))
     except BaseException as error:

@@ -25,7 +25,7 @@ class Place:
         self._skipper = Skipper(recorder, saved)
         self._states: list[Any] = []
         self._forget_states: Callable[[], None] = lambda: None
-        self._has_lost_worker_state = False
+        self._has_lost_worker_state, self._is_probing = False, True
 
     @property
     def _loaders(self) -> list[Any]:
@@ -84,9 +84,9 @@ class Place:
         fetcher.fetched += saved["batches"]
 
     def note_differences(self) -> None:
-        if self._trainer.current_epoch > self._saved["epoch"] + 1:  # Persistent workers have had a whole epoch.
-            self.close()
-        if self._has_lost_worker_state and self._skipper.probe.drew:
+        if self._is_probing and self._trainer.current_epoch > self._saved["epoch"] + 1:
+            self.close()  # Persistent workers have had a whole epoch.
+        if self._is_probing and self._has_lost_worker_state and self._skipper.probe.drew:
             self._has_lost_worker_state = False
             self._saved.differences.append("the loader's workers start anew, so the random numbers in them differ")
 
@@ -101,6 +101,7 @@ class Place:
 
     def close(self) -> None:
         self._skipper.probe.stop()
+        self._is_probing = False
 
     def _needs_no_batch(self) -> bool:
         """Whether the epoch has had all its batches. Persistent workers must still go through their first epoch."""

@@ -68,6 +68,8 @@ class Restorer:
     def epoch_hooks(self, proceed: Callable[[], None]) -> None:
         with self._saved.losses.comparing_frozen(self._trainer.lightning_module, self._saved.differences):
             self._epoch.start_again(proceed) if self._epoch else proceed()
+        if not self.is_mid_epoch:
+            self._saved.losses.before_first_step(is_mid_epoch=False)
 
     def in_place_of_epoch_start(self) -> None:
         saved = self._saved
@@ -78,6 +80,7 @@ class Restorer:
             self._place.start()
         self._place.find()
         self._restore_running_state()
+        saved.losses.before_first_step(is_mid_epoch=True)
         loop_internals.enter_epoch(self._trainer)
         self._recorder.waiting_sums = dict(saved["logged"])
         if saved.has_lost_gradients:

@@ -45,6 +45,9 @@ class Tripwire:
         wire._watched[id(holder)] = holder, on_read
         return wire
 
+    def is_watching(self, holder: object) -> bool:
+        return id(holder) in self._watched
+
     def remove(self) -> None:
         self._watched.clear()
         if vars(self._kind).get(self._name) is self:

@@ -154,7 +154,7 @@ class Losses:
         self.intact: set[str] = set()
         self._changes, self._attributes, self._record = changes, changes.attributes, record
         self._digests: dict[str, int] = record["digests"]
-        self._wires: list[Tripwire] = []
+        self._wires: list[tuple[Tripwire, str, object]] = []
         self._read: dict[str, bool] = {}
         changes.known |= self._digests.keys()
         changes.by_steps |= set(record["by steps"])
@@ -183,11 +183,20 @@ class Losses:
             if holder is None or generators.is_generator(vars(holder).get(name)):
                 continue
             on_read = functools.partial(self._note_read, path, isinstance(holder, Sampler))
-            # Compiled code would take a tripwire in, so there each lost value counts as used.
-            if wire := None if self._record["compiled"] else Tripwire.watch(holder, name, on_read):
-                self._wires.append(wire)
+            if wire := Tripwire.watch(holder, name, on_read):
+                self._wires.append((wire, path, holder))
             else:
                 on_read()
+
+    def before_first_step(self, is_mid_epoch: bool) -> None:
+        """Compiled code would take a tripwire in. There, what no hook has set by now and is no counter is used."""
+        if not self._record["compiled"]:
+            return
+        for wire, path, holder in self._wires:
+            is_counter = path in self._record["by steps"] and type(self._attributes.value(path)) in (int, float)
+            if wire.is_watching(holder) and not is_counter and (is_mid_epoch or not path.endswith(_METRIC)):
+                self._note_read(path, is_sampler=False)
+        self.close()
 
     def differences(self) -> list[str]:
         """What has been read since the last call. A cache that was empty and is filled as before does not count."""
@@ -222,7 +231,7 @@ class Losses:
 
     def close(self) -> None:
         while self._wires:
-            self._wires.pop().remove()
+            self._wires.pop()[0].remove()
 
     @contextmanager
     def comparing_frozen(self, model: LightningModule, differences: list[str]) -> Iterator[None]:

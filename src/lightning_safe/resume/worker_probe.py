@@ -3,11 +3,11 @@
 If it does not, a batch is the same whichever batches the worker has loaded before, and those can be skipped by index.
 """
 
-import multiprocessing
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch.utils.data import get_worker_info
 
 from lightning_safe import scoped
@@ -21,13 +21,13 @@ class WorkerProbe:
     """Watches the workers that start inside `installed`. It is used only in the first epoch of a resumed run."""
 
     def __init__(self) -> None:
-        self._flags: Any = None
+        self._flags = torch.zeros(3, dtype=torch.bool, device="cpu")
 
     @contextmanager
     def installed(self, training: list[Any]) -> Iterator[None]:
         with ExitStack() as stack:
             for loader in filter(loaders.has_workers, training):
-                self._flags = self._flags or multiprocessing.RawArray("b", 3)
+                self._flags.share_memory_()
                 inside = _InWorker(loader.worker_init_fn, loader.collate_fn, self._flags)
                 stack.enter_context(scoped.attribute(loader, "worker_init_fn", inside.start))
                 stack.enter_context(scoped.attribute(loader, "collate_fn", inside.collate))
@@ -36,16 +36,15 @@ class WorkerProbe:
     @property
     def drew(self) -> bool:
         """Whether a worker has drawn a random number."""
-        return bool(self._flags and self._flags[_DREW])
+        return bool(self._flags[_DREW])
 
     @property
     def changed(self) -> bool:
         """Whether a worker has drawn a random number, or changed a number that its dataset keeps."""
-        return self.drew or bool(self._flags and self._flags[_COUNTED])
+        return self.drew or bool(self._flags[_COUNTED])
 
     def stop(self) -> None:
-        if self._flags:
-            self._flags[_OVER] = 1
+        self._flags[_OVER] = True
 
 
 class _InWorker:
@@ -67,7 +66,7 @@ class _InWorker:
         if self._attributes is not None and not (self._flags[_DREW] or self._flags[_OVER]):
             for flag, (first, now) in enumerate(zip(self._first, self._states(self._attributes), strict=True)):
                 if first != now:
-                    self._flags[flag] = 1
+                    self._flags[flag] = True
         return batch
 
     def _states(self, attributes: Attributes) -> tuple[object, object]:
