@@ -167,14 +167,14 @@ def digest(value: object) -> int:
     return zlib.crc32(repr(_outline(value, _content)).encode(errors="replace"))
 
 
-def sample_of(tensor: Tensor, count: int = _SAMPLED) -> Tensor:
-    """A copy of about ``count`` elements from all over a tensor, on its device. None of a tensor that is not plain."""
+def sample_of(tensor: Tensor) -> Tensor:
+    """A copy of some elements from all over a tensor, on its device. It is empty for a tensor that is not plain."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         return torch.empty(0)
     if not tensor.is_contiguous() and tensor.numel() > 2**22:
         return torch.empty(0)
-    return tensor.detach().reshape(-1)[:: _stride(tensor.numel(), count)].clone(memory_format=torch.contiguous_format)
+    return tensor.detach().reshape(-1)[:: _stride(tensor.numel())].clone(memory_format=torch.contiguous_format)
 
 
 def checksum_of_sample(sample: Tensor) -> int:
@@ -182,9 +182,9 @@ def checksum_of_sample(sample: Tensor) -> int:
         return zlib.crc32(sample.cpu().view(torch.uint8).numpy().data) if sample.numel() else 0
 
 
-def _stride(length: int, count: int) -> int:
+def _stride(length: int) -> int:
     """Shares no factor with the length, so that the sample is not the same corner of each image."""
-    stride = length // count + 1
+    stride = length // _SAMPLED + 1
     while math.gcd(stride, length or 1) > 1:
         stride += 1
     return stride
@@ -195,7 +195,7 @@ def _content(value: Any) -> object:
         sample = sample_of(value)
         return sample.numel() and (value.numel(), checksum_of_sample(sample))
     if is_array(value):
-        return value.shape, b"" if value.dtype.hasobject else value.flat[:: _stride(value.size, _SAMPLED)].tobytes()
+        return value.shape, b"" if value.dtype.hasobject else value.flat[:: _stride(value.size)].tobytes()
     if generators.is_generator(value):
         return generators.digest(value)
     if value is None or value is MISSING or (callable(value) and not isinstance(value, nn.Module)):
