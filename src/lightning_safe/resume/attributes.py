@@ -1,6 +1,6 @@
 """Finds the objects of a program that may hold state, and tells which of their attributes have changed.
 
-No checkpoint holds a plain attribute unless the script saves it. We keep only a digest of each, never its value.
+No checkpoint holds a plain attribute unless the script saves it. A digest of each tells whether it came back.
 """
 
 import argparse
