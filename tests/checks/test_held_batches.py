@@ -1,23 +1,37 @@
 """Which batches stay alive for the replay."""
 
-import resource
 import weakref
+from functools import partial
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
-from lightning_safe.checks import gpu_errors
-from tests.support.models import Net, loader, one_cpu, one_gpu
+from lightning_safe.cuda import recent_batches
+from tests.support import cuda_standin
+from tests.support.busy_gpu import BusyGPU
+from tests.support.models import Net, loader, one_cpu, one_gpu, rows, with_value
 from tests.test_batches import MovesInPlace
 
 
-def most_alive(trainer, device="cpu", rows=4):
+def most_alive(trainer, device="cpu", rows=4, gpu=None):
+    """The most tensors of earlier batches that were alive in a step."""
     made, alive = [], []
 
     class Model(Net):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch
+
         def training_step(self, batch, batch_idx):
             alive.append(sum(reference() is not None for reference in made[:-1]))
+            if gpu and batch_idx == 0:
+                gpu.occupy()
+
+        def on_train_end(self):
+            if gpu:
+                gpu.release()
 
     class Batches:
         def __len__(self):
@@ -37,13 +51,56 @@ def test_none_on_the_cpu():
     assert most_alive(one_cpu(ignore="no-weight-changed")) == 0
 
 
-@pytest.mark.parametrize(("device", "rows", "earlier"), [("cpu", 4, 3), ("cpu", 30, 1), ("cpu", 99, 0), ("cuda", 4, 0)])
-def test_beside_a_gpu_only_host_batches_within_the_bound(standin, device, rows, earlier):
-    def program():
-        gpu_errors.MOST_BYTES = 1000
-        return most_alive(one_gpu(), device, rows)
+@pytest.mark.parametrize(("device", "rows"), [("cpu", 4), ("cpu", 2**16), ("cuda", 4)])
+def test_none_whose_step_the_gpu_has_finished(standin, device, rows):
+    assert standin.run(lambda: most_alive(one_gpu(), device, rows)).healthy() == 0
 
-    assert standin.run(program).healthy() == earlier
+
+@pytest.mark.parametrize(("mebibytes", "earlier"), [(512, 7), (3, 2)])
+def test_those_that_the_gpu_has_yet_to_finish_within_the_bound(standin_nccl, mebibytes, earlier):
+    def program():
+        recent_batches.MOST_BYTES = mebibytes * 2**20
+        return most_alive(one_gpu(), rows=2**16, gpu=BusyGPU())
+
+    assert standin_nccl.run(program).healthy() == earlier
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: SimpleNamespace(frames=[x])])
+def test_a_field_that_the_step_deletes_is_freed_on_the_gpu(standin, wrap):
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            before = torch.cuda.memory_allocated()
+            del batch["video"]
+            assert torch.cuda.memory_allocated() == before - 2**24
+            return self.loss(batch["rows"])
+
+    batch = {"video": wrap(torch.zeros(2**22)), "rows": rows()}
+    standin.run(lambda: one_gpu(max_steps=2).fit(Model(), (batch for _ in range(2)))).healthy()
+
+
+def test_a_large_field_that_the_step_deletes_is_freed_on_the_cpu():
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            video = weakref.ref(batch.pop("video"))
+            assert video() is None
+            return self.loss(batch["rows"])
+
+    data = DataLoader(range(2), None, collate_fn=lambda _: {"video": torch.zeros(2**21), "rows": rows()})
+    one_cpu().fit(Model(), data)
+
+
+def test_a_bad_label_is_found_after_its_large_input_has_been_let_go(standin):
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 7 and self.device.type == "cuda":
+                cuda_standin.kill_context()
+            return self.loss(batch)
+
+    def program():
+        one_gpu().fit(Model(torch.nn.Linear(2**15, 3)), loader(torch.ones(32, 2**15), with_value(rows()[1], 21, 7)))
+
+    finding = standin.run(program).stopped_with("label-out-of-range")
+    assert "batch 5" in finding and "confirmed" in finding
 
 
 def test_a_batch_that_moves_in_place_leaves_nothing_on_the_gpu(standin):
@@ -61,16 +118,28 @@ def test_a_batch_that_moves_in_place_leaves_nothing_on_the_gpu(standin):
     assert standin.run(program).healthy() == [0] * 6
 
 
-def test_batches_of_many_shared_tensors_fit_the_usual_limit_of_open_files(one_gpu_or_more):
+class Boxes(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Boxes])
+def test_small_tensors_from_workers_keep_no_file_open(one_gpu_or_more, kind):
     class Model(Net):
+        def on_train_start(self):
+            self.files = []
+
         def training_step(self, batch, batch_idx):
+            self.files.append(psutil.Process().num_fds())
             return self.loss(batch[:2])
 
     def detections(samples):
-        return [*default_collate(samples), *(torch.zeros(4) for _ in range(32 * 7))]
+        return [*default_collate(samples), *(torch.zeros(4).as_subclass(kind) for _ in range(32))]
 
-    def program():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-        one_gpu(max_epochs=1).fit(Model(), loader(num_workers=1, collate_fn=detections))
+    def most_files(accelerator):
+        one_gpu(accelerator=accelerator, max_epochs=1).fit(
+            model := Model(), loader(num_workers=1, collate_fn=detections)
+        )
+        return max(model.files)
 
-    one_gpu_or_more.run(program).healthy()
+    stocks, ours = (one_gpu_or_more.run(partial(most_files, name)).healthy() for name in ("cuda", "safe_cuda"))
+    assert ours < stocks + 8

@@ -21,6 +21,7 @@ from tests.support.models import (
     place_of,
     weights,
 )
+from tests.support.versions import reads_saved_tensors
 
 pytestmark = pytest.mark.compat
 
@@ -47,6 +48,14 @@ class AllLabelsIgnored(BadAt):
         return self.loss((batch[0], batch[1] * 0 - 100) if is_empty else batch)
 
 
+@pytest.fixture
+def no_fork(monkeypatch):
+    forks, fork = [], os.fork
+    monkeypatch.setattr(os, "fork", lambda: forks.append(True) or fork())
+    yield
+    assert not forks
+
+
 def with_a_scaler():
     return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4))]}
 
@@ -71,12 +80,13 @@ def test_the_first_bad_loss_on_one_device(model, flags, step):
 
 
 @pytest.mark.parametrize(("model", "flags"), [(Repaired, dict), (BadAt, with_a_scaler), (AllLabelsIgnored, dict)])
-def test_a_step_that_is_skipped_repaired_or_harmless_is_healthy(monkeypatch, model, flags):
+def test_a_step_that_is_skipped_repaired_or_harmless_is_healthy(monkeypatch, no_fork, model, flags):
     suspects, judge = set(), loss.Loss._judge
-    monkeypatch.setattr(loss.Loss, "_judge", lambda check, bad: suspects.add(bad.at.step) or judge(check, bad))
-    monkeypatch.setattr(os, "fork", lambda: pytest.fail("a healthy run pays for a replay"))
+    monkeypatch.setattr(
+        loss.Loss, "_judge", lambda check: suspects.add(check._suspect and check._suspect.at.step) or judge(check)
+    )
     one_cpu(**flags()).fit(model([2, 9]), loader())
-    assert suspects == {2, 9}
+    assert suspects - {None} == {2, 9}
 
 
 def test_stop_on_comes_before_the_weights_are_spoilt():
@@ -98,7 +108,7 @@ def test_the_first_rank_is_named_and_not_those_that_it_spreads_to(cpu):
         lambda model: model.net.bias.sum() * torch.nan,
     ],
 )
-def test_one_term_that_is_empty_or_repaired_is_healthy(bad):
+def test_one_term_that_is_empty_or_repaired_is_healthy(bad, no_fork):
     class Model(Repaired):
         def training_step(self, batch, batch_idx):
             return self.loss(batch) + (bad(self) if batch_idx == 2 else 0)
@@ -106,6 +116,39 @@ def test_one_term_that_is_empty_or_repaired_is_healthy(bad):
     beside_stock(lambda: Model([]))
 
 
+class Careful(torch.optim.SGD):
+    def step(self, closure):
+        loss = closure()
+        if all(weight.grad.isfinite().all() for weight in self.param_groups[0]["params"]):
+            super().step()
+        return loss
+
+
+def test_an_optimizer_that_skips_bad_gradients_is_healthy(no_fork):
+    class Model(BadAt):
+        def configure_optimizers(self):
+            return Careful(self.parameters(), lr=0.1)
+
+    beside_stock(lambda: Model([2, 9]))
+
+
+def test_an_optimizer_of_the_users_that_applies_them_gets_the_line():
+    class Careless(torch.optim.SGD):
+        def step(self, closure):
+            return super().step(closure)
+
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) / (batch_idx != 3)  # under an optimizer of the user's
+
+        def configure_optimizers(self):
+            return Careless(self.parameters(), lr=0.1)
+
+    finding = only_finding(Model())
+    assert place_of("under an optimizer of the user's") in finding and "likely" in finding
+
+
+@reads_saved_tensors
 def test_a_bad_loss_whose_gradients_are_finite_by_chance():
     class Model(Net):
         def training_step(self, batch, batch_idx):
@@ -143,35 +186,11 @@ def test_a_scale_that_collapses_and_one_that_settles(is_bad):
     assert all(place_of("root of 0") in finding.where and "sqrt" in finding.message for finding in said)
 
 
-def read_on_the_standin(losses):
-    """Returns the values that the reader gave, and the calls on CUDA that it made in each half of a step."""
-    reader, values = loss_readers.CUDAReader(), []
-    reader.add(torch.ones(()).cuda(), "allocates its buffer"), reader.after_backward()
-    for number, value in enumerate(losses):
-        os.environ["STANDIN_LOG"] = "before"
-        assert reader.add(value, number) == []
-        del os.environ["STANDIN_LOG"]
-        value.copy_(torch.tensor(torch.nan))  # As the next replay of a CUDA graph would.
-        os.environ["STANDIN_LOG"] = "after"
-        values += reader.after_backward()
-        del os.environ["STANDIN_LOG"]
-    return values, [
-        set(Path(name).read_text().split()) if Path(name).exists() else set() for name in ("before", "after")
-    ]
-
-
-def test_a_gpu_loss_is_waited_for_only_behind_the_backward_pass(standin):
-    losses = [1.0, torch.inf, 2.0]
-    values, calls = standin.run(lambda: read_on_the_standin(torch.tensor(v).cuda() for v in losses)).healthy()
-    assert values == [(1.0, 0), (torch.inf, 1), (2.0, 2)]
-    assert [{call for call in half if "Synchronize" in call} for half in calls] == [set(), {"cudaEventSynchronize"}]
-
-
 def test_nothing_is_read_or_launched_during_a_capture(standin):
     def program():
         torch.cuda.is_current_stream_capturing = lambda: True  # The stand-in cannot capture.
         value = torch.tensor(torch.inf).cuda()
-        check = loss.Loss(SimpleNamespace(device=value.device, layout="single"))
+        check = loss.Loss(SimpleNamespace(device=value.device, layout="single", report=SimpleNamespace(stop_on=())))
         os.environ["STANDIN_LOG"] = "calls"
         check.before_backward(value)
         return Path("calls").exists()
@@ -181,7 +200,7 @@ def test_nothing_is_read_or_launched_during_a_capture(standin):
 
 def test_a_late_reader_gives_every_value_once_and_never_the_latest():
     reader = loss_readers.LateReader()
-    early = [pair for step in range(120) for pair in reader.add(torch.tensor(float(step)), step)]
+    early = [pair for step in range(120) for pair in reader.add(torch.tensor(float(step)), step) or reader.arrived()]
     assert len(early) == loss_readers.STEPS_PER_COPY and early + reader.rest() == [(step, step) for step in range(120)]
 
 

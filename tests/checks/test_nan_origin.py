@@ -26,6 +26,7 @@ from tests.support.models import (
     rows,
     with_value,
 )
+from tests.support.versions import reads_saved_tensors
 
 pytestmark = pytest.mark.compat
 
@@ -55,7 +56,7 @@ class Doubled(torch.autograd.Function):
     ("term", "words"),
     [
         (lambda x: (x * 0).log() * 0, "log was given 0"),
-        (lambda x: (x - 9).log(), "log was given a value below its domain"),
+        pytest.param(lambda x: (x - 9).log(), "log was given a value below its domain", marks=reads_saved_tensors),
         (lambda x: (x * 0).log_(), "log was given 0"),
         (lambda x: (x * 0) / (x * 0).sum(), "0/0"),
         (lambda x: 1 / (x * 0), "divided by 0"),

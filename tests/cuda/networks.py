@@ -78,3 +78,18 @@ class Classifier(pl.LightningModule):
     def configure_optimizers(self):
         trained = [weight for weight in self.trainer.model.parameters() if weight.requires_grad]
         return torch.optim.AdamW(trained, lr=1e-4, fused=True)
+
+
+class ScaledByRow(Classifier):
+    """Gives a NaN for a row of zeros."""
+
+    def training_step(self, batch, batch_idx):
+        scores = self.net(batch[0]).flatten(1) / batch[0].flatten(1).abs().amax(1, keepdim=True)
+        return functional.cross_entropy(scores.view(-1, CLASSES), batch[1].flatten())
+
+
+# Too large to replay whole: a function that makes the network with so many samples, and the batch size.
+LARGE = {
+    "ResNet-50": (lambda count: (resnet(50), images(count)), 128),
+    "A GPT of 100 million parameters on 512 tokens": (lambda count: (gpt(14, 768), texts(count, 512)), 32),
+}

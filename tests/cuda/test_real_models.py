@@ -5,11 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.cuda.networks import CLASSES, Classifier, gpt, images, resnet, texts
-from tests.support.models import one_gpu, place_of
+from tests.cuda.networks import CLASSES, LARGE, Classifier, ScaledByRow, gpt, images, resnet, texts
+from tests.support.models import one_gpu
 from tests.support.nccl import on_nccl
 from tests.support.programs import run_script
 
@@ -42,9 +41,10 @@ def fit_roberta(fault, nccl):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("nccl", [False, True])
+@pytest.mark.parametrize("nccl", [False] * 5 + [True])
 @pytest.mark.parametrize("fault", ["token", "label"])
 def test_a_bad_index_in_roberta_with_workers_and_pinned_memory(fault, nccl):
+    """Ten times without NCCL, since an abort would come from a race."""
     outcome = run_script(f"from {__name__} import fit_roberta; fit_roberta({fault!r}, {nccl})")
     finding = outcome.finding(f"{fault}-out-of-range")
     assert outcome.code == 1 and f"{CLASSES + 7}" in finding and "batch 11" in finding and "confirmed" in finding
@@ -52,41 +52,31 @@ def test_a_bad_index_in_roberta_with_workers_and_pinned_memory(fault, nccl):
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("network", ["resnet", "gpt"])
-def test_weights_and_gpu_memory_are_stocks(real_gpus, network, precision):
+def test_weights_and_memory_are_stocks(real_gpus, network, precision):
     def train(accelerator):
         torch.manual_seed(0)
         net, data = (resnet(18), images(640, 112)) if network == "resnet" else (gpt(4, 256), texts(640))
         trainer = one_gpu(accelerator=accelerator, precision=precision, deterministic=True)
         trainer.fit(model := Classifier(net), DataLoader(data, 32, shuffle=True, pin_memory=True))
-        return checksum(model), torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        pinned = torch.cuda.host_memory_stats()["allocated_bytes.peak"]
+        return checksum(model), torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), pinned
 
-    stocks, ours = beside_stock(real_gpus, train)
+    (*stocks, stocks_pinned), (*ours, our_pinned) = beside_stock(real_gpus, train)
     assert ours == stocks
+    assert our_pinned <= 3 * stocks_pinned + 2**12  # The batches that the GPU has not finished, and the losses.
 
 
-class Logarithm(nn.Module):
-    shift = 0
-
-    def forward(self, x):
-        return x * (x.abs() + 1 - self.shift).log()  # the logarithm
-
-
-class BadAtStep3(Classifier):
-    def __init__(self, net):
-        super().__init__(net.insert(len(net) - 1, Logarithm()))
-
-    def on_train_batch_start(self, batch, batch_idx):
-        self.net[-2].shift = 1000 * (batch_idx == 3)
-
-
-@pytest.mark.parametrize("network", ["resnet", "gpt"])
-def test_the_line_of_a_nan_in_a_small_batch(real_gpus, network):
+@pytest.mark.parametrize("stop_on", ["", "non-finite-loss"])
+@pytest.mark.parametrize("network", LARGE)
+def test_the_line_of_a_nan_in_a_large_batch(real_gpus, network, stop_on):
     def program():
-        net, data = (resnet(50), images(20, 64)) if network == "resnet" else (gpt(4, 256), texts(20))
-        one_gpu(max_epochs=1).fit(BadAtStep3(net), DataLoader(data, 4))
+        make, rows = LARGE[network]
+        net, data = make(5 * rows)
+        data.tensors[0][3 * rows + 7] = 0
+        one_gpu(max_epochs=1).fit(ScaledByRow(net), DataLoader(data, rows, pin_memory=True))
 
-    finding = real_gpus.run(program).warned_with("non-finite-loss")
-    assert "at step 3" in finding and place_of("the logarithm") in finding, finding
+    finding = real_gpus.run(program, LIGHTNING_SAFE_STOP_ON=stop_on).finding("non-finite-loss")
+    assert "at step 3" in finding and "networks.py" in finding and "divided by 0" in finding, finding
 
 
 def test_the_sample_with_a_nan_in_a_batch_too_large_to_replay(real_gpus):

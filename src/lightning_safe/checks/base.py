@@ -10,6 +10,7 @@ import torch
 from lightning_safe.check import Check, Position, Run
 from lightning_safe.checkpoints.folders import Plan
 from lightning_safe.checkpoints.load_errors import FailedLoad
+from lightning_safe.cuda.recent_batches import RecentBatches
 from lightning_safe.diagnosis.samples import Samples
 from lightning_safe.distributed.children import Children
 from lightning_safe.distributed.process_group import GroupState
@@ -62,6 +63,7 @@ class BuiltinRun(Run):
         samples: Those of the batch in progress, where they are known. ``sample_indices`` gives only their indices.
         hook_owners: The model, data module, callbacks and all else whose methods the user may have written.
         unprepared: The objects whose ``prepare_data`` this rank has not run.
+        recent_batches: What `gpu-errors` keeps of the last batches of a run on a GPU.
         replay_step: Gives a function that repeats the step at a position on a copy of the model.
         replay: Runs a step of the loop in progress again in a fork, under an analysis, or says why it cannot.
         scaler: The gradient scaler of mixed precision.
@@ -103,6 +105,7 @@ class BuiltinRun(Run):
     received_sigterm: Callable[[], bool]
     hook_owners: Callable[[], list[object]]
     unprepared: Callable[[], Iterable[object]]
+    recent_batches: RecentBatches
     replay_step: Callable[[Position], Callable[[Any, Any], object]]
     replay: Callable[..., Any]
     scaler: Any

@@ -1,6 +1,7 @@
-"""Brings the value of each loss to the host, in the way that costs its device least."""
+"""Brings the value of each loss to the host, without making the host wait for its device."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict, deque
 from typing import Generic, TypeVar
 
 import torch
@@ -10,56 +11,65 @@ from lightning_safe.cuda import pinned
 
 Label = TypeVar("Label")
 STEPS_PER_COPY = 50
+# Allocating pinned memory can wait for the GPU, so it is done for many values at once.
+SLOTS = 256
 
 
 class Reader(ABC, Generic[Label]):
-    """Each method returns the values that have become known."""
+    """Each method that returns a list gives the values that have become known, oldest first."""
 
     @abstractmethod
-    def add(self, loss: Tensor, label: Label) -> list[tuple[float, Label]]: ...
+    def add(self, value: Tensor, label: Label) -> None: ...
 
-    def after_backward(self) -> list[tuple[float, Label]]:
-        return []
+    @abstractmethod
+    def arrived(self) -> list[tuple[float, Label]]: ...
 
+    @abstractmethod
     def rest(self) -> list[tuple[float, Label]]:
-        return self.after_backward()
+        """Waits for all."""
 
 
 class CUDAReader(Reader[Label]):
-    """Waits for the forward pass only once the backward pass has been queued behind it, so the GPU stays busy."""
+    """Queues a copy of each value to pinned memory, and reads it once the GPU has got that far."""
 
     def __init__(self) -> None:
-        self._buffers: dict[torch.dtype, Tensor] = {}
-        self._arrived = torch.cuda.Event()
-        self._in_flight: tuple[Tensor, Label] | None = None
+        self._free: dict[torch.dtype, list[tuple[Tensor, torch.cuda.Event]]] = defaultdict(list)
+        self._in_flight: deque[tuple[Tensor, torch.cuda.Event, Label]] = deque()
 
-    def add(self, loss: Tensor, label: Label) -> list[tuple[float, Label]]:
-        known = self.after_backward()
-        if (buffer := self._buffers.get(loss.dtype)) is None:
-            buffer = self._buffers[loss.dtype] = torch.empty((), dtype=loss.dtype, device="cpu", pin_memory=True)
-            pinned.keep_for_ever(buffer)
+    def add(self, value: Tensor, label: Label) -> None:
+        if not (free := self._free[value.dtype]):
+            pinned.keep_for_ever(slots := torch.empty(SLOTS, dtype=value.dtype, device="cpu", pin_memory=True))
+            free += [(slot, torch.cuda.Event()) for slot in slots]
+        slot, copied = free.pop()
         # In the stream's order, so before a CUDA graph writes the next loss to the same memory.
-        buffer.copy_(loss.reshape(()), non_blocking=True)
-        self._arrived.record(torch.cuda.current_stream(loss.device))
-        self._in_flight = buffer, label
+        slot.copy_(value.reshape(()), non_blocking=True)
+        copied.record(torch.cuda.current_stream(value.device))
+        self._in_flight.append((slot, copied, label))
+
+    def arrived(self) -> list[tuple[float, Label]]:
+        known = []
+        while self._in_flight and self._in_flight[0][1].query():
+            slot, copied, label = self._in_flight.popleft()
+            known.append((slot.item(), label))
+            self._free[slot.dtype].append((slot, copied))
         return known
 
-    def after_backward(self) -> list[tuple[float, Label]]:
-        if self._in_flight is None:
-            return []
-        (buffer, label), self._in_flight = self._in_flight, None
-        self._arrived.synchronize()
-        return [(buffer.item(), label)]
+    def rest(self) -> list[tuple[float, Label]]:
+        for _, copied, _ in self._in_flight:
+            copied.synchronize()
+        return self.arrived()
 
 
 class LateReader(Reader[Label]):
-    """Reads a group of losses once the next group is full, since XLA computes nothing before a step's end."""
+    """Reads a group of values once the next group is full, since XLA computes nothing before a step's end."""
 
     def __init__(self) -> None:
         self._held: list[tuple[Tensor, Label]] = []
 
-    def add(self, loss: Tensor, label: Label) -> list[tuple[float, Label]]:
-        self._held.append((loss, label))
+    def add(self, value: Tensor, label: Label) -> None:
+        self._held.append((value, label))
+
+    def arrived(self) -> list[tuple[float, Label]]:
         return self._read(STEPS_PER_COPY) if len(self._held) >= 2 * STEPS_PER_COPY else []
 
     def rest(self) -> list[tuple[float, Label]]:
@@ -67,4 +77,4 @@ class LateReader(Reader[Label]):
 
     def _read(self, count: int) -> list[tuple[float, Label]]:
         due, self._held = self._held[:count], self._held[count:]
-        return [(loss.item(), label) for loss, label in due]
+        return [(value.item(), label) for value, label in due]

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_safe import torch_internals
 from lightning_safe.batches import fields
+from lightning_safe.diagnosis import graphs
 from lightning_safe.diagnosis.samples import Samples
 from lightning_safe.diagnosis.tensors import are_finite, is_plain
 from lightning_safe.findings import Finding, listed
@@ -38,6 +39,7 @@ class Origin:
     Attributes:
         place: The user's line and the layer.
         misleads: The loss is not finite but its gradients are, and not because a term had nothing to average.
+        is_empty_term: It may be a term that had nothing to average.
         rows: In the data, the first rows that hold one, out of ``row_count``.
         doubt: Why this is only likely.
     """
@@ -47,6 +49,7 @@ class Origin:
     place: str = ""
     fix: str = ""
     misleads: bool = False
+    is_empty_term: bool = False
     rows: tuple[int, ...] = ()
     row_count: int = 0
     doubt: str = ""
@@ -73,6 +76,14 @@ def in_batch(batch: object) -> Origin | None:
     floats = [(path, field) for path, field in fields(batch) if is_plain(field)]
     finite = are_finite(field for _, field in floats)
     return next((in_data(*pair) for pair, is_finite in zip(floats, finite, strict=True) if not is_finite), None)
+
+
+def has_log_of_negative(loss: Tensor) -> bool:
+    """Whether its graph shows one. That gives a NaN whose gradient is finite, so the weights never show it."""
+    logs = (node for node in graphs.nodes(loss.grad_fn) if graphs.operation(node) in ("Log", "Log2", "Log10"))
+    return any(
+        bool((given < 0).any()) for node in logs for given in torch_internals.saved_tensors(node) if is_plain(given)
+    )
 
 
 def in_optimizer(optimizers: Iterable[Optimizer]) -> Origin | None:

@@ -61,17 +61,13 @@ def replay_step(trainer: Trainer, at: Position) -> Callable[[Any, Any], object]:
             internals.detach_for_replay(module, stand_in)
             vars(module).update({name: NoOp() for name, value in vars(module).items() if _is_for_writing(value)})
         _silence(cpu_model, trainer)
-        if move := internals.user_hook(cpu_model, datamodule, "transfer_batch_to_device"):
-            batch = move(batch, torch.device("cpu"), at.loader)
-        if after := internals.user_hook(cpu_model, datamodule, "on_after_batch_transfer"):
-            batch = after(batch, at.loader)
-        return _call_step(cpu_model, at, (batch, at.batch, at.loader))
+        return _call_step(cpu_model, at, (_moved(batch, cpu_model, datamodule, at), at.batch, at.loader))
 
     return run
 
 
-def step_in_a_fork(trainer: Trainer, at: Position) -> RunStep:
-    """A function that repeats the step in progress. Nothing leaves its process, so it may use the real Trainer."""
+def step_in_a_fork(trainer: Trainer, at: Position, is_before_move: bool) -> RunStep:
+    """A function that repeats a recent step. Nothing leaves its process, so it may use the real Trainer."""
 
     def run(model: Any, args: Sequence[Any], on_loss: Callable[[Tensor], None]) -> None:
         for module in model.modules():
@@ -82,6 +78,9 @@ def step_in_a_fork(trainer: Trainer, at: Position) -> RunStep:
         vars(trainer).update(_loggers=[NoOp()] * len(trainer.loggers), save_checkpoint=NoOp())
         vars(trainer.strategy).update(dict.fromkeys(["reduce", "broadcast", "barrier"], _unchanged))
         vars(trainer.strategy)["all_gather"] = model.all_gather
+        type(trainer).global_step, type(trainer).current_epoch = at.step, at.epoch  # type: ignore[assignment,method-assign]
+        if is_before_move:
+            args = _moved(args[0], model, trainer.datamodule, at), *args[1:]  # type: ignore[attr-defined]
         precision = trainer.precision_plugin
         if getattr(precision, "device", None) == "cuda":
             vars(precision)["device"] = "cpu"
@@ -92,6 +91,14 @@ def step_in_a_fork(trainer: Trainer, at: Position) -> RunStep:
             on_loss(loss)
 
     return run
+
+
+def _moved(batch: Any, model: Any, datamodule: Any, at: Position) -> Any:
+    if move := internals.user_hook(model, datamodule, "transfer_batch_to_device"):
+        batch = move(batch, torch.device("cpu"), at.loader)
+    if after := internals.user_hook(model, datamodule, "on_after_batch_transfer"):
+        batch = after(batch, at.loader)
+    return batch
 
 
 def _call_step(model: Any, at: Position, args: Sequence[Any]) -> object:

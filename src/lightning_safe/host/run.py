@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_safe import torch_internals
 from lightning_safe.check import Layout, Position, Stage
 from lightning_safe.checks.base import BuiltinRun, Length
+from lightning_safe.cuda.recent_batches import RecentBatches
 from lightning_safe.diagnosis.replay.step import SECONDS, RecordedStep, Replay, replay
 from lightning_safe.distributed import process_group, watchdog
 from lightning_safe.distributed.children import Children
@@ -185,8 +186,13 @@ class TrainerRun(BuiltinRun):
         wrapper = torch_internals.uncompiled(self.strategy.model) if self.strategy.model is not None else None
         return wrapper if isinstance(wrapper, DistributedDataParallel) else None
 
+    @_fact
+    def recent_batches(self) -> RecentBatches:
+        return RecentBatches(self.device)
+
     def _replay(self, step: RecordedStep, analyse: Callable[[Replay], Any], seconds: float = SECONDS) -> Any:
-        return replay(step, self.model, self.device, step_in_a_fork(self.trainer, self.position()), analyse, seconds)
+        run = step_in_a_fork(self.trainer, step.at or self.position(), step.is_before_move)
+        return replay(step, self.model, self.device, run, analyse, seconds)
 
     def _schedules(self) -> list[tuple[Any, bool]]:
         configs, is_automatic = self.trainer.lr_scheduler_configs, self.model.automatic_optimization

@@ -51,9 +51,28 @@ int cudaFree(void *pointer) { drain(); return RUNTIME(cudaFree)(pointer); }
 struct copy { void *to, *from; size_t size; };
 static void run_copy(void *argument) { struct copy *copy = argument; memmove(copy->to, copy->from, copy->size); }
 
-/* A copy within the GPU takes its turn. One from or to ordinary host memory waits. */
+static struct { char *start, *end; } pinned[CAPACITY];
+static _Atomic int pinned_count;
+
+int cudaHostAlloc(void **pointer, size_t size) {
+    int status = RUNTIME(cudaHostAlloc)(pointer, size);
+    if (status == SUCCESS && pinned_count < CAPACITY) {
+        int place = pinned_count++;
+        pinned[place].start = *pointer, pinned[place].end = (char *)*pointer + size;
+    }
+    return status;
+}
+
+static int is_pinned(char *pointer) {
+    for (int place = 0; place < pinned_count; place++)
+        if (pinned[place].start <= pointer && pointer < pinned[place].end) return 1;
+    return 0;
+}
+
+/* A copy within the GPU, or from it to pinned memory, takes its turn. Any other waits. */
 int cudaMemcpyAsync(void *to, void *from, size_t size, int kind) {
-    if (kind == cudaMemcpyDeviceToDevice && finished < queued && !context_error()) {
+    int takes_its_turn = kind == cudaMemcpyDeviceToDevice || (kind == cudaMemcpyDeviceToHost && is_pinned(to));
+    if (takes_its_turn && finished < queued && !context_error()) {
         enqueue(run_copy, &(struct copy){to, from, size}, sizeof(struct copy));
         return SUCCESS;
     }

@@ -1,6 +1,6 @@
 """Follows each NaN and infinity through a replayed step, to find where the one that does the harm began."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -21,29 +21,30 @@ _WRITE_STATISTICS = ("batch_norm", "instance_norm")
 _SELECT_FIRST = "select the valid values before this operation: a later mask hides the value, but not its gradient."
 
 
-def origin_of_loss(replay: Replay) -> Origin | str:
+def origin_of_loss(replay: Replay, with_gradients: bool = True) -> Origin | str:
     """Of the first loss that is not finite, or else of a gradient."""
     tracer = _NonFinite(replay)
     tracer.trace()
     for loss in tracer.losses:
         if origin := tracer.origin([loss]):
             with suppress(RuntimeError):  # Some backward passes need torch's engine.
-                is_slip = origin.kind in (Kind.OPERATION, Kind.DATA) and origin.text not in tracer.empty_terms
+                is_slip = with_gradients and origin.kind is Kind.OPERATION and not origin.is_empty_term
                 return replace(origin, misleads=is_slip and not first_to_spoil_a_weight(loss, tracer.blame))
             return origin
-        if origin := first_to_spoil_a_weight(loss, tracer.blame):
+        if with_gradients and (origin := first_to_spoil_a_weight(loss, tracer.blame)):
             return origin
     return "the step gave finite values this time"
 
 
-def origin_with_fresh_weights(replay: Replay) -> Origin | str:
-    """For when the real weights are spoilt already."""
+def with_fresh_weights(analyse: Callable[[Replay], Origin | str], replay: Replay) -> Origin | str:
+    """Runs an analysis after giving new values to the weights that are not finite."""
     generator = torch.Generator().manual_seed(0)
-    for weight in replay.model.parameters():
-        if _is_bad(weight):
-            fresh = torch.randn(weight.shape, generator=generator) / max(weight.shape[1:].numel(), 1) ** 0.5
-            weight.detach().copy_(fresh)
-    return origin_of_loss(replay)
+    for name, weight in replay.model.named_parameters():
+        if _is_bad(weight) and weight.dim() > 1:
+            weight.detach().copy_(torch.randn(weight.shape, generator=generator) / weight.shape[1:].numel() ** 0.5)
+        elif _is_bad(weight):  # A learned scale may go into a logarithm or a division.
+            weight.detach().fill_(0.01 if name.endswith("bias") else 0.5)
+    return analyse(replay)
 
 
 def origin_of_error(kind: type[BaseException], replay: Replay) -> Origin | str:
@@ -76,7 +77,6 @@ class _NonFinite(Tracer):
         self._marks: dict[int, tuple[Tensor, Origin]] = {}
         self._before: list[tuple[Origin, bool]] | None = None
         self._overwritten: Tensor | None = None
-        self.empty_terms: set[str] = set()
         self._made: dict[Call, Origin] = {}
         for buffer in filter(is_plain, replay.model.buffers()):
             if buffer.isnan().any():  # The real step may have put them there, as in BatchNorm's running mean.
@@ -84,9 +84,10 @@ class _NonFinite(Tracer):
         for name, weight in replay.model.named_parameters():
             if _is_bad(weight) and weight.isnan().any():
                 self._mark(weight, Origin(Kind.WEIGHT, f"{name} held nan before this step"))
+        whole = dict(fields(replay.whole))
         for path, field in fields(replay.batch):
             if _is_bad(field):
-                self._mark(field, in_data(path, field))
+                self._mark(field, in_data(path, whole[path]))
 
     def origin(self, values: Iterable[object]) -> Origin | None:
         return _foremost(self._sources(values))
@@ -108,6 +109,9 @@ class _NonFinite(Tracer):
                 origin = replace(origin, place=self.place(call))
             self._made[call] = origin
             self._mark(result, origin)
+            if call.name in _WRITE_STATISTICS:
+                for statistics in filter(_is_bad, call.inputs[1:]):
+                    self._marks.setdefault(statistics.untyped_storage().data_ptr(), (statistics, origin))
 
     def blame(self, node: Any, gradient: Tensor) -> Origin:
         call = self.calls[node]
@@ -120,14 +124,12 @@ class _NonFinite(Tracer):
     def _born(self, call: Call, result: Tensor, is_masked: bool) -> Origin:
         given = replace(call, args=[self._overwritten, *call.args[1:]]) if call.is_in_place else call
         text, fix = reasons.in_forward(given, result.detach(), is_masked)
-        if reasons.averages_nothing(call, result):
-            self.empty_terms.add(text)
         numbers = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, float)]
         is_constant = not call.inputs or any(abs(number) == torch.inf for number in numbers)
         if is_constant and not result.isnan().any():
             fix = "keep the masked positions out of the loss, or mask with torch.finfo(dtype).min."
             return Origin(Kind.CONSTANT, f"an infinity that {call.name} sets reaches the loss", self.place(call), fix)
-        return Origin(Kind.OPERATION, text, self.place(call), fix)
+        return Origin(Kind.OPERATION, text, self.place(call), fix, is_empty_term=reasons.averages_nothing(call, result))
 
     def _mark(self, tensor: Tensor, origin: Origin) -> None:
         self._marks[tensor.untyped_storage().data_ptr()] = tensor, origin

@@ -7,19 +7,17 @@ import mmap
 import os
 import pickle
 import select
-import signal
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from lightning_safe.diagnosis.replay import mappings, syscalls
+from lightning_safe.diagnosis.replay import forking, mappings, syscalls
 
 Result = TypeVar("Result")
 
@@ -36,6 +34,10 @@ class NoAnswer(Exception):
     """Its text says why."""
 
 
+class TooLarge(NoAnswer):
+    """It has run out of its time or its memory."""
+
+
 def can_fork() -> bool:
     return sys.platform == "linux"
 
@@ -43,39 +45,36 @@ def can_fork() -> bool:
 def run_in_sandbox(
     function: Callable[[], Result], seconds: float, memory: int, longest_wait: float = math.inf
 ) -> Result:
-    """Returns what the function returns, or raises `NoAnswer`."""
+    """Returns what the function returns, or raises `NoAnswer`. If the system refuses a fork, that is an `OSError`."""
     return _in_a_fork(function, seconds, memory, longest_wait) if can_fork() else _in_a_thread(function, seconds)
 
 
 def _in_a_fork(function: Callable[[], Result], seconds: float, memory: int, longest_wait: float) -> Result:
-    reader, writer = os.pipe()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # About threads; a child that hangs is killed below.
-        child = os.fork()
-    if child == 0:
+    def in_the_child() -> NoReturn:
         try:
-            _seal(writer, memory)
-            os.write(writer, pickle.dumps(function()))
+            _seal(writer.fileno(), memory)
+            writer.write(pickle.dumps(function()))
         finally:
             os._exit(0)
-    os.close(writer)
-    try:
+
+    ends = os.pipe()
+    with (
+        open(ends[0], "rb", 0) as reader,
+        open(ends[1], "wb", 0) as writer,
+        forking.child_running(in_the_child) as child,
+    ):
+        writer.close()
         waiting = select.poll()
         waiting.register(reader, select.POLLIN)
         deadline, before = time.monotonic() + seconds, None
         while not waiting.poll(max(0, min(deadline - time.monotonic(), longest_wait)) * 1000):
             if time.monotonic() >= deadline:
-                raise NoAnswer("it did not finish in time")
+                raise TooLarge("it did not finish in time")
             if (asleep := _asleep_after(child)) and asleep == before:
                 raise NoAnswer("it waits for a thread or a process")
             before = asleep
-        if not (answer := os.read(reader, 2**16)):
-            raise NoAnswer("its process died, as it does past its memory bound or on a write that it cannot contain")
-    finally:
-        os.close(reader)
-        with suppress(ProcessLookupError, ChildProcessError):  # A program that ignores SIGCHLD has no zombies.
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
+        if not (answer := reader.read(2**16)):
+            raise TooLarge("its process died, as it does past its memory bound or on a write that it cannot contain")
     result: Result = pickle.loads(answer)
     return result
 
@@ -90,7 +89,7 @@ def _seal(keep: int, memory: int) -> None:
     """Cuts this forked process off from the terminal, the logs, the other ranks, shared memory and the disk."""
     import resource
 
-    gc.disable()  # Collecting an inherited CUDA object would call into the parent's context.
+    gc.freeze()  # Collecting an inherited CUDA object would call into the parent's context.
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     mappings.unshare()

@@ -1,5 +1,6 @@
 """Runs the last few batches again on the CPU, where a bad index raises on the spot instead of killing the context."""
 
+import functools
 import inspect
 import time
 from collections.abc import Callable, Sequence
@@ -43,7 +44,9 @@ def replay(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memor
         torch.empty(0, device="cpu")
     deadline = time.monotonic() + seconds
     try:
-        steps = [replace(step, batch=map_tensors(step.batch, to_host)) for step in steps]
+        steps = [
+            replace(step, batch=map_tensors(step.batch, lambda t: t if t.is_meta else to_host(t))) for step in steps
+        ]
     except RuntimeError:
         return "the CPU replay was inconclusive: the batches were made on the GPU and can no longer be read"
     origins, answers = Origins(), no_gpu.answers()
@@ -58,6 +61,8 @@ def replay(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memor
         outcome = sandbox.run_in_sandbox(search, max(0, deadline - time.monotonic()) + 0.5, memory)
     except sandbox.NoAnswer as reason:
         outcome = str(reason)
+    except OSError as error:
+        outcome = f"no process could be started for it ({error})"
     return outcome if isinstance(outcome, Finding) else f"the CPU replay was inconclusive: {outcome}"
 
 
@@ -66,7 +71,8 @@ def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[S
         best: Finding | str = f"the forward pass of the last {len(steps)} batch(es) showed no fault"
         for step in steps:
             # A copy for each step, or a counter on the model would run on to values that it never had.
-            cpu_model, batch = cpu_copy_of(model, stand_in), map_tensors(step.batch, torch.clone)
+            cpu_model = cpu_copy_of(model, stand_in)
+            batch = map_tensors(step.batch, functools.partial(_private, stand_in))
             calls = _OnTheCPU(stand_in, origins, deadline)
             origins.start_step()
             try:
@@ -81,6 +87,11 @@ def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[S
         if isinstance(best, Finding):
             break
     return best
+
+
+def _private(stand_in: Callable[[Tensor], Tensor], field: Tensor) -> Tensor:
+    """A field of which only the shape was kept is invented, as a lost buffer is."""
+    return stand_in(field) if field.is_meta else field.clone()
 
 
 def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
