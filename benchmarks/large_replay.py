@@ -1,7 +1,7 @@
 """How long the replay takes to name the line of a NaN in a batch that is too large to replay whole.
 
-Run ``python -m benchmarks.large_replay``. It needs no GPU: the run's own step gives its NaN at once, and only the replay
-computes. One row is at fault. It is a row of zeros, or else it looks like the others and is the last to be tried.
+Run ``python -m benchmarks.large_replay``. It needs no GPU: the run's own step gives its NaN at once, and only the
+replay computes. One row is at fault. It is a row of zeros, or else it looks like the others and is tried last.
 """
 
 import logging

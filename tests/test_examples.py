@@ -93,3 +93,21 @@ def test_kill_and_resume(cpu):
 def test_nan_origin_is_what_the_readme_shows(cpu):
     finding = cpu.run(example("nan_origin.py")).warned_with("non-finite-loss").replace(f"{ROOT}/", "")
     assert "\n".join(finding.splitlines()[:5]) in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_digits_on_a_gpu():
+    outcome = run_commands([EXAMPLES / "digits_ddp.py"])[0]
+    assert accuracy(outcome) > 90 and "used: True" in outcome.output
+
+
+@pytest.mark.gpu
+def test_the_autoencoder_and_roberta_on_a_gpu(real_gpus):
+    def roberta():
+        save_tiny_roberta("tiny")
+        example("finetune_roberta.py", "--model", "tiny")()
+
+    tutorial, finetuning = real_gpus.run(example("tutorial_autoencoder.py")), real_gpus.run(roberta)
+    assert (tutorial.code, tutorial.ids, finetuning.code, finetuning.ids) == (0, ["legacy-argument"], 0, [])
+    assert "used: True" in tutorial.output and "used: True" in finetuning.output
