@@ -1,4 +1,4 @@
-"""The move inside a Trainer: Lightning's result wherever Lightning has one, and `move_to_device`'s elsewhere."""
+"""The move inside a Trainer: Lightning's result wherever Lightning has one, and one like it elsewhere."""
 
 import copy
 import dataclasses
@@ -12,7 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_safe.batches.search import LONGEST_SEARCHED, ArraySearch
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, shape_of
+from lightning_safe.batches.shapes import SCALARS, attributes
 from lightning_safe.batches.traversal import Traversal, mover, replace_attributes
 
 # What Lightning's walk raises for a container that it cannot rebuild.
@@ -33,23 +33,16 @@ class _Leaf(ABC):  # noqa: B024
 
 
 class Transfer:
-    """Moves batches to one device.
-
-    Attributes:
-        extra: The ids of the tensors in the latest batch that Lightning would have left where they were.
-    """
+    """Moves batches to one device. Like Lightning, it passes plain objects on as they are."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.extra: set[int] = set()
-        self._others: Traversal = dataclasses.replace(mover(device), search=ArraySearch())
+        self._others: Traversal = dataclasses.replace(mover(device), search=ArraySearch(), skips_objects=True)
         self._non_blocking = self._others.non_blocking
-        self._batch_id = 0
         self._in_users_code = False
 
     def __call__(self, batch: Any) -> Any:
-        self.extra.clear()
-        self._batch_id, self._in_users_code = id(batch), False
+        self._in_users_code = False
         try:
             return self._visit(batch)
         except RecursionError:  # It holds itself.
@@ -84,25 +77,13 @@ class Transfer:
             self._in_users_code = False
             return value if moved is None else moved
         if not dataclasses.is_dataclass(type(value)):
-            return self._move_extra(value)
+            return value
         fields, state = {field.name: field for field in dataclasses.fields(value)}, {}
         for key, item in attributes(value).items():
             name = getattr(key, "__name__", key)
             if name in fields:
-                state[key] = self._visit(item) if fields[name].init else self._move_extra(item)
+                state[key] = self._visit(item) if fields[name].init else item
             elif not isinstance(getattr(type(value), name, None), functools.cached_property):
                 # As Lightning does, for the dataclasses that it can rebuild.
-                state[key] = self._move_extra(item if value.__dataclass_params__.frozen else copy.deepcopy(item))
+                state[key] = item if value.__dataclass_params__.frozen else copy.deepcopy(item)
         return replace_attributes(value, state)
-
-    def _move_extra(self, value: Any) -> Any:
-        # Only the batch itself may have a length and an index without being taken for a dataset.
-        is_batch = (kind := shape_of(value).kind) is Kind.INDEXABLE and id(value) == self._batch_id
-        if self.device.type == "cpu" or not (is_batch or kind is Kind.OBJECT or self._others.holds_work(value)):
-            return value
-        memo: dict[int, Any] = {}
-        self._in_users_code = True
-        moved = self._others.visit(value, memo, 0 if is_batch else 1)
-        self._in_users_code = False
-        self.extra.update(id(new) for old, new in memo.items() if isinstance(new, Tensor) and id(new) != old)
-        return moved

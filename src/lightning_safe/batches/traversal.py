@@ -50,7 +50,7 @@ def map_tensors(batch: Batch, convert: Convert) -> Batch:
 
 def cast_tensors(batch: Batch, convert: Convert) -> Batch:
     """Like `map_tensors`, but only for what Lightning's precision cast reaches: casting more would change results."""
-    cast: Batch = Traversal(convert, as_lightning_casts=True).visit(batch, {}, 0)
+    cast: Batch = Traversal(convert, skips_objects=True).visit(batch, {}, 0)
     return cast
 
 
@@ -73,7 +73,7 @@ class Traversal:
     convert: Convert
     device: torch.device | None = None
     non_blocking: bool = False
-    as_lightning_casts: bool = False
+    skips_objects: bool = False  # Plain objects and init=False fields, as Lightning does.
     search: ArraySearch = _COMPLETE_SEARCH
     is_snapshot: bool = False
 
@@ -127,12 +127,12 @@ class Traversal:
         if kind is Kind.COLLECTION:
             return self._rebuild_collection(value, memo, depth)
         if kind is Kind.DATACLASS:
-            derived = {f.name for f in dataclasses.fields(value) if self.as_lightning_casts and not f.init}
+            derived = {f.name for f in dataclasses.fields(value) if self.skips_objects and not f.init}
             visited = [name for name in attributes(value) if getattr(name, "__name__", name) not in derived]
             return self._fill(_blank(value), value, visited, memo, depth)
         # Inside a batch, something with a length and an index is taken for a dataset.
         is_data = kind is Kind.OBJECT or (kind is Kind.INDEXABLE and (depth == 1 or has_to))
-        if is_data and not self.as_lightning_casts:
+        if is_data and not self.skips_objects:
             known = memo.setdefault(_SEARCHED, {}) if self.search is _COMPLETE_SEARCH else None
             visited = [name for name, item in attributes(value).items() if self.holds_work(item, known)]
             return self._fill(_blank(value), value, visited, memo, depth) if visited else value
@@ -144,7 +144,7 @@ class Traversal:
         state = attributes(value)
         for name in state if visited is None else visited:
             state[name] = self.visit(state[name], memo, depth)
-        return _with_attributes(rebuilt, state)
+        return with_attributes(rebuilt, state)
 
     def _rebuild_builtin(self, value: Any, memo: Memo, depth: int) -> Any:
         """A subclass may take any arguments or refuse assignment, so only its built-in base's methods are used."""
@@ -196,7 +196,7 @@ class Traversal:
 
 def replace_attributes(value: Any, state: Mapping[Any, Any]) -> Any:
     """An object of the same class with this state, made without running its code."""
-    return _with_attributes(_blank(value), state)
+    return with_attributes(_blank(value), state)
 
 
 def _blank(value: Any) -> Any:
@@ -206,7 +206,7 @@ def _blank(value: Any) -> Any:
         return copy.copy(value)
 
 
-def _with_attributes(target: Any, state: Mapping[Any, Any]) -> Any:
+def with_attributes(target: Any, state: Mapping[Any, Any]) -> Any:
     """Writes state directly, which a frozen dataclass or a custom ``__setattr__`` would refuse."""
     for name, item in state.items():
         if isinstance(name, str):

@@ -1,28 +1,44 @@
+import dis
+import functools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from lightning_safe.batches import cast_tensors
+from lightning_safe.batches import cast_tensors, fields
+from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.transfer import CANNOT_REBUILD, Transfer
 from lightning_safe.diagnosis import signatures
 from lightning_safe.diagnosis.failure import Failure
 from lightning_safe.findings import Finding, listed
+from lightning_safe.frames import unwound, user_line
 from lightning_safe.host import internals
 from lightning_safe.host.hooks import unhooked
 from lightning_safe.repairs.base import Repair
+from lightning_safe.repairs.first_attempt import FirstAttempt
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_AFTER_TRANSFER = "on_after_batch_transfer"
+_TWO_DEVICES = re.compile(r"(?i)(same|different) device|\bcpu.*\b(cuda|mps|xla)|\b(cuda|mps|xla).*\bcpu")
 
 
 class MoveObjects(Repair):
-    """Moves the tensors in plain objects, and moves and casts frozen dataclasses and other containers that Lightning
-    cannot rebuild."""
+    """Moves and casts frozen dataclasses and other containers that Lightning cannot rebuild, and moves the tensors in
+    plain objects once a step has failed for want of that.
+
+    Only that failure shows that a program needs the move. Any other may rely on those tensors staying on the CPU.
+    """
 
     name = "move-objects"
     _transfer: Transfer | None = None
+    _loans: Loans | None = None
 
     def start(self) -> None:
         trainer, strategy = self.run.trainer, self.run.strategy
+        self._attempted: set[str] = set()
         internals.moves_batches_itself(self.run.model, None)  # Raises now, if a name that each step needs has gone.
         # Our strategies have a method below the public one, which serves a subclass that calls super() too.
         if hasattr(strategy, "lightnings_batch_to_device"):
@@ -33,14 +49,22 @@ class MoveObjects(Repair):
         cast = trainer.precision_plugin.convert_input
         if internals.is_stock(cast) and not _is_stock(cast, "Precision.convert_input"):
             self.run.hooks.around(trainer.precision_plugin, "convert_input", _cast)
+        if self.run.device.type != "cpu":
+            for step in _STEPS:
+                self.run.hooks.around(strategy, step, functools.partial(self._attempt, step))
+            for loop, method in internals.batch_methods(trainer):
+                self.run.hooks.after(loop, method, self._give_back)
+
+    def close(self) -> None:
+        self._give_back()
 
     def explain(self, failure: Failure) -> Iterator[Finding]:
-        if self._transfer is None or signatures.is_from_gpu(failure.error):
+        if self._loans is None or signatures.is_from_gpu(failure.error):
             return
-        device = self._transfer.device
+        device = self.run.device
         if not re.search(rf"(?i)\b({device.type}|cpu|device)", str(failure.error)):
             return
-        moved = {path: item for path, item in failure.fields if id(item) in self._transfer.extra}
+        moved = {path: item for path, item in failure.fields if self._loans.is_lent(item)}
         own_lines = [line for line in failure.lines if not line.in_framework][:1]
         callees = failure.lines[: failure.lines.index(own_lines[0])] if own_lines else []
         passed = {id(value) for line in callees for value in line.frame.f_locals.values()}
@@ -51,10 +75,10 @@ class MoveObjects(Repair):
         if paths := used or [path for path in moved if _attribute_in(path, named)]:
             yield Finding(
                 "moved-by-us",
-                f"lightning-safe moved {listed(paths)} to {device}. Lightning leaves a plain object's tensors alone.",
+                f"lightning-safe moved {listed(paths)} to {device}, as a step needed a plain object's tensors.",
                 where=failure.where,
                 evidence=f"likely: the error is about a device, and this {'line' if used else 'function'} uses it.",
-                fix='to leave it on the CPU, pass disable="move-objects" or set LIGHTNING_SAFE_DISABLE=move-objects.',
+                fix='call .cpu() on it, or move the others yourself and pass disable="move-objects".',
             )
 
     def _batch_to_device(
@@ -68,7 +92,66 @@ class MoveObjects(Repair):
             self._transfer = Transfer(torch.device(device))
         with trainer.profiler.profile(f"[LightningModule]{type(model).__name__}.transfer_batch_to_device"):  # type: ignore[attr-defined]
             batch = self._transfer(batch)
-        return internals.call_batch_hook(model, "on_after_batch_transfer", batch, dataloader_idx)
+            if self._loans is not None and self._transfer.device == self.run.device:
+                batch = self._loans.lend(batch)
+        hook = functools.partial(internals.call_batch_hook, model, _AFTER_TRANSFER)
+        if self._transfer.device.type == "cpu":
+            return hook(batch, dataloader_idx)
+        return self._attempt(_AFTER_TRANSFER, hook, batch, dataloader_idx)
+
+    def _attempt(self, name: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a step or hook as Lightning would, and again if it failed on the tensors that Lightning left behind."""
+        if self._loans is not None or self._transfer is None or not args:
+            return proceed(*args, **kwargs)
+        attempt = None
+        if name not in self._attempted:
+            self._attempted.add(name)
+            with suppress(Exception):  # Without it, the user is told of the second run.
+                attempt = FirstAttempt.of(args[0], self.run.model, self.run.device)
+        try:
+            return proceed(*args, **kwargs)
+        except Exception as error:
+            if not _wants_the_device(error):
+                raise
+            is_undone = attempt is not None and attempt.undo(args[0])
+            loans = Loans(self.run.device)
+            batch = loans.lend(args[0])
+            if not (paths := [path for path, item in fields(batch) if loans.is_lent(item)]):
+                raise
+            self._loans, where = loans, str(user_line(unwound(error)) or "")
+        if isinstance(wrapper := self.run.strategy.model, DistributedDataParallel):
+            wrapper.require_forward_param_sync = False  # The other ranks broadcast the buffers only once.
+        result = proceed(batch, *args[1:], **kwargs)
+        if not is_undone:
+            self.run.report.warn(_ran_twice(name, paths, where))
+        return result
+
+    def _give_back(self) -> None:
+        if self._loans is not None:
+            self._loans.give_back()
+
+
+def _wants_the_device(error: Exception) -> bool:
+    if not signatures.suspects(error).isdisjoint({"tensor-on-cpu", "cpu-tensor-in-nccl"}):
+        return True
+    if isinstance(error, AssertionError):
+        line = unwound(error)[0]
+        steps = dis.get_instructions(line.frame.f_code)
+        names = [step.argval for step in steps if step.positions and step.positions.lineno == line.number]
+        return "is_cuda" in names or "device" in names
+    return (
+        isinstance(error, RuntimeError) and bool(_TWO_DEVICES.search(str(error))) and not signatures.is_from_gpu(error)
+    )
+
+
+def _ran_twice(name: str, paths: list[str], where: str) -> Finding:
+    return Finding(
+        "moved-by-us",
+        f"{name} failed with {listed(paths)} on the CPU, where Lightning leaves a plain object's tensors. "
+        f"lightning-safe moved them and called {name} again, so its earlier lines have run twice for one batch.",
+        where=where,
+        fix="give the object's class a .to(device) method, which Lightning calls before the step.",
+    )
 
 
 def _is_stock(method: Any, qualified_name: str) -> bool:

@@ -1,0 +1,77 @@
+"""Tells what a step has written to its batch, and takes back the writes that need no copy of the data."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from lightning_safe.batches.checksum import checksum_of
+from lightning_safe.batches.loans import places, with_items
+from lightning_safe.batches.search import LONGEST_SEARCHED, MOST_PARTS
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, is_array, shape_of
+from lightning_safe.batches.traversal import with_attributes
+from lightning_safe.torch_internals import version_of
+
+_HOLDERS = (Kind.BUILTIN, Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT, Kind.INDEXABLE)
+
+
+def stamp(value: Any) -> Any:
+    """A number or string itself. For anything else, a tuple that shows a change and does not keep it alive."""
+    if type(value) in SCALARS:
+        return value
+    if is_array(value) or (isinstance(value, Tensor) and value.is_inference()):  # These count no writes.
+        return id(value), checksum_of(value) or object()
+    return id(value), version_of(value) if isinstance(value, Tensor) else 0
+
+
+class Writes:
+    """Remembers a batch as it is now."""
+
+    def __init__(self, batch: object) -> None:
+        self._before = {id(holder): self._state(holder) for holder in _holders(batch)}
+
+    def undo(self, batch: object) -> bool:
+        """Resets numbers and strings, and removes what was added. Does nothing unless that restores the batch."""
+        holders = [(holder, self._before[id(holder)]) for holder in _holders(batch) if id(holder) in self._before]
+        if len(holders) < len(self._before) or not all(self._can_undo(*pair) for pair in holders):
+            return False
+        for holder, (length, before) in holders:
+            now = _contents(holder)
+            changes = {key: old for key, old in before.items() if type(old) in SCALARS and now.get(key, ()) is not old}
+            if type(holder) is list:
+                del holder[length:]
+            elif type(holder) is dict:
+                for key in list(holder)[length:]:
+                    del holder[key]
+            elif shape_of(holder).kind is not Kind.BUILTIN:
+                for key in now.keys() - before.keys():
+                    object.__delattr__(holder, getattr(key, "__name__", key))
+            if changes:
+                (with_items if shape_of(holder).kind is Kind.BUILTIN else with_attributes)(holder, changes)
+        return True
+
+    @staticmethod
+    def _state(holder: Any) -> tuple[int, dict[Any, Any]]:
+        length = len(holder) if shape_of(holder).kind is Kind.BUILTIN else 0
+        return length, {key: stamp(item) for key, item in _contents(holder).items()}
+
+    def _can_undo(self, holder: Any, state: tuple[int, dict[Any, Any]]) -> bool:
+        (length, before), (new_length, now) = state, self._state(holder)
+        fits = new_length >= length if type(holder) in (list, dict) else new_length == length
+        return fits and all(key in now and (type(old) in SCALARS or now[key] == old) for key, old in before.items())
+
+
+def _contents(holder: Any) -> dict[Any, Any]:
+    is_builtin = shape_of(holder).kind is Kind.BUILTIN
+    return dict(islice(places(holder), LONGEST_SEARCHED)) if is_builtin else attributes(holder)
+
+
+def _holders(batch: object) -> Iterator[Any]:
+    pending, seen = [batch], set()
+    for value in islice(pending, MOST_PARTS):
+        kind = shape_of(value).kind
+        if kind in _HOLDERS and id(value) not in seen and (kind is not Kind.INDEXABLE or value is batch):
+            seen.add(id(value))
+            yield value
+            pending += [item for item in _contents(value).values() if type(item) not in SCALARS]
