@@ -221,6 +221,15 @@ def test_gpus_as_text_gets_both_readings():
     assert "1.4" not in str(check(dict(gpus=1)).repair())
 
 
+def test_a_number_of_gpus_that_1x_may_not_have_used_is_named():
+    for arguments, words in (dict(gpus="2"), "meant one GPU"), (dict(weights_summary=None), "all 2 GPUs"):
+        [finding] = check(arguments).doubts
+        assert finding.id == "changed-meaning" and words in finding.message
+    sure = [dict(gpus=2), dict(gpus="1"), dict(gpus=0), dict(weights_summary=None, devices="auto"), {}]
+    assert not any(check(arguments).doubts for arguments in [*sure, dict(weights_summary=None, devices=1)])
+    assert not check(dict(weights_summary=None), gpus=1).doubts
+
+
 def test_a_share_of_the_batches_is_never_read_as_a_count():
     assert repr(check(dict(train_percent_check=1)).arguments["limit_train_batches"]) == "1.0"
 

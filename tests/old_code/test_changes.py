@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 
 from lightning_safe.arguments import changes
 from lightning_safe.arguments.old_errors import change_in
+from lightning_safe.host.old_code import reads
 from lightning_safe.host.old_code.uncaught import removed_api
 from tests.support.models import Net, loader, notes, one_cpu
 from tests.support.programs import run_commands, write_script
@@ -44,7 +45,9 @@ def test_no_module_or_name_in_the_table_still_exists():
 def test_no_member_or_keyword_in_the_table_still_exists():
     instances = {"Trainer": pl.Trainer(logger=False), "LightningModule": Net()}
     for change in changes.every("attributes") + changes.every("hooks"):
-        assert change.name not in dir(instances.get(change.owner) or owner_of(change)), change
+        owner = instances.get(change.owner) or owner_of(change)
+        is_watched = isinstance(inspect.getattr_static(owner, change.name, None), reads._Watched)  # By an earlier test.
+        assert not hasattr(owner, change.name) if is_watched else change.name not in dir(owner), change
     for change in changes.every("keywords"):
         assert change.name not in inspect.signature(owner_of(change)).parameters, change
     for change in changes.every("assignments"):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_safe.arguments.old_reads import changed_meaning
 from lightning_safe.findings import Finding, listed
 
 SAFE_PREFIX = "safe_"
@@ -70,6 +71,9 @@ class Call:
 
     Attributes:
         is_old: Only 1.x took this call, so its other arguments have 1.x's meaning too.
+        has_old_value: An argument that is still there has a value that only 1.x took.
+        doubts: Where the translated run may differ from the one in 1.x.
+        accumulation: The schedule that was given as ``accumulate_grad_batches``.
         finds_unused_parameters: We have added that to DDP, and the user has not asked for it.
         resume_path: What ``resume_from_checkpoint`` asks for. The host does that, and ``terminate_on_nan``, itself.
     """
@@ -80,6 +84,9 @@ class Call:
         self.arguments = dict(given)
         self.problems: list[Finding] = []
         self.is_old = False
+        self.has_old_value = False
+        self.doubts: list[Finding] = []
+        self.accumulation: dict[int, int] = {}
         self.finds_unused_parameters = False
         self.resume_path: str | os.PathLike[str] | None = None
         self.terminate_on_nan = False
@@ -135,6 +142,9 @@ class Call:
         self._added_callbacks.append(self._show(old, callback))
         del self.arguments[old]
         self._repairs.append(f"{self.quote(old)} is now {self._added_callbacks[-1]} in callbacks=")
+
+    def doubt(self, message: str, fix: str) -> None:
+        self.doubts.append(changed_meaning(message, self.context.where, fix))
 
     def refuse(self, finding_id: str, message: str, fix: str) -> None:
         self.problems.append(Finding(finding_id, message, where=self.context.where, fix=fix))

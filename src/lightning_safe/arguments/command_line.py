@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from lightning_safe.arguments.old_reads import expects_none_for_max_steps
+
 _TRUTH = dict.fromkeys(("y", "yes", "t", "true", "on", "1"), True)
 _TRUTH |= dict.fromkeys(("n", "no", "f", "false", "off", "0"), False)
 
@@ -105,7 +107,8 @@ def add_argparse_args(
     parser = parent_parser if use_argument_group else argparse.ArgumentParser(parents=[parent_parser], add_help=False)
     # A script may have an option of its own under a name that only another version had. It wins, before or after ours.
     group = parser.add_argument_group("pl.Trainer", conflict_handler="error")
-    for name, option in sorted(OPTIONS.items()):
+    options = OPTIONS | (_options(int, "max_steps") if expects_none_for_max_steps() else {})
+    for name, option in sorted(options.items()):
         with suppress(argparse.ArgumentError):
             group.add_argument(f"--{name}", **option)
     for container in (parser, *parser._action_groups):  # noqa: SLF001

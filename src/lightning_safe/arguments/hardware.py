@@ -43,6 +43,7 @@ def translate_hardware(call: Call) -> None:
         _no_devices(call, name)
     _cpu_by_default(call)
     _check_devices(call)
+    _doubt_the_count(call)
 
 
 def device_count(call: Call) -> int:
@@ -142,6 +143,24 @@ def _no_devices(call: Call, name: str) -> None:
 def _cpu_by_default(call: Call) -> None:
     if call.is_old and call.given.get("accelerator", "auto") is None and _means_cpu(call):
         call.keep_meaning("accelerator", "cpu", "accelerator=None was the CPU")
+
+
+def _doubt_the_count(call: Call) -> None:
+    """Each device gets a whole batch, so their number decides what is learned."""
+    if (count := device_count(call)) < 2 or device_kind(call) == "tpu":
+        return
+    if _other_reading(call):
+        call.doubt(
+            f"{call.quote('gpus')} trains on {count} GPUs, with {count} batches in each step. "
+            f"Up to Lightning 1.4 it meant one GPU, number {count}.",
+            f"write devices={count} for {count} GPUs, or devices=[{count}] for that one.",
+        )
+    elif call.is_old and _means_cpu(call) and call.chosen("devices") is None:
+        call.doubt(
+            f"this call names no device, so it trains on all {count} GPUs, with {count} batches in each step. "
+            "Lightning 1.x ran it in one process on the CPU.",
+            'pass devices=1 to keep the size of a step, or devices="auto" to use all.',
+        )
 
 
 def _means_cpu(call: Call) -> bool:

@@ -18,6 +18,7 @@ def translate_names(call: Call) -> None:
     for name in ("accelerator", "strategy", "devices"):
         if call.arguments.get(name, "auto") is None:
             call.drop_default(name, "auto")
+            call.has_old_value = True
     _distributed_backend(call)
     _accelerator(call)
     _strategy(call)

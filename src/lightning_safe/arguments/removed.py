@@ -26,6 +26,21 @@ def _dropped(*defaults: Any) -> Rule:
     return rule
 
 
+def _search(what: str) -> Rule:
+    """For an argument that has the Tuner search for a value."""
+
+    def rule(call: Call, name: str, value: Any) -> None:
+        _dropped()(call, name, value)
+        if value:
+            call.doubt(
+                f"{call.quote(name)} searches for nothing, so fit uses the {what} that your code sets. "
+                "Before Lightning 1.0, fit ran that search itself.",
+                _advice(name),
+            )
+
+    return rule
+
+
 def _refused(*harmless: Any) -> Rule:
     """For an argument that changed training, unless it has a value that changed nothing."""
 
@@ -172,8 +187,8 @@ def _terminate_on_nan(call: Call, name: str, value: Any) -> None:
 RULES: dict[str, Rule] = {
     "amp_backend": _amp_backend,
     "amp_level": _amp_level,
-    "auto_lr_find": _dropped(),
-    "auto_scale_batch_size": _dropped(),
+    "auto_lr_find": _search("learning rate"),
+    "auto_scale_batch_size": _search("batch size"),
     "auto_select_gpus": _dropped(),
     "automatic_optimization": _refused(True),
     "checkpoint_callback": _checkpoint_callback,
@@ -233,14 +248,17 @@ def _removed_values(call: Call) -> None:
     for name, default in ("max_steps", -1), ("accumulate_grad_batches", 1), ("num_nodes", 1):
         if call.arguments.get(name, default) is None:
             call.drop_default(name, default)
+            call.has_old_value = True
     if call.given.get("profiler") is True:
         call.translate("profiler", profiler="simple")
+        call.has_old_value = True
     if isinstance(schedule := call.given.get("accumulate_grad_batches"), Mapping):
         if call.has_callback("GradientAccumulationScheduler"):
             call.refuse_conflict("accumulate_grad_batches", "callbacks", "both hold a schedule of accumulation")
         else:
             scheduler = NewCallback("GradientAccumulationScheduler", {"scheduling": dict(schedule)})
             call.add_callback("accumulate_grad_batches", scheduler)
+            call.has_old_value, call.accumulation = True, dict(schedule)
 
 
 def _default_precision(call: Call) -> None:

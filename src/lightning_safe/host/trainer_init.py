@@ -24,6 +24,7 @@ from lightning_safe.frames import Line, stack, user_line
 from lightning_safe.host import entry_points, internals, mixed_packages, outside_runs, upgrade
 from lightning_safe.host.guard import Guard
 from lightning_safe.host.namespaces import STANDALONE
+from lightning_safe.host.old_code import reads
 from lightning_safe.host.old_code.terminate_on_nan import TerminateOnNaN
 from lightning_safe.host.options import Options, misspelt_in_variables
 from lightning_safe.plugins.base import SafePlugin
@@ -78,6 +79,7 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
         raise ArgumentError(*problems)  # Lightning accepts it, and trains in float32.
     if not problems:
         reporter.warn(*filter(None, [call.repair()]))
+        reporter.warn_of_each(*call.doubts)
     kind = device_kind(call)
     on_xla = (kind == "tpu" and runtime.is_usable()) or (kind is call.chosen("strategy") is None and runtime.has_tpu())
     fallback = None
@@ -110,6 +112,9 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
         outside_runs.attach(trainer, options)
     with reporter.optional("the safe launcher"):
         upgrade.complete(trainer, namespace)
+    if (call.is_old or call.has_old_value) and not problems:
+        with reporter.optional("the watch over what old code reads from the Trainer"):
+            reads.watch(trainer, importlib.import_module(namespace).Trainer, call)
     if call.finds_unused_parameters and not problems and isinstance(trainer.strategy, SafeDDPStrategy):
         trainer.strategy.has_old_default = True
     # Lightning's XLA precision sets its variable for good; our strategy sets it only where and while it trains.
