@@ -77,13 +77,15 @@ class _Watched:
 
     def __init__(self, name: str, stock: Any) -> None:
         self.name, self.stock = name, stock
+        self.read = stock and stock.fget  # torch.compile follows a function, but not a property object.
 
     def __get__(self, trainer: Any, owner: type) -> Any:
         if trainer is None and self.stock:
             return self.stock
         state = {} if trainer is None else trainer.__dict__
-        value = self.stock.fget(trainer) if self.stock else state.get(self.name, self)
-        is_users_own = self.name in state and self.name not in _ACCUMULATION
+        # For state.get, torch 2.9's compiler would call this method again, without end.
+        value = self.read(trainer) if self.read else dict.get(state, self.name, self)
+        is_users_own = not self.read and value is not self and self.name not in _ACCUMULATION
         if not torch.compiler.is_compiling() and _KEY in state and not is_users_own:
             caller = sys._getframe(1)  # noqa: SLF001
             state[_KEY].judge(trainer, self.name, value, Line(caller, caller.f_lineno))
