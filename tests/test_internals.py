@@ -39,6 +39,7 @@ pytestmark = pytest.mark.compat
         (torch.nn.Module(), "_buffers _non_persistent_buffers_set _state_dict_hooks"),
         (pl.loops._FitLoop, "_can_stop_early _load_combined_loader_states _should_reload_train_dl"),
         (pl.loops._EvaluationLoop, "_evaluation_step _on_evaluation_end"),
+        (pl.loops._PredictionLoop, "_predict_step"),
         (pl.loops._TrainingEpochLoop, "_num_ready_batches_reached _should_accumulate _on_before_fetch _on_after_fetch"),
         (pl.callbacks.ModelCheckpoint(), "_every_n_train_steps _last_global_step_saved"),
         (pl.loops._TrainingEpochLoop, "_is_training_done"),

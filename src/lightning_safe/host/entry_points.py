@@ -46,7 +46,7 @@ class EntryPoint(MethodWrapper):
             return None if is_trial else path
         message = f"{self.name} does not load resume_from_checkpoint, as from Lightning 1.5 on. Up to 1.4 it did."
         fix = f"to use those weights, write trainer.{self.name}(model, ckpt_path={os.fspath(path)!r})."
-        reporter_for(self.trainer).warn(Finding("legacy-argument", message, where=user_place(lines), fix=fix))
+        reporter_for(self.trainer).warn(Finding("changed-meaning", message, where=user_place(lines), fix=fix))
         return None
 
     def _explain(self, error: Exception, given: list[object]) -> None:

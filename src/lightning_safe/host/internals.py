@@ -135,8 +135,21 @@ def moves_batches_itself(model: Any, datamodule: Any) -> bool:
     )
 
 
+def batch_methods(trainer: Trainer) -> list[tuple[Any, str]]:
+    """For each loop, the method that covers one batch, from its move to the last hook that is given it."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    evaluations = epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
+    steps = [(loop, "_evaluation_step") for loop in evaluations]
+    return [(epoch_loop, "advance"), *steps, (trainer.predict_loop, "_predict_step")]
+
+
 def call_batch_hook(model: Any, name: str, *args: Any) -> Any:
-    return model._call_batch_hook(name, *args)
+    outer = model._current_fx_name
+    try:
+        return model._call_batch_hook(name, *args)
+    except Exception:
+        model._current_fx_name = outer  # The hook may be called again.
+        raise
 
 
 def detach_for_replay(module: object, trainer: object) -> None:
