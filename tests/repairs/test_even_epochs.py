@@ -1,15 +1,16 @@
 """Ranks with unequal numbers of training batches."""
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from pytorch_lightning.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from pytorch_lightning.callbacks import Callback, GradientAccumulationScheduler, ModelCheckpoint
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_safe.distributed import store
 from tests.support import spies
-from tests.support.models import Net, Stream, ddp, loader, rank, rows, weights
+from tests.support.models import QUIET, Net, Stream, ddp, findings_warned, loader, rank, rows, weights
 
 pytestmark = pytest.mark.compat
 
@@ -164,9 +165,6 @@ def by_steps(cpu, model, data, flags):
     [
         *((model, dict) for model in (Gathers, BarrierAtTheStart, LogsTheEpoch, Validates, Decays, DecaysByHand)),
         (Lengths, lambda: {"enable_checkpointing": True}),
-        (Lengths, lambda: {"max_epochs": 3, "max_steps": 13}),
-        (lambda: Manual(1), lambda: {"max_epochs": 3}),
-        (Lengths, lambda: {"max_steps": 10, "callbacks": [GradientAccumulationScheduler({2: 2})]}),
     ],
 )
 def test_a_run_bounded_by_steps_is_cut_if_an_epochs_end_concerns_every_rank(cpu, model, data, flags):
@@ -188,6 +186,175 @@ def test_a_run_bounded_by_steps_is_cut_if_an_epochs_end_concerns_every_rank(cpu,
 )
 def test_otherwise_each_rank_keeps_all_its_batches(cpu, model, data, flags):
     assert by_steps(cpu, model, data, flags) == ([], [4, 4, 4], [6, 6])
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step >= self.step
+
+
+class ValidatesAlone(Validates):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch))
+
+
+class DecaysLate(Lengths):
+    def __init__(self, epochs):
+        super().__init__()
+        self.epochs = epochs
+
+    def configure_optimizers(self):
+        return [optimizer := super().configure_optimizers()], [torch.optim.lr_scheduler.StepLR(optimizer, self.epochs)]
+
+
+class StepsItsSchedule(DecaysLate):
+    def __init__(self, epochs, by_batch=False):
+        super().__init__(epochs)
+        self.automatic_optimization, self.by_batch = False, by_batch
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+        if self.by_batch:
+            self.lr_schedulers().step()
+
+    def on_train_epoch_end(self):
+        if not self.by_batch:
+            self.lr_schedulers().step()
+
+
+class ReducesInItsOwnGroup(Lengths):
+    def setup(self, stage):
+        self.group = [dist.new_group([number]) for number in range(2)][rank()]
+
+    def on_train_epoch_end(self):
+        dist.all_reduce(torch.ones(1), group=self.group)
+
+
+class GathersLate(Lengths):
+    def on_train_epoch_end(self):
+        if self.current_epoch == 3:
+            self.all_gather(torch.ones(1))
+
+
+class StepsAtTheLastBatch(Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx % 3 == 2 or self.trainer.is_last_batch:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+class FetchesItself(Lengths):
+    def training_step(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
+
+
+def every(epochs):
+    return {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(every_n_epochs=epochs)]}
+
+
+def fit_by_steps(make, model, data, **flags):
+    trainer = make(**{"max_epochs": -1, "max_steps": 20, "use_distributed_sampler": False, **flags})
+    with findings_warned() as said:
+        trainer.fit(model, data)
+    trainer.strategy.barrier()
+    return [finding.id for finding in said], (trainer.current_epoch, trainer.global_step, weights(model))
+
+
+def stock(**flags):
+    return pl.Trainer(**{**QUIET, "accelerator": "cpu", "devices": 2, "strategy": "ddp", **flags})
+
+
+# One pair of processes runs each table, since starting one takes longer than a case.
+RUN_ON_STOCK = {
+    "should_stop before max_epochs": lambda: (Lengths(), dict(max_epochs=9, max_steps=-1, callbacks=[StopAt(14)])),
+    "a time limit": lambda: (Lengths(), dict(max_epochs=9, max_time="00:01:00:00")),
+    "a schedule stepped with each batch": lambda: (StepsItsSchedule(5, by_batch=True), {}),
+    "a rate that has not changed yet": lambda: (DecaysLate(30), {}),
+    "validation with no collective": lambda: (ValidatesAlone(), {}),
+    "the same inside the epoch": lambda: (ValidatesAlone(), dict(val_check_interval=3)),
+    "validation that is not reached": lambda: (Validates(), dict(check_val_every_n_epoch=50)),
+    "a checkpoint that is not reached": lambda: (Lengths(), every(50)),
+    "a reload that is not reached": lambda: (Lengths(), dict(reload_dataloaders_every_n_epochs=50)),
+    "accumulation that stays": lambda: (Lengths(), dict(callbacks=[GradientAccumulationScheduler({50: 2})])),
+    "a collective among the ranks ahead": lambda: (ReducesInItsOwnGroup(), {}),
+    "a checkpoint after the last step": lambda: (Lengths(), dict(max_steps=4, enable_checkpointing=True)),
+    "epochs that the user ends": lambda: (EndsItsOwnEpochs(), dict(enable_checkpointing=True)),
+}
+
+
+@pytest.mark.parametrize("data", [shard, sized])
+def test_what_runs_on_stock_is_left_as_it_is(cpu, data):
+    def program():
+        for name, case in RUN_ON_STOCK.items():
+            results = []
+            for make in (stock, ddp):
+                model, flags = case()
+                results.append((fit_by_steps(make, model, data([4, 6]), **flags), model.lengths))
+            assert results[0] == results[1], (name, results)
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [None, None]
+
+
+NEED_THE_OTHERS_LATER = {
+    "max_epochs": lambda: (Lengths(), dict(max_epochs=4, max_steps=-1)),
+    "min_epochs": lambda: (Lengths(), dict(min_epochs=3, callbacks=[StopAt(13)])),
+    "a collective": lambda: (GathersLate(), {}),
+    "a checkpoint": lambda: (Lengths(), every(4)),
+    "validation": lambda: (Validates(), dict(check_val_every_n_epoch=4)),
+    "validation inside the epoch": lambda: (Validates(), dict(val_check_interval=3, enable_checkpointing=True)),
+    "a reload": lambda: (Lengths(), dict(reload_dataloaders_every_n_epochs=4)),
+    "a schedule": lambda: (DecaysLate(4), dict(max_steps=40)),
+    "a schedule stepped by hand": lambda: (StepsItsSchedule(4), dict(max_steps=40)),
+    "accumulation": lambda: (Lengths(), dict(callbacks=[GradientAccumulationScheduler({4: 3})])),
+    "is_last_batch": lambda: (StepsAtTheLastBatch(1), dict(max_epochs=3, enable_checkpointing=True)),
+}
+
+
+@pytest.mark.parametrize(("data", "batches"), [(shard, [4, 6]), (sized, [6, 4]), (shard, [7, 4, 5])])
+def test_ranks_in_different_epochs_join_the_one_that_needs_them(cpu, data, batches):
+    def program():
+        store.WAIT_SECONDS, results = 600, {}
+        for name, case in NEED_THE_OTHERS_LATER.items():
+            model, flags = case()
+            results[name] = fit_by_steps(ddp, model, data(batches), devices=len(batches), **flags)
+        return results
+
+    ranks = [outcome.healthy() for outcome in cpu.run_ranks(program, len(batches))]
+    for name in NEED_THE_OTHERS_LATER:
+        assert [found for results in ranks for found in results[name][0]] == ["uneven-batches"], name
+        assert all(results[name][1] == ranks[0][name][1] for results in ranks), name
+
+
+def test_what_only_a_loader_with_a_length_allows(cpu):
+    def program():
+        return [
+            fit_by_steps(ddp, Validates(), sized([4, 6]), val_check_interval=0.5),
+            fit_by_steps(ddp, FetchesItself(), sized([4, 6]), enable_checkpointing=True),
+            fit_by_steps(ddp, FetchesItself(), sized([4, 6])),
+        ]
+
+    first, second = (outcome.healthy() for outcome in cpu.run_ranks(program))
+    assert [one[0] + other[0] for one, other in zip(first, second, strict=True)] == [["uneven-batches"]] * 2 + [[]]
+    assert [one[1] == other[1] for one, other in zip(first, second, strict=True)] == [True, True, False]
+
+
+@pytest.mark.parametrize("data", [shard, sized])
+def test_a_run_that_was_cut_resumes(cpu, data):
+    def program():
+        flags = dict(max_steps=-1, enable_checkpointing=True)
+        whole = fit_by_steps(ddp, Net(), data([6, 4]), max_epochs=3, **flags)[1]
+        fit_by_steps(ddp, Net(), data([6, 4]), max_epochs=1, callbacks=[ModelCheckpoint("cut", "one")], **flags)
+        trainer = ddp({"ignore": "uneven-batches"}, max_epochs=3, use_distributed_sampler=False, **flags)
+        trainer.fit(model := Net(), data([6, 4]), ckpt_path="cut/one.ckpt")
+        assert (trainer.current_epoch, trainer.global_step, weights(model)) == whole
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [None, None]
 
 
 @pytest.mark.parametrize("data", [shard, sized])

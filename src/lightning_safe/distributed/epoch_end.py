@@ -1,32 +1,37 @@
-"""Finds out whether the ranks that have ended an epoch start a collective before their next step.
-
-A change of the learning rate counts too, as the replicas would then drift apart.
-"""
+"""Finds out whether what only some ranks do between two steps, such as ending an epoch, concerns the others."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from lightning_safe.distributed.flight_recorder import operations_started
+import torch.distributed as dist
+
+from lightning_safe import torch_internals
 from lightning_safe.distributed.store import Peers
 
-_TOPIC = "epoch end synchronises"
+HARMLESS, SIGNAL = "harmless", "signal"
 # On stock the other ranks would wait as long, in the next step's collective.
-_LONGEST_EPOCH_END = 1800.0
+_LONGEST_WAIT = 1800.0
 
 
-class EpochEndProbe:
-    """The ranks that go ahead call `start`. All then get the same `result`."""
+class Trial:
+    """Lets the ranks in ``ahead`` go on while the others wait. All then get the same ``result``.
 
-    def __init__(self, peers: Peers, learning_rates: Callable[[], object]) -> None:
-        self._peers = peers
-        self._state = lambda: (operations_started(), learning_rates())
+    Args:
+        settings: Reads what must stay the same on all ranks, by name.
+    """
+
+    def __init__(
+        self, peers: Peers, topic: str, ahead: Collection[int], settings: Callable[[], dict[str, object]] = dict
+    ) -> None:
+        self.is_ahead, self.leader = peers.rank in ahead, min(ahead)
+        self._peers, self._topic, self._ahead, self._settings = peers, topic, set(ahead), settings
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning-safe-epoch-end", daemon=True)
-        self._before: object = None
+        self._before: dict[str, object] = {}
 
     def start(self) -> None:
-        """From a thread, since a collective would hold this rank until the others have heard of it."""
+        """Watches from a thread, since a collective would hold this rank until the others have heard of it."""
         self._before = self._state()
         self._thread.start()
 
@@ -35,15 +40,31 @@ class EpochEndProbe:
         if self._thread.is_alive():
             self._thread.join()
 
-    def result(self) -> bool:
+    def result(self, own: str = "") -> str:
+        """What the ranks ahead did that the others must do too, or an empty string."""
+        peers = self._peers
         self.stop()
-        if self._before is None:
-            self._peers.wait(lambda: self._peers.read(_TOPIC), _LONGEST_EPOCH_END)
-        return self._peers.first(_TOPIC, str(self._before not in (None, self._state()))) == "True"
+        if self.is_ahead:
+            own = self._change() or own
+        elif peers.wait(lambda: peers.read(self._topic) or peers.signal, _LONGEST_WAIT):
+            own = SIGNAL  # Counts only if there is no result yet. The ranks ahead may be waiting to stop with this one.
+        return peers.first(self._topic, own or HARMLESS).removeprefix(HARMLESS)
+
+    def _state(self) -> dict[str, object]:
+        """A collective among the ranks ahead needs no other."""
+        groups = [
+            g for g in torch_internals.process_groups() if not self._ahead >= set(dist.get_process_group_ranks(g))
+        ]
+        settings = {f"changed its {name}": value for name, value in self._settings().items()}
+        return {"started a collective": sum(map(torch_internals.operations_started, groups)), **settings}
+
+    def _change(self) -> str:
+        state = self._state()
+        return next((what for what, before in self._before.items() if state[what] != before), "")
 
     def _watch(self) -> None:
-        with suppress(RuntimeError):
+        with suppress(RuntimeError, KeyError):  # The store, or a group, may go at any moment.
             while not self._stopped.wait(0.01):
-                if self._state() != self._before:
-                    self._peers.first(_TOPIC, "True")
+                if change := self._change():
+                    self._peers.first(self._topic, change)
                     return

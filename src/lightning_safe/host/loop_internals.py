@@ -1,16 +1,19 @@
-"""The private names of Lightning's loops, fetcher, checkpoint connector and signal handlers that resuming needs."""
+"""The private names of Lightning's loops, fetcher, checkpoint connector and signal handlers that repairs need."""
 
+import math
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 from pytorch_lightning import Trainer
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_safe import scoped
+from lightning_safe.host.hooks import Hook
+from lightning_safe.host.internals import inherits, is_stock
 
 # Methods that are hooked.
 BEFORE_FIRST_ITER = "_load_combined_loader_states"
@@ -41,6 +44,21 @@ def given_loaders(trainer: Trainer) -> list[Any]:
 def limits(trainer: Trainer) -> list[float]:
     """How many batches Lightning takes from each training loader."""
     return list(trainer.fit_loop._combined_loader.limits)  # type: ignore[union-attr,arg-type]
+
+
+def knows_length(trainer: Trainer) -> bool:
+    """Whether every training loader has a length. None is asked for it, since a ``__len__`` may draw random numbers."""
+    return all(map(math.isfinite, limits(trainer))) and all(map(_offers_length, training_loaders(trainer)))
+
+
+def _offers_length(source: object) -> bool:
+    """Under ``limit_train_batches``, Lightning's count does not show whether there is a length behind it."""
+    if type(source) is BatchSampler:
+        return _offers_length(source.sampler)
+    if isinstance(source, DataLoader) and type(source).__len__ is DataLoader.__len__:
+        indices = source.sampler if source.batch_sampler is None else source.batch_sampler
+        return _offers_length(source.dataset if isinstance(source.dataset, IterableDataset) else indices)
+    return isinstance(source, Sized)
 
 
 def iterators_of(fetcher: Any) -> list[Any]:
@@ -93,6 +111,23 @@ def in_epoch(trainer: Trainer, epoch: int) -> AbstractContextManager[None]:
 
 def validates_now(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+
+
+@contextmanager
+def validation_due(trainer: Trainer, is_due: bool) -> Iterator[None]:
+    """Meanwhile, this decides whether a validation follows the step."""
+    hook = Hook(trainer.fit_loop.epoch_loop, "_should_check_val_fx", lambda *_, **__: is_due)
+    try:
+        yield
+    finally:
+        hook.remove()
+
+
+def set_epoch(trainer: Trainer, epoch: int) -> None:
+    """Gives the epoch in progress another number."""
+    progress, change = trainer.fit_loop.epoch_progress, epoch - trainer.current_epoch
+    for tracker in (progress.current, progress.total):
+        vars(tracker).update({name: count + change for name, count in vars(tracker).items()})
 
 
 def validates_only_to_stop(trainer: Trainer) -> bool:
@@ -178,6 +213,19 @@ def mark_step_as_saved(trainer: Trainer) -> None:
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "_every_n_train_steps", 0):
             callback._last_global_step_saved = trainer.global_step  # type: ignore[attr-defined]
+
+
+def saves_at_epoch_end(trainer: Trainer) -> bool:
+    """Whether Lightning's own ModelCheckpoint is due at the end of this epoch. Saving is a collective."""
+    callbacks: list[Any] = trainer.checkpoint_callbacks
+    return any(
+        inherits(callback, "ModelCheckpoint")
+        and is_stock(callback.on_train_epoch_end)
+        and callback.save_top_k
+        and callback.every_n_epochs == 1
+        and callback._should_save_on_train_epoch_end(trainer)
+        for callback in callbacks
+    )
 
 
 def has_workers_running(loader: object) -> bool:

@@ -1,20 +1,31 @@
+"""Keeps ranks with unequal numbers of training batches from waiting for each other in vain.
+
+Each rank goes through its own epochs, as on stock, until there is a reason not to. Where only some ranks validate or
+end an epoch, they go ahead on trial. If they start a collective, the others join them, and from then on every epoch
+ends on all ranks together.
+"""
+
 import enum
 import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from lightning_fabric.utilities.data import sized_len
+from torch import Tensor
 
 from lightning_safe import torch_internals
 from lightning_safe.checks.base import BuiltinRun, EndEpoch
-from lightning_safe.distributed.epoch_end import EpochEndProbe
+from lightning_safe.distributed.epoch_end import SIGNAL, Trial
 from lightning_safe.findings import Finding, name_ranks
-from lightning_safe.host import internals
+from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.run import TrainerRun
 from lightning_safe.repairs.base import Repair
+
+_SAVES = "came to the checkpoint at its epoch's end"
+_MID_ACCUMULATION = "ended its epoch in the middle of an accumulation"
 
 
 class _Batch(enum.IntEnum):
@@ -23,9 +34,16 @@ class _Batch(enum.IntEnum):
     NOT_LAST = 2
 
 
-class _Cut(NamedTuple):
-    length: int
-    counts: dict[int, str]
+class _Place(NamedTuple):
+    """Where a rank is, and what it is about to do. ``schedules`` says how often each scheduler has been stepped."""
+
+    batch: int
+    validates: bool
+    stops: bool
+    epoch: int
+    batches: int
+    schedules: list[int]
+    settings: dict[str, object]
 
 
 class EvenEpochs(Repair):
@@ -36,68 +54,80 @@ class EvenEpochs(Repair):
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
         self._trainer, self._loop = run.trainer, run.trainer.fit_loop.epoch_loop
-        self._loaders_seen, self._batches_seen = itertools.count(), itertools.count()
+        self._loaders_seen = itertools.count()
         self._fetcher: Any = None
-        self._lengths: dict[int, int] = {}
+        self._lengths: dict[int, int] = {}  # Only if they are known and unequal.
         self._uncut: tuple[Any, list[Any]] | None = None
-        self._cut: _Cut | None = None
-        self._votes = False
+        self._votes = self._is_off = self._has_begun = self._has_backward = False
         self._has_voted = True
-        self._timeouts = 0
-        self._is_off = False
-        self._epoch_end_synchronises = False
-        self._probe: tuple[EpochEndProbe, _Cut, bool] | None = None
+        self._round = self._timeouts = self._batches_before = 0
+        self._is_apart = False  # The ranks may validate, or end an epoch, after different steps.
+        self._finding: Callable[[str], Finding] | None = None
+        self._reason, self._leader = "", 0  # What a rank did that needed the others, and that rank.
+        self._places: dict[int, _Place] = {}
+        self._validation: Trial | None = None
+        self._epoch_end: Trial | None = None
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
         return run.stage == "fit" and run.group is not None
 
     def on_connected(self) -> None:
-        # At the loader's set-up already, so that estimated_stepping_batches is the same on every rank.
-        hooks, call = self.run.hooks, self.run.call
-        hooks.after(self._trainer.fit_loop, "setup_data", functools.partial(call, self._on_loader))
+        hooks, call, fit_loop = self.run.hooks, self.run.call, self._trainer.fit_loop
+        hooks.before(fit_loop, "run", lambda: setattr(self, "_has_begun", True))
+        hooks.after(fit_loop, "setup_data", functools.partial(call, self._on_loader))
+        hooks.before(fit_loop, "on_run_end", functools.partial(call, self._end_trial, "came to the end of the fit"))
         hooks.around(self._loop, "advance", self._advance)
-        hooks.after(self._loop, "on_advance_end", functools.partial(call, self._after_step))
+        hooks.around(self._loop, "on_advance_end", self._advance_end)
 
     def on_epoch_start(self) -> None:
-        if not torch_internals.is_joining(self._trainer.model):
-            self._cut_sized_loader()
-        elif self._uncut is not None:
+        if self._uncut is not None and torch_internals.is_joining(self._trainer.model):
             self._set_length(*self._uncut)
-            self._uncut = self._cut = None
+            self._uncut, self._reason = None, ""
 
     def on_batch(self, batch: object) -> None:
-        if self._trainer.training:
+        if self._votes and self._trainer.training:
             self._vote(_Batch.LAST if self._loop.batch_progress.is_last_batch else _Batch.NOT_LAST)
 
+    def before_backward(self, loss: Tensor) -> None:
+        self._has_backward = True
+
     def close(self) -> None:
-        if self._probe is not None:
-            self._probe[0].stop()
+        for trial in filter(None, (self._validation, self._epoch_end)):
+            trial.stop()
 
     def _on_loader(self) -> None:
-        fetcher = internals.training_fetcher(self._trainer)
+        trainer, fetcher = self._trainer, internals.training_fetcher(self._trainer)
         if fetcher is None or fetcher is self._fetcher or self._is_off:
             return
-        self._fetcher, self._lengths, self._uncut, self._cut = fetcher, {}, None, None
-        is_sized = all(sized_len(loader) is not None for loader in fetcher.combined_loader.flattened)
-        if is_sized:
-            topic = f"lengths/{next(self._loaders_seen)}"
-            self._lengths = self.run.peers.all_gather(topic, self._trainer.fit_loop.max_batches) or {}
+        self._fetcher, self._lengths, self._uncut = fetcher, {}, None
+        if is_sized := loop_internals.knows_length(trainer):
+            lengths = self.run.peers.all_gather(f"lengths/{next(self._loaders_seen)}", trainer.fit_loop.max_batches)
+            self._lengths = lengths if lengths and len(set(lengths.values())) > 1 else {}
         fetches_itself = "dataloader_iter" in inspect.signature(self.run.model.training_step).parameters
-        self._votes = not fetches_itself and (not is_sized or len(set(self._lengths.values())) > 1)
-        self._cut_sized_loader()
-
-    def _cut_sized_loader(self) -> None:
-        lengths = set(self._lengths.values())
-        if len(lengths) < 2 or self._uncut or not self._is_reached(shortest := min(lengths)):
+        self._is_apart = bool(self._lengths)
+        self._votes = not fetches_itself and (self._is_apart or not is_sized)
+        if not self._lengths:
             return
-        if not self._votes or self._must_cut(lengths):
-            limits = list(self._fetcher.combined_loader.limits)
-            self._uncut, self._votes = (self._trainer.fit_loop.max_batches, limits), False
-            self._cut = _Cut(shortest, {rank: str(length) for rank, length in self._lengths.items()})
-            self._set_length(shortest, [min(limit, shortest) for limit in limits])
-            if not shortest:
-                self._warn(self._cut)
+        shortest, accumulated = min(self._lengths.values()), trainer.accumulate_grad_batches
+        self._finding = functools.partial(_finding, shortest, {rank: str(n) for rank, n in self._lengths.items()})
+        epochs, steps = (math.inf if n in (None, -1) else n for n in (trainer.max_epochs, trainer.max_steps))
+        if not shortest:
+            self._cut_loader("had no batches")
+            self._warn()
+        # Before the fit has begun, the loader is set up for estimated_stepping_batches.
+        elif not self._has_begun and epochs * math.ceil(shortest / accumulated) < steps:  # type: ignore[operator]
+            self._cut_loader("would have got a smaller estimated_stepping_batches")
+        elif fetches_itself and shortest % accumulated and shortest < steps * accumulated:  # type: ignore[operator]
+            self._cut_loader(_MID_ACCUMULATION)
+
+    def _cut_loader(self, reason: str) -> None:
+        """Gives a loader the shortest rank's length, after which the ranks need not vote."""
+        shortest, limits = min(self._lengths.values()), list(self._fetcher.combined_loader.limits)
+        self._uncut, self._votes, self._is_apart = (self._trainer.fit_loop.max_batches, limits), False, False
+        self._set_length(shortest, [min(limit, shortest) for limit in limits])
+        if not self._reason:
+            self._reason, self._leader = reason, min(self._lengths, key=self._lengths.__getitem__)
 
     def _set_length(self, length: int, limits: list[Any]) -> None:
         trainer, fetcher = self._trainer, self._fetcher
@@ -107,129 +137,206 @@ class EvenEpochs(Repair):
         if isinstance(trainer.val_check_interval, float) and getattr(trainer, "val_check_batch", None) is not None:
             trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
 
-    def _is_reached(self, length: int) -> bool:
-        """Whether the run gets as far as the first thing that is timed by an epoch's length."""
-        trainer = self._trainer
-        if trainer.enable_validation and isinstance(trainer.val_check_interval, float):
-            length = int(length * trainer.val_check_interval)
-        return trainer.max_steps == -1 or trainer.max_steps * trainer.accumulate_grad_batches >= length
-
-    def _must_cut(self, lengths: Collection[int]) -> bool:
-        """Whether the Trainer's settings show that ranks cannot go on in different epochs."""
-        trainer = self._trainer
-        accumulated, interval = trainer.accumulate_grad_batches, trainer.val_check_interval
-        reached = [length for length in lengths if trainer.max_steps == -1 or length <= trainer.max_steps * accumulated]
-        # Only with every length known can validation be seen to fall on the same steps in any epoch.
-        validates_alike = len(lengths) > 1 and type(interval) is int and not any(n % interval for n in reached)
-        validates_alike &= trainer.check_val_every_n_epoch == 1
-        is_manual = not self.run.model.automatic_optimization
-        return bool(
-            not min(lengths)
-            or self._ends_by_epochs(min(lengths))
-            # An epoch's last batch always averages the gradients.
-            or any(length % accumulated for length in reached)
-            or (trainer.enable_validation and trainer.check_val_every_n_epoch is not None and not validates_alike)
-            or trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-            or any((getattr(callback, "every_n_epochs", 0) or 0) > 1 for callback in trainer.checkpoint_callbacks)
-            or any(internals.inherits(c, "GradientAccumulationScheduler") for c in trainer.callbacks)  # type: ignore[attr-defined]
-            # The replicas would train with different learning rates.
-            or any(is_manual or config.interval == "epoch" for config in trainer.lr_scheduler_configs)
-        )
-
-    def _ends_by_epochs(self, length: int) -> bool:
-        trainer, batches = self._trainer, self.run.batches_trained()
-        if trainer.max_epochs == -1 or trainer.max_steps == -1:
-            return trainer.max_epochs != -1
-        if self.run.model.automatic_optimization:
-            steps: float = math.ceil(length / trainer.accumulate_grad_batches)
-        else:  # Only the run so far shows how many steps a batch makes.
-            steps = length * trainer.global_step / batches if batches else math.inf
-        return (trainer.max_epochs or 0) * steps < trainer.max_steps
-
     def _advance(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._probe is not None:
-            self.run.call(self._hear_probe)
-        self._has_voted = False
+        call, progress = self.run.call, self._loop.batch_progress
+        if self._epoch_end is not None:
+            call(self._end_trial)
+        if self._is_apart and self._reason and not progress.current.ready:
+            call(self._start_together)
+        self._has_voted, self._batches_before = False, progress.total.ready
         try:
             return proceed(*args, **kwargs)
         except StopIteration:  # There was no batch, or the user has ended the epoch.
-            self.run.call(self._vote, _Batch.NONE)
-            self.run.call(self._start_probe)
+            call(self._vote, _Batch.NONE)
+            call(self._before_validation, True)
+            call(self._after_validation)
             raise
         finally:
             self._has_voted = True
 
+    def _advance_end(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (self._is_apart or self._uncut):
+            return proceed(*args, **kwargs)
+        is_due = self.run.call(self._before_validation)
+        with nullcontext() if is_due is None else loop_internals.validation_due(self._trainer, is_due):
+            result = proceed(*args, **kwargs)
+        self.run.call(self._after_validation)
+        return result
+
     def _vote(self, own: _Batch) -> None:
         """Through the store, and before the step: on NCCL, no collective in a step holds the host back."""
-        if self._has_voted or not self._votes or self._is_off or torch_internals.is_joining(self._trainer.model):
+        if self._has_voted or not self._votes:
             return
-        self._has_voted, self._cut, number = True, None, next(self._batches_seen)
-        votes = self.run.peers.vote("batch", number, own)
+        self._has_voted = True
+        if not (places := self._compare(own, lambda votes: len(votes) == 1)):
+            return
+        trainer, shortest = self._trainer, min(place.batch for place in places.values())
+        ahead = [rank for rank, place in places.items() if place.batch == shortest]
+        length, broadcasts = places[ahead[0]].batches + shortest, internals.broadcasts_every_step(trainer)
+        if not (broadcasts or self._averages_gradients()):
+            self._is_off = True  # The short ranks can wait at the epoch's end while the others make their steps.
+            return
+        if self._finding is None:
+            counts = {rank: f"{'more than ' * (rank not in ahead)}{length}" for rank in places}
+            self._finding = functools.partial(_finding, length, counts)
+        self._is_apart = True
+        if shortest == _Batch.NONE:
+            # Lightning's broadcast has already been made for the batch that one rank lacks.
+            self._note("ran out of batches" if broadcasts or not length else "", ahead[0])
+            self._places, self._epoch_end = places, self._trial("epoch", ahead, self._settings)
+            self._after_validation()
+            if own != _Batch.NONE and self._reason:
+                raise EndEpoch
+            if own != _Batch.NONE:  # The others have begun their next epoch, and vote again.
+                self._has_voted = False
+                self._vote(own)
+            return
+        if length % trainer.accumulate_grad_batches:
+            self._note(_MID_ACCUMULATION, ahead[0])
+        # Known before the step, so that code which asks for trainer.is_last_batch gets one answer on all ranks.
+        if loop_internals.saves_at_epoch_end(trainer) and trainer.global_step + 1 != trainer.max_steps:
+            self._note(_SAVES, ahead[0])
+        if self._reason:
+            self._loop.batch_progress.is_last_batch = True
+
+    def _before_validation(self, has_ended: bool = False) -> bool | None:
+        """Returns whether this rank validates, if that is for other ranks to decide."""
+        trainer = self._trainer
+        if not self._is_apart or self._loop.batch_progress.total.ready == self._batches_before:
+            return None
+        validates = not has_ended and loop_internals.validates_now(trainer)
+        is_exhausted = loop_internals.epoch_is_exhausted(trainer)
+        ends = has_ended or is_exhausted or internals.is_stopping(trainer)
+        if has_ended and self._reason == _SAVES:
+            self._reason = ""  # The user ends the epochs, and the ranks come to the checkpoint together.
+        elif self._reason and is_exhausted and not has_ended:
+            self._warn()
+        own, choice = _Batch.LAST if ends else _Batch.NOT_LAST, 2 if ends else int(validates)
+        if not (places := self._compare(own, lambda votes: votes in ({0}, {1}), choice, validates)):
+            return None
+        validating = [rank for rank, place in places.items() if place.validates]
+        ending = {rank: place.epoch for rank, place in places.items() if place.batch == _Batch.LAST}
+        if self._reason and not ending:
+            return places[self._leader].validates
+        furthest = [rank for rank, epoch in ending.items() if epoch == max(ending.values())]
+        if len(furthest) == len(places):
+            self._is_apart = bool(self._lengths)
+        elif furthest and not all(place.stops for place in places.values()):
+            self._epoch_end = self._trial("epoch", furthest, self._settings)
+            for name, value in places[furthest[0]].settings.items():
+                if any(place.settings.get(name) != value for place in places.values()):
+                    self._note(f"changed its {name}", furthest[0])
+        if 0 < len(validating) < len(places):
+            self._validation = self._trial("validation", validating)
+        self._places = places
+        if validates and not self._reason:
+            if self._validation is not None:
+                self._validation.start()
+            return None
+        if self._validation is not None:
+            self._hear(self._validation)
+            self._validation = None
+        if self._epoch_end is not None and (self._reason or not self._epoch_end.is_ahead):
+            self._hear(self._epoch_end)
+            self._epoch_end = None
+        return bool(validating) if self._reason else None
+
+    def _after_validation(self) -> None:
+        if self._validation is not None:
+            self._hear(self._validation)
+            self._validation = None
+        if (trial := self._epoch_end) is not None and self._places:
+            if trial.is_ahead and not self._reason:
+                trial.start()
+            else:
+                self._hear(trial)
+                self._epoch_end = None
+        self._places = {}
+        if self._uncut and self._loop.batch_progress.current.completed >= self._trainer.num_training_batches:
+            self._warn()
+
+    def _end_trial(self, reason: str = "") -> None:
+        """For the ranks that went ahead, which are now at their next step or have no next one."""
+        if (trial := self._epoch_end) is not None:
+            self._epoch_end = None
+            self._note(trial.result(reason), trial.leader)
+
+    def _start_together(self) -> None:
+        if self._lengths and not torch_internals.is_joining(self._trainer.model):
+            self._cut_loader(self._reason)
+        else:
+            self._is_apart = False
+
+    def _hear(self, trial: Trial) -> None:
+        """Waits for the result. If the ranks ahead need the others, takes this rank to where they are."""
+        self._note(self._reason or trial.result(), trial.leader)
+        places = self._places
+        if not (self._reason and places):
+            return
+        self._places, leader = {}, places[trial.leader]
+        self._epoch_end = None
+        loop_internals.set_epoch(self._trainer, leader.epoch)
+        for config, count in zip(self._trainer.lr_scheduler_configs, leader.schedules, strict=False):
+            for _ in range(0 if config.reduce_on_plateau else count - getattr(config.scheduler, "last_epoch", count)):
+                config.scheduler.step()
+        if any(place.batch == _Batch.LAST and not place.stops for place in places.values()):
+            self._loop.batch_progress.is_last_batch = True
+        self._warn()
+
+    def _compare(
+        self, batch: _Batch, agree: Callable[[set[int]], bool], choice: int | None = None, validates: bool = False
+    ) -> dict[int, _Place]:
+        """Every rank's place, unless a vote shows that they agree."""
+        trainer, peers = self._trainer, self.run.peers
+        if self._is_off or torch_internals.is_joining(trainer.model):
+            return {}
+        self._round += 1
+        votes = peers.vote("batch", self._round, batch if choice is None else choice)
         # Ranks that are out of step every time are waiting for each other in some way of their own.
         self._timeouts = 0 if votes else self._timeouts + 1
         self._is_off = self._timeouts > 1
-        if not votes or len(votes) == 1 or not (by_rank := self.run.peers.all_gather(f"votes/{number}", own)):
-            return
-        shortest = min(votes)
-        length = self._loop.batch_progress.current.ready + shortest
-        counts = {rank: f"{'more than ' * (vote > shortest)}{length}" for rank, vote in by_rank.items()}
-        cut, has_none = _Cut(length, counts), shortest == _Batch.NONE
-        # Lightning's broadcast has already been made for the batch that one rank lacks.
-        mispairs = self._epoch_end_synchronises or (has_none and internals.broadcasts_every_step(self._trainer))
-        if not (mispairs or self._must_cut(set(self._lengths.values()) or [length])):
-            self._is_off = has_none
-            self._probe = (
-                None if has_none else (EpochEndProbe(self.run.peers, self._learning_rates), cut, own == shortest)
-            )
-        elif has_none:
-            self._warn(cut)
-            if own != _Batch.NONE:
-                raise EndEpoch
-        else:
-            self._cut, self._loop.batch_progress.is_last_batch = cut, True
-
-    def _after_step(self) -> None:
-        """Only a trial shows whether the user's hooks synchronise: the short ranks go ahead, and the others wait."""
-        if self._start_probe() or internals.is_stopping(self._trainer):
-            return
-        if self._probe is not None:
-            cut = self._probe[1]
-            if self._hear_probe():
-                self._loop.batch_progress.is_last_batch = True
-                self._warn(cut, only_some_ranks_know=True)
-        elif self._cut is not None and self._loop.batch_progress.current.completed >= self._cut.length:
-            self._warn(self._cut)
-
-    def _start_probe(self) -> bool:
-        """Whether this is one of the short ranks, with a trial ahead."""
-        if self._probe is None or not self._probe[2]:
-            return False
-        self._probe[0].start()
-        return True
-
-    def _hear_probe(self) -> bool:
-        assert self._probe is not None
-        probe, self._probe = self._probe[0], None
-        self._epoch_end_synchronises = probe.result()
-        self._is_off = not self._epoch_end_synchronises  # From here on the ranks are in different epochs.
-        return self._epoch_end_synchronises
-
-    def _learning_rates(self) -> list[float]:
-        rates = (group.get("lr") for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
-        return [rate for rate in rates if isinstance(rate, float)]
-
-    def _warn(self, cut: _Cut, only_some_ranks_know: bool = False) -> None:
-        ranks = {
-            count: [rank for rank, own in cut.counts.items() if own == count] for count in set(cut.counts.values())
-        }
-        finding = Finding(
-            "uneven-batches",
-            f"the ranks have unequal numbers of training batches, so the epoch ends after {cut.length} on all.",
-            details=tuple(
-                f"{name_ranks(ranks[count])}: {count}" for count in sorted(ranks, key=ranks.__getitem__)[:12]
-            ),
-            fix="the batches beyond that are skipped. To train on them too, give every rank an equal share.",
+        if not votes or agree(votes):
+            return {}
+        own = _Place(
+            batch,
+            validates,
+            bool(internals.is_stopping(trainer)),
+            trainer.current_epoch,
+            self._loop.batch_progress.current.ready,
+            [getattr(config.scheduler, "last_epoch", 0) for config in trainer.lr_scheduler_configs],
+            self._settings(),
         )
-        self._cut = None
-        if only_some_ranks_know or self.run.report.leader or finding.id in self.run.report.stop_on:
-            self.run.report.warn(finding)
+        return {rank: _Place(*place) for rank, place in (peers.all_gather(f"places/{self._round}", own) or {}).items()}
+
+    def _trial(self, topic: str, ahead: list[int], *settings: Any) -> Trial:
+        return Trial(self.run.peers, f"{topic} trial/{self._round}", ahead, *settings)
+
+    def _averages_gradients(self) -> bool:
+        return self.run.model.automatic_optimization or self._has_backward
+
+    def _settings(self) -> dict[str, object]:
+        """Replicas that share their gradients drift apart, or mispair them, unless they share these too."""
+        rates = (group.get("lr") for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
+        return {
+            "learning rate": [str(rate) for rate in rates if isinstance(rate, float) and self._averages_gradients()],
+            "accumulate_grad_batches": self._trainer.accumulate_grad_batches,
+        }
+
+    def _note(self, reason: str, leader: int) -> None:
+        if reason and not self._reason:
+            self._reason, self._leader = reason, leader
+
+    def _warn(self) -> None:
+        if self._finding is not None and self._reason != SIGNAL:
+            self.run.report.warn(self._finding(f"rank {self._leader} {self._reason}."))
+
+
+def _finding(length: int, counts: dict[int, str], evidence: str) -> Finding:
+    ranks = {count: [rank for rank, own in counts.items() if own == count] for count in set(counts.values())}
+    return Finding(
+        "uneven-batches",
+        f"the ranks have unequal numbers of training batches, so the epoch ends after {length} on all.",
+        details=tuple(f"{name_ranks(ranks[count])}: {count}" for count in sorted(ranks, key=ranks.__getitem__)[:12]),
+        evidence=evidence,
+        fix="the batches beyond that are skipped. To train on them too, give every rank an equal share.",
+    )
