@@ -1,5 +1,6 @@
 """Programs that are correct on stock Lightning: identical results, no finding, nothing left behind."""
 
+import collections
 import math
 import os
 import signal
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from tests.support.models import QUIET, AllStages, Net, Stream, ddp, loader, rank, rows, weights
 from tests.support.programs import run_script, wait_for
@@ -83,6 +84,61 @@ def test_a_step_starts_no_more_collectives_than_on_stock(cpu):
         return cpu.run_ranks(program)[0].healthy()
 
     assert count(ddp) == count(stock)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_lengths_and_states_are_asked_for_as_often_as_on_stock(cpu, saves):
+    calls = collections.Counter()
+
+    def counting(base, **methods):
+        """A subclass that counts the calls of its ``__len__``, ``state_dict`` and ``__iter__``."""
+
+        def counted(name, method):
+            return lambda *args, **kwargs: calls.update([f"{base.__name__}.{name}"]) or method(*args, **kwargs)
+
+        inherited = {name: getattr(base, name) for name in ("__len__", "state_dict", "__iter__") if hasattr(base, name)}
+        return type(base.__name__, (base,), {name: counted(name, one) for name, one in (inherited | methods).items()})
+
+    def dataset():
+        return counting(TensorDataset)(*rows(64))
+
+    def split():
+        data = dataset()
+        return [DataLoader(counting(Subset)(data, part), 4, drop_last=True) for part in (range(48), range(48, 64))]
+
+    def own_batches(count):
+        return DataLoader(dataset(), batch_sampler=counting(list)([[n, n + 1 + rank()] for n in range(count)]))
+
+    def stateful():
+        kind = counting(DataLoader, state_dict=lambda _: {}, load_state_dict=lambda *_: None)
+        return kind(Stream(lambda: range(rank(), 32, 2)), 4)
+
+    own = dict(use_distributed_sampler=False)
+    cases = {
+        "a split": (split, {}),
+        "a batch sampler": (lambda: [own_batches(4), own_batches(2)], own),
+        "a limit": (lambda: [own_batches(4)], dict(own, limit_train_batches=3, reload_dataloaders_every_n_epochs=1)),
+        "a stream with a state": (lambda: [stateful()], {}),
+    }
+
+    def program():
+        counts = {stock: {}, ddp: {}}
+        for make, counted in counts.items():
+            for name, (data, flags) in cases.items():
+                calls.clear()
+                trainer, model = (
+                    make(enable_checkpointing=saves, num_sanity_val_steps=2, **flags),
+                    counting(AllStages)(),
+                )
+                trainer.fit(model, *data())
+                for stage in (trainer.validate, trainer.test, trainer.predict) if name == "a split" else ():
+                    stage(model, data()[1])
+                counted[name] = dict(calls)
+        return counts[ddp], counts[stock]
+
+    for outcome in cpu.run_ranks(program):
+        ours, theirs = outcome.healthy()
+        assert ours == theirs and theirs["a split"]["Subset.__len__"]
 
 
 class Manual(Net):

@@ -25,7 +25,7 @@ class EmptyLoader(BuiltinCheck):
         if self._first_epoch_ended is None:
             self._first_epoch_ended = time.monotonic()
             # An empty validation set may be meant, unlike a dropped one.
-            for loader in filter(drops_its_only_batch, run.validation_loaders()):
+            for loader in filter(drops_its_only_batch, run.empty_validation_loaders()):
                 run.report.warn(empty_loader(loader, "validation"))
         elif not self._dry:
             return

@@ -5,7 +5,6 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_safe.diagnosis.empty_data import is_empty
 from lightning_safe.diagnosis.loader_internals import latest_samples
 from lightning_safe.diagnosis.samples import Samples
 from lightning_safe.host import internals
@@ -45,7 +44,19 @@ def loaders_without_batches(trainer: Trainer) -> list[Any]:
     if stage == "fit" and 0 in (trainer.max_epochs, trainer.max_steps):
         return []
     loaders, fetcher = list(loop._combined_loader.flattened), loop._data_fetcher
-    if stage != "fit":  # An empty list is how a data module says that it has no such loaders.
-        loaders = [loader for loader in loaders if type(loader) not in (list, tuple, dict)]
     has_run_dry = stage == "fit" and fetcher is not None and fetcher.done and not fetcher.fetched
-    return loaders if has_run_dry and len(loaders) == 1 else list(filter(is_empty, loaders))
+    return loaders if has_run_dry and len(loaders) == 1 else _counted_as_empty(loop)
+
+
+def empty_validation_loaders(trainer: Trainer) -> list[Any]:
+    return _counted_as_empty(trainer.fit_loop.epoch_loop.val_loop)
+
+
+def _counted_as_empty(loop: Any) -> list[Any]:
+    """By Lightning's own counts, since a ``__len__`` may draw random numbers."""
+    if (combined := loop._combined_loader) is None:
+        return []
+    is_training = hasattr(loop, "epoch_loop")
+    counts = zip(combined.flattened, combined.limits if is_training else loop.max_batches, strict=False)
+    # An empty list is how a data module says that it has no loaders for an evaluation.
+    return [one for one, count in counts if not count and (is_training or type(one) not in (list, tuple, dict))]
