@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 from lightning_safe.checks import stream_shards
 from lightning_safe.checks.data_split import DataSplit
 from tests.support import spies
-from tests.support.models import AllStages, Net, Stream, ddp, loader, rank, rows
+from tests.support.models import AllStages, Net, Stream, ddp, findings_warned, loader, rank, rows
 
 pytestmark = pytest.mark.compat
 
@@ -74,6 +74,33 @@ def test_a_split_that_differs_between_ranks(cpu, split, seeded):
         lambda: ddp().fit(AllStages(), *(DataLoader(part, 4) for part in split(0 if seeded else rank())))
     )[0]
     assert outcome.healthy() is None if seeded else "seed" in outcome.warned_with("split-differs")
+
+
+def drawn(pool, count):
+    return [pool[index] for index in torch.randperm(len(pool), generator=torch.Generator().manual_seed(rank()))[:count]]
+
+
+def test_only_training_on_what_another_rank_holds_out_is_a_fault(cpu):
+    def program():
+        data, twin = TensorDataset(*rows(128)), TensorDataset(*rows(128))
+        own = drawn(range(128), 128)
+        cases = [
+            (Subset(data, own[:32]),),
+            (Subset(data, own[:32]), TensorDataset(*rows(8))),
+            (Subset(data, drawn(range(96), 32)), Subset(data, range(96, 128))),
+            (Subset(data, drawn(range(96), 32)), Subset(data, drawn(range(96, 128), 8))),
+            (Subset(data, own[:32]), Subset(TensorDataset(*rows(64)), drawn(range(64), 32))),
+            (Subset(data, torch.tensor(own[:96])), Subset(twin, torch.tensor(own[96:]).numpy())),
+        ]
+        counts = []
+        for parts in cases:
+            with findings_warned() as said:
+                ddp(max_epochs=1).fit(AllStages(), *(DataLoader(part, 16) for part in parts))
+            counts.append(len(said))
+        return counts
+
+    first, second = (outcome.healthy() for outcome in cpu.run_ranks(program))
+    assert list(map(sum, zip(first, second, strict=True))) == [0, 0, 0, 0, 0, 1]
 
 
 def test_shards_made_on_purpose_and_random_data_are_no_split(cpu):

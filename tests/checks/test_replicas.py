@@ -6,7 +6,7 @@ import torch.distributed as dist
 from pytorch_lightning.callbacks import BackboneFinetuning
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from lightning_safe.checks import replica_drift
 from tests.support import spies
@@ -45,6 +45,80 @@ class AveragedByHand(Bare):
     def on_train_epoch_end(self):
         for weight in self.parameters():
             dist.all_reduce(weight.data.div_(2))
+
+
+def average(model):
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    dist.all_reduce(flat)
+    nn.utils.vector_to_parameters(flat / 2, model.parameters())
+
+
+class AveragedEveryThirdEpoch(Bare):
+    def on_train_epoch_end(self):
+        if self.current_epoch % 3 == 2:
+            average(self)
+
+
+class AveragedEveryFewSteps(Bare):
+    def on_train_batch_start(self, *_):
+        if self.global_step % 7 == 6:
+            for weight in self.parameters():
+                weight.data = self.all_gather(weight.data).mean(0)
+
+
+class PulledTogether(Bare):
+    def on_train_batch_end(self, *_):
+        mean = self.trainer.strategy.reduce(self.net.weight.detach().clone())
+        self.net.weight.data.lerp_(mean, 0.1)
+
+
+class AveragedAtTheEnd(Bare):
+    def on_fit_end(self):
+        average(self)
+
+
+class UnfrozenAndAveraged(Finetuned):
+    on_train_end = average
+
+
+class BareAndLogged(Bare):
+    def on_train_batch_end(self, *_):
+        self.log("rows", 4.0, sync_dist=True, on_epoch=True)
+
+
+class TwoOptimizersOneBackward(Bare):
+    def configure_optimizers(self):
+        return [torch.optim.SGD([weight], lr=0.1) for weight in self.parameters()]
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def on_train_end(self):
+        for weight in self.parameters():
+            weight.data *= 1 + rank()
+
+
+class ShareInTheStep(Net):
+    def loss(self, batch):
+        return super().loss([part.chunk(2)[rank()] for part in batch])
+
+
+class ShareAfterTheTransfer(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [part.chunk(2)[rank()] for part in batch]
+
+
+class SharesGatheredForOneLoss(Net):
+    def loss(self, batch):
+        scores = self.all_gather(self(batch[0].chunk(2)[rank()]), sync_grads=True)
+        return nn.functional.cross_entropy(scores.flatten(0, 1), batch[1])
+
+
+def share_in_collate():
+    return loader(collate_fn=lambda samples: default_collate(samples[rank() :: 2]))
 
 
 class LocalSteps(Bare):
@@ -93,10 +167,24 @@ CASES = [
     (Finetuned, dict(callbacks=BackboneFinetuning(1)), "backbone.weight: it was unfrozen or added after DDP"),
     (Bare, {}, "call self.manual_backward(loss)"),
     (Bare, dict(max_epochs=1), "call self.manual_backward(loss)"),
+    (BareAndLogged, dict(enable_checkpointing=True), "after 8 batches, at the end of fit"),
+    (Finetuned, dict(callbacks=BackboneFinetuning(1), max_epochs=20), "after 60 batches."),
+    (OwnRate, dict(max_epochs=1), "their learning rates differ"),
     (OwnRate, {}, "their learning rates differ"),
     (Shrunk, {}, "something else changes it"),
     (Net, dict(use_distributed_sampler=False), "no sampler that divides it"),
     (AveragedByHand, {}, None),
+    (AveragedEveryThirdEpoch, dict(max_epochs=4), None),
+    (AveragedEveryFewSteps, {}, None),
+    (PulledTogether, {}, None),
+    (AveragedAtTheEnd, dict(max_epochs=20), None),
+    (UnfrozenAndAveraged, dict(callbacks=BackboneFinetuning(1), max_epochs=4), None),
+    (TwoOptimizersOneBackward, dict(max_epochs=1), None),
+    *(
+        (model, dict(use_distributed_sampler=False), None)
+        for model in (ShareInTheStep, ShareAfterTheTransfer, SharesGatheredForOneLoss)
+    ),
+    (Net, dict(use_distributed_sampler=False, data=share_in_collate), None),
     (LocalSteps, {}, None),
     (Ignored, {}, None),
     (lambda: Hooked(debugging_hooks.noop_hook), {}, None),
@@ -131,6 +219,13 @@ def test_workers_that_each_read_the_whole_stream():
     assert "same-data-in-workers" in only_finding(Net(), stream(lambda: range(16)), max_epochs=1)
 
 
-@pytest.mark.parametrize("indices", [lambda: range(get_worker_info().id, 32, 2), lambda: [0, 1, 2, 3] * 3])
+@pytest.mark.parametrize(
+    "indices",
+    [
+        lambda: range(get_worker_info().id, 32, 2),
+        lambda: [*range(12), *range(12 + get_worker_info().id, 32, 2)],
+        lambda: [0, 1, 2, 3] * 3,
+    ],
+)
 def test_workers_with_their_own_share_or_one_batch_to_overfit(indices):
     beside_stock(Net, lambda: stream(indices), max_epochs=1)

@@ -1,7 +1,7 @@
 import json
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,12 +10,18 @@ from torch.optim import Optimizer
 from lightning_safe import torch_internals
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck, is_power_of_two
 from lightning_safe.diagnosis import tensors
+from lightning_safe.distributed.flight_recorder import operations_started
+from lightning_safe.distributed.own_collectives import sizes_sent
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding
 from lightning_safe.gpu_waits import reading
 
 # Replicas that a user averages by hand every few steps are equal at these multiples.
 FIRST_BATCH = 240
+# A part that DDP does not average gets so many epochs, or batches, to be averaged by hand.
+PATIENCE_EPOCHS, PATIENCE_BATCHES = 10, 1000
+_LAST_WAIT_SECONDS = 5.0
+_BY_HAND, _WERE_EQUAL = "replicas are averaged by hand", "replicas were equal after local steps"
 SAMPLE = 2**14
 # Where no reason is known, different GPU models may round an update differently.
 TOLERANCE = 1e-4
@@ -40,6 +46,8 @@ class ReplicaDrift(TrainingCheck):
         self._backward: bool | None = None  # Whether the last one since an update was averaged.
         self._stepped_without_backward: dict[int, Optimizer] = {}
         self._is_off = self._is_due = False
+        self._operations: int | None = None  # Before the first step.
+        self._apart_since: tuple[int, int] | None = None
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -47,6 +55,8 @@ class ReplicaDrift(TrainingCheck):
 
     def on_epoch_start(self) -> None:
         self._epochs += 1
+        if self._operations is None:
+            self._operations = operations_started()
         self._is_due = self._epochs <= 8 or is_power_of_two(self._epochs) or self._batches >= self._compared_at + 100
 
     def before_training_step(self, args: Sequence[Any]) -> None:
@@ -66,13 +76,11 @@ class ReplicaDrift(TrainingCheck):
         self._batches += 1
         self._is_due = self._batches % FIRST_BATCH == 0 and is_power_of_two(self._batches // FIRST_BATCH)
 
-    def on_epoch_end(self) -> None:
-        """After the last epoch, one rank may load other weights. Before this one's hooks, none has averaged by hand."""
-        is_last = self.run.position().epoch + 1 >= self.run.length().epochs
-        if is_last and (self._epochs == 1 or not self._stepped_without_backward):
-            self._compare(needs_reason=True)
+    def on_success(self) -> None:
+        """Only now is it known that no hook averages the replicas at the end."""
+        self._compare(is_last=True)
 
-    def _compare(self, needs_reason: bool = False) -> None:
+    def _compare(self, is_last: bool = False) -> None:
         run, wrapper, self._is_due, self._compared_at = self.run, self._wrapper, False, self._batches
         if self._is_off or wrapper is None or not self._batches or torch_internals.is_joining(wrapper):
             return
@@ -86,35 +94,67 @@ class ReplicaDrift(TrainingCheck):
             for name, weight in run.model.named_parameters()
             if id(weight) in held and weight.requires_grad and name not in ignored and tensors.is_plain(weight)
         }
+        local = {id(weight) for weight in tensors.held_by(self._stepped_without_backward.values())}
+        unaveraged = {name for name, one in weights.items() if id(one) in local or id(one) not in self._averaged}
+        if unaveraged and self._apart_since is None:
+            self._apart_since = self._epochs, self._batches
         with reading():
             own = {name: _summary(weight) for name, weight in weights.items()}
         rates = [
             rate for one in run.optimizers() for group in one.param_groups if type(rate := group.get("lr")) is float
         ]
-        if (first := self._first_if_different(own, rates)) is None:
+        first = self._first_if_different(own, rates, is_last, waits=is_last and bool(unaveraged))
+        if first is None:
             return
         rank, theirs, their_rates = first
-        for name in (name for name in own if name in theirs and theirs[name][0] != own[name][0]):
+        differing = [name for name in own if name in theirs and theirs[name][0] != own[name][0]]
+        if differing and self._is_averaged_by_hand(weights.values()):
+            self._is_off = True
+            return
+        if is_last and rates == their_rates and not unaveraged.issuperset(differing):
+            return  # After the last epoch, one rank may load other weights.
+        for name in differing:
+            if id(weights[name]) in local:
+                # A step that leaves DDP out may be meant to average once, at the end.
+                if not is_last or run.peers.read(_WERE_EQUAL) is not None:
+                    continue
+            elif name in unaveraged and not (is_last or self._has_waited()):
+                continue
             sizes = own[name][1], theirs[name][1]
             reason = self._reason(weights[name], rates, their_rates)
-            if all(map(math.isfinite, sizes)) and (
-                reason or not (needs_reason or math.isclose(*sizes, rel_tol=TOLERANCE))
-            ):
+            if all(map(math.isfinite, sizes)) and (reason or not math.isclose(*sizes, rel_tol=TOLERANCE)):
                 self._is_off = True
-                return run.report.warn(
-                    _finding(name, sorted([rank, run.rank]), str(run.position()), reason or _UNKNOWN)
-                )
+                when = f"after {self._batches} batches" + ", at the end of fit" * is_last
+                where = "" if is_last else str(run.position())
+                return run.report.warn(_finding(name, sorted([rank, run.rank]), when, where, reason or _UNKNOWN))
 
-    def _first_if_different(self, own: dict[str, Any], rates: list[float]) -> Any:
-        """What the first rank to get here has posted. No rank waits for another."""
-        peers, topic = self.run.peers, f"replicas/{self._epochs}/{self._batches}/{self.run.position().step}"
+    def _has_waited(self) -> bool:
+        epochs, batches = self._apart_since or (self._epochs, self._batches)
+        return self._epochs - epochs >= PATIENCE_EPOCHS or self._batches - batches >= PATIENCE_BATCHES
+
+    def _is_averaged_by_hand(self, weights: Iterable[Tensor]) -> bool:
+        """Whether the program has sent a tensor of the size of a parameter, or of several, to other ranks."""
+        sizes = {weight.numel() for weight in weights}
+        is_seen = any(sent > 1 and (sent in sizes or sent > max(sizes)) for sent in sizes_sent(self._operations or 0))
+        if is_seen:  # The flight recorder forgets, and another rank may be the one to find the next difference.
+            self.run.peers.post(_BY_HAND, "")
+        return is_seen or self.run.peers.read(_BY_HAND) is not None
+
+    def _first_if_different(self, own: dict[str, Any], rates: list[float], is_last: bool, waits: bool) -> Any:
+        """What the first rank to get here has posted. The store goes with rank 0, so at the end that one may wait."""
+        peers = self.run.peers
+        topic = f"replicas/{'end' if is_last else self.run.position().epoch}/{self._batches}"
         key = digest(str([checksum for checksum, _ in own.values()]))
         if peers.read(topic) is None:
             peers.post(f"{topic}/{key}", json.dumps([self.run.rank, own, rates]))
-        first = peers.first(topic, key)
+        first_rank, first = peers.first(topic, f"{peers.rank} {key}").split()
         posted = None if first == key else peers.read(f"{topic}/{first}")
+        if first == key and int(first_rank) != peers.rank and self._stepped_without_backward:
+            peers.post(_WERE_EQUAL, "")
         if peers.count(topic) == self.run.world_size:
             peers.forget([], [topic, f"{topic}/{first}"], [topic])
+        elif waits and not peers.rank:
+            peers.wait(lambda: peers.read(topic) is None, _LAST_WAIT_SECONDS)
         return posted and json.loads(posted)
 
     def _reason(self, weight: Tensor, rates: list[float], their_rates: list[float]) -> tuple[str, str] | None:
@@ -143,12 +183,12 @@ def _summary(weight: Tensor) -> tuple[int, float]:
     return zlib.crc32(sample.contiguous().numpy().data), sample.norm().item()
 
 
-def _finding(name: str, ranks: list[int], position: str, reason: tuple[str, str]) -> Finding:
+def _finding(name: str, ranks: list[int], when: str, position: str, reason: tuple[str, str]) -> Finding:
     return Finding(
         "replicas-differ",
         f"the ranks' models have drifted apart, and only rank 0's is saved. The first parameter that differs is "
         f"{name}: {reason[0]}.",
         where=position,
-        evidence=f"confirmed by its checksum on ranks {ranks[0]} and {ranks[1]}.",
+        evidence=f"confirmed by its checksum on ranks {ranks[0]} and {ranks[1]} {when}.",
         fix=reason[1],
     )

@@ -4,6 +4,9 @@ from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck
 from lightning_safe.findings import Finding
 
+# Workers may well begin alike, as with a few batches for calibration.
+_BATCHES_COMPARED = 8
+
 
 class WorkerShards(TrainingCheck):
     """Warns if an iterable dataset gives each of a loader's workers the same batches."""
@@ -13,8 +16,8 @@ class WorkerShards(TrainingCheck):
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
         self._workers: int | None = None
-        self._batches = 0
-        self._checksums: list[int] = []
+        self._batches = self._pairs = 0
+        self._checksums: list[int] = []  # The first worker's.
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -26,26 +29,32 @@ class WorkerShards(TrainingCheck):
         self._workers = loader.num_workers if loader is not None and is_stream and self._workers is None else 0
 
     def on_batch(self, batch: object) -> None:
-        """Workers take turns, so this compares the first two batches of the first two."""
+        """Workers take turns, so this compares the first two workers' batches until a pair differs."""
         if not self._workers or self._workers < 2 or self.run.position().loop != "training":
             return
         turn, self._batches = self._batches % self._workers, self._batches + 1
         if turn > 1:
             return
-        if (checksum := checksum_of(batch)) is None or not checksum.has_samples:
+        checksum = checksum_of(batch)
+        if checksum is None or not checksum.has_samples or (turn and checksum.value != self._checksums[-1]):
             self._workers = 0
-            return
-        self._checksums.append(checksum.value)
-        if len(self._checksums) == 4:
-            workers, self._workers, (first, twin, second, other_twin) = self._workers, 0, self._checksums
-            if first == twin != second == other_twin:
-                self.run.report.warn(
-                    Finding(
-                        "same-data-in-workers",
-                        f"each of the loader's {workers} workers reads the same data, so an epoch trains on every "
-                        f"sample {workers} times.",
-                        evidence="confirmed: two workers gave the same first two batches.",
-                        fix="in __iter__, yield only this worker's share, by torch.utils.data.get_worker_info(); or "
-                        "pass num_workers=1.",
-                    )
+        elif not turn:
+            self._checksums.append(checksum.value)
+        else:
+            self._pairs += 1
+            if self._pairs == _BATCHES_COMPARED:
+                self.on_epoch_end()
+
+    def on_epoch_end(self) -> None:
+        workers, self._workers = self._workers, 0
+        # One batch again and again is a placeholder, or is there to be overfitted.
+        if workers and len(set(self._checksums[: self._pairs])) > 1:
+            self.run.report.warn(
+                Finding(
+                    "same-data-in-workers",
+                    f"the loader's {workers} workers read the same data, so the model gets duplicate batches.",
+                    evidence=f"confirmed: two workers gave the same first {self._pairs} batches.",
+                    fix="in __iter__, yield only this worker's share, by torch.utils.data.get_worker_info(); or "
+                    "pass num_workers=1.",
                 )
+            )

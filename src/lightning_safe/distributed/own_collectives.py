@@ -1,0 +1,37 @@
+"""The collectives that the program has made itself, as opposed to those of DDP and Lightning."""
+
+import math
+
+from lightning_safe import torch_internals
+from lightning_safe.distributed.flight_recorder import operations_started, uses_nccl
+
+# The functions from which DDP, logged values, torchmetrics and Lightning's loops start theirs.
+_NOT_OWN = {
+    "backward",
+    "_pre_forward",
+    "_post_forward",
+    "log",
+    "metrics",
+    "_sync_dist",
+    "barrier",
+    "broadcast_object_list",
+    "reduce_boolean_decision",
+    "_broadcast_sigterm_tensor",
+}
+
+
+def sizes_sent(since: int) -> set[int]:
+    """The element counts of their tensors, as far back as the flight recorder goes. Reading it takes tens of ms.
+
+    Args:
+        since: What ``operations_started`` gave at the time from which they count.
+    """
+    entries = [entry for nccl in {False, uses_nccl()} for entry in torch_internals.flight_recorder(nccl, frames=True)]
+    entries.sort(key=lambda entry: entry["time_created_ns"], reverse=True)
+    return {
+        math.prod(shape)
+        for entry in entries[: max(operations_started() - since, 0)]
+        # Only autograd's thread, where DDP averages the gradients on a GPU, has no frames.
+        if entry.get("frames") and _NOT_OWN.isdisjoint(frame["name"] for frame in entry["frames"])
+        for shape in entry["input_sizes"]
+    }
