@@ -116,9 +116,9 @@ class EvenEpochs(Repair):
             self._cut_loader("had no batches")
             self._warn()
         # Before the fit has begun, the loader is set up for estimated_stepping_batches.
-        elif not self._has_begun and epochs * math.ceil(shortest / accumulated) < steps:  # type: ignore[operator]
+        elif not self._has_begun and epochs * math.ceil(shortest / accumulated) < steps:
             self._cut_loader("would have got a smaller estimated_stepping_batches")
-        elif fetches_itself and shortest % accumulated and shortest < steps * accumulated:  # type: ignore[operator]
+        elif fetches_itself and shortest % accumulated and shortest < steps * accumulated:
             self._cut_loader(_MID_ACCUMULATION)
 
     def _cut_loader(self, reason: str) -> None:
@@ -278,7 +278,7 @@ class EvenEpochs(Repair):
         loop_internals.set_epoch(self._trainer, leader.epoch)
         for config, count in zip(self._trainer.lr_scheduler_configs, leader.schedules, strict=False):
             for _ in range(0 if config.reduce_on_plateau else count - getattr(config.scheduler, "last_epoch", count)):
-                config.scheduler.step()
+                config.scheduler.step()  # type: ignore[call-arg]
         if any(place.batch == _Batch.LAST and not place.stops for place in places.values()):
             self._loop.batch_progress.is_last_batch = True
         self._warn()
