@@ -98,6 +98,7 @@ class BuiltinRun(Run):
     samples: Callable[[], Samples | None]
     sample_indices: Callable[[], list[int] | None]
     loaders_without_batches: Callable[[], list[Any]]
+    empty_validation_loaders: Callable[[], list[Any]]
     validation_loaders: Callable[[], list[Any]]
     optimizers: Callable[[], list[torch.optim.Optimizer]]
     logged_names: Callable[[], list[str]]

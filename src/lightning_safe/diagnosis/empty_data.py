@@ -22,7 +22,8 @@ def is_empty(loader: Any) -> bool:
 
 
 def drops_its_only_batch(loader: Any) -> bool:
-    return bool(getattr(loader, "drop_last", False)) and is_empty(loader) and not is_empty(loader.dataset)
+    """For a loader whose length is 0."""
+    return bool(getattr(loader, "drop_last", False)) and not is_empty(loader.dataset)
 
 
 def empty_loader(loader: Any, loop: str) -> Finding:

@@ -60,6 +60,7 @@ class TrainerRun(BuiltinRun):
         self.samples = functools.partial(sample_internals.samples, trainer)
         self.sample_indices = functools.partial(sample_internals.sample_indices, trainer)
         self.loaders_without_batches = functools.partial(sample_internals.loaders_without_batches, trainer)
+        self.empty_validation_loaders = functools.partial(sample_internals.empty_validation_loaders, trainer)
         self.validation_loaders = functools.partial(internals.validation_loaders, trainer)
         self.logged_names = functools.partial(internals.logged_names, trainer)
         self.evaluation = functools.partial(internals.evaluation, trainer)
