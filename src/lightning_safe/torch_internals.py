@@ -7,6 +7,7 @@ import ctypes
 import multiprocessing
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
@@ -40,6 +41,11 @@ def free_cublas_workspaces() -> None:
 def number_of_running_backward() -> int:
     """Called from a hook: how many backward passes this process ran before the current one."""
     return int(torch._C._current_graph_task_id())
+
+
+def has_built_a_graph() -> bool:
+    """Whether autograd has recorded any operation on this thread."""
+    return bool(torch._C._autograd._get_sequence_nr())
 
 
 def children_of(module: Module) -> dict[str, Module | None]:
@@ -82,6 +88,14 @@ def has_compiled() -> bool:
     return utilities is not None and bool(utilities.counters.get("stats"))
 
 
+def never_compile_alone(*functions: Callable[..., Any]) -> None:
+    """Has ``torch.compile`` run these as they are where it has not inlined them. What they call is still compiled."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for function in functions:
+        skip_code(function.__code__)
+
+
 def uncompiled(module: Module) -> Module:
     """The module inside a ``torch.compile`` wrapper."""
     return children_of(module).get("_orig_mod") or module
@@ -111,6 +125,10 @@ def frame_of_thread(identity: int) -> FrameType:
     return sys._current_frames()[identity]
 
 
+def frames_of_threads() -> list[FrameType]:
+    return list(sys._current_frames().values())
+
+
 def default_store() -> dist.Store:
     store: dist.Store = dist.distributed_c10d._get_default_store()
     return store
@@ -125,13 +143,19 @@ def nccl_backend(group: dist.ProcessGroup) -> Any:
     return group._get_backend(torch.device("cuda")) if "cuda:nccl" in dist.get_backend_config(group) else None
 
 
-def nccl_error() -> str:
-    """What torch's watchdog has noted for the default group: "SUCCESS", "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
-    return str(nccl_backend(dist.distributed_c10d._get_default_group()).get_error().name)
+def nccl_error(group: dist.ProcessGroup) -> str:
+    """What torch's watchdog has noted: "SUCCESS", "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
+    return str(backend.get_error().name) if (backend := nccl_backend(group)) else "SUCCESS"
 
 
 def process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
+
+
+def members_of_groups() -> dict[str, list[int]]:
+    """The global ranks in each of this rank's groups, by the group's name."""
+    world = dist.distributed_c10d._world
+    return {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
 
 
 def operations_started(group: dist.ProcessGroup) -> int:
@@ -175,11 +199,15 @@ def worker_shutdown_event() -> Any:
 
 @contextmanager
 def sent_to_new_workers(passenger: object) -> Iterator[None]:
-    """Has each loader worker that is started by spawn or forkserver unpickle this object before it runs."""
+    """Has each loader worker that this thread starts by spawn or forkserver unpickle this object before it runs.
+
+    Another thread's worker could still be on its way when the block ends, and the object with it.
+    """
+    thread = threading.get_ident()
 
     def reduce(process: Any) -> tuple[Any, ...]:
         is_worker = getattr(getattr(process, "_target", None), "__name__", "") == "_worker_loop"
-        state = vars(process) | ({"lightning_safe": passenger} if is_worker else {})
+        state = vars(process) | ({"lightning_safe": passenger} if is_worker and threading.get_ident() == thread else {})
         return copyreg.__newobj__, (type(process),), state  # type: ignore[attr-defined]
 
     reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]

@@ -1,7 +1,5 @@
 """The private names of torch's loader iterators, which alone know the indices of a batch."""
 
-import functools
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,56 +9,52 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, dataloader
 
+from lightning_safe import scoped
 from lightning_safe.diagnosis.samples import Samples
 from lightning_safe.frames import Line, unwound
 
 # Beside those that the workers hold: the batch in progress, and the one that Lightning may have fetched ahead.
 _KEPT = 2
 _drawn: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
-_runs = 0
 
 
+@scoped.shared
 @contextmanager
 def recording_indices() -> Iterator[None]:
     """The class is wrapped, since an iterator hands its workers their first batches before its constructor returns."""
-    global _runs
-    base: Any = dataloader._BaseDataLoaderIter
-    with _lock:  # Runs in several threads share one wrapper.
-        if not _runs:
-            base._next_index = _recording(base._next_index)
-        _runs += 1
     try:
-        yield
+        with scoped.wrapped(dataloader._BaseDataLoaderIter, "_next_index", _record):
+            yield
     finally:
-        with _lock:
-            _runs -= 1
-            if not _runs:
-                _drawn.clear()
-                if base._next_index.__code__ is _recording(next).__code__:
-                    base._next_index = base._next_index.__wrapped__
+        _drawn.clear()
 
 
-def _recording(draw: Any) -> Any:
-    @functools.wraps(draw)
-    def next_index(iterator: Any) -> Any:
-        index = draw(iterator)
-        if (drawn := _drawn.get(iterator)) is None:
-            prefetched = getattr(iterator, "_prefetch_factor", 0) * getattr(iterator, "_num_workers", 0)
-            drawn = _drawn[iterator] = deque(maxlen=prefetched + _KEPT)
-        drawn.append(index.copy() if type(index) is list else index)  # A sampler may fill the same list again.
-        return index
-
-    return next_index
+def _record(draw: Any, iterator: Any) -> Any:
+    index = draw(iterator)
+    if (drawn := _drawn.get(iterator)) is None:
+        prefetched = getattr(iterator, "_prefetch_factor", 0) * getattr(iterator, "_num_workers", 0)
+        drawn = _drawn[iterator] = deque(maxlen=prefetched + _KEPT)
+    drawn.append(index.copy() if type(index) is list else index)  # A sampler may fill the same list again.
+    return index
 
 
 def is_iterator(value: object) -> bool:
     return isinstance(value, dataloader._BaseDataLoaderIter)
 
 
+def awaited_iterator(lines: Iterable[Line]) -> Any:
+    """The innermost iterator that these calls want a batch from, if any."""
+    owners = (line.frame.f_locals.get("self") for line in lines if line.function == "_next_data")
+    return next(filter(is_iterator, owners), None)
+
+
+def is_over_stream(iterator: Any) -> bool:
+    return isinstance(iterator._dataset, IterableDataset)
+
+
 def latest_samples(iterator: Any, back: int = 0) -> Samples | None:
     """Those of the batch that an iterator has last returned or failed on, or of the one so many before it."""
-    if not is_iterator(iterator) or isinstance(iterator._dataset, IterableDataset):
+    if not is_iterator(iterator) or is_over_stream(iterator):
         return None
     if not getattr(iterator, "_in_order", True):
         return None

@@ -6,8 +6,9 @@ import re
 import signal
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
@@ -17,26 +18,25 @@ from lightning_safe.frames import Line, recorded, user_place
 _SECONDS = 1.0
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _answers: list[IO[bytes]] = []
+_asking = threading.Lock()
 
 
+@scoped.shared
 @contextmanager
 def answering_workers() -> Iterator[None]:
     """A worker that is forked meanwhile writes its stack on SIGURG, which any other process ignores."""
-    if sys.platform != "linux" or _answers:  # Elsewhere workers are spawned, and inherit nothing.
+    if sys.platform != "linux":  # Elsewhere workers are spawned, and inherit nothing.
         yield
         return
-    module, name = torch_internals.worker_signal_setup()
-    set_up = getattr(module, name)
     with tempfile.TemporaryFile("a+b", buffering=0) as file:
 
-        def set_up_in_worker() -> None:
+        def set_up_in_worker(set_up: Callable[[], None]) -> None:
             set_up()
-            if not file.closed:
-                faulthandler.register(signal.SIGURG, file, all_threads=True)
+            faulthandler.register(signal.SIGURG, file, all_threads=True)
 
         _answers.append(file)
         try:
-            with scoped.attribute(module, name, set_up_in_worker):
+            with scoped.wrapped(*torch_internals.worker_signal_setup(), set_up_in_worker):
                 yield
         finally:
             _answers.clear()
@@ -48,7 +48,7 @@ def awaited(lines: Iterable[Line]) -> str:
     if not (worker := next(filter(None, map(torch_internals.awaited_worker, iterators)), None)):
         return ""
     number, process = worker
-    with suppress(OSError, ValueError, IndexError):  # The worker or the run may end at any moment.
+    with _asking, suppress(OSError, ValueError, IndexError):  # The worker or the run may end at any moment.
         if place := _ask(process, _answers[0].fileno()):
             return f"the loader's worker {number}, which is at {place}"
     return f"the loader's worker {number} (process {process})"

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
+from lightning_safe import torch_internals
+
 Value = TypeVar("Value")
 _ABSENT = object()
 
@@ -26,7 +28,7 @@ class Hook:
 
     def __getattr__(self, name: str) -> Any:
         """``__name__``, ``__code__`` and the like, for code that looks at the method."""
-        if name in ("__deepcopy__", "__wrapped__"):
+        if name in ("__deepcopy__", "__dict__", "__wrapped__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
@@ -36,7 +38,7 @@ class Hook:
         return operator.getitem, ((self._previous,), 0)
 
     def remove(self) -> None:
-        """If the user has since wrapped it in turn, it stays inside their wrapper and does nothing."""
+        """If it has since been wrapped in turn, it does nothing from now on, and goes when a later hook goes."""
         self._wrapper = operator.call
         state = vars(self._owner)
         if state.get(self._name) is not self:
@@ -45,6 +47,12 @@ class Hook:
             del state[self._name]
         else:
             state[self._name] = self._previous
+            if type(self._previous) is Hook and self._previous.is_removed:
+                self._previous.remove()
+
+    @property
+    def is_removed(self) -> bool:
+        return self._wrapper is operator.call
 
 
 def unhooked(method: Any) -> Any:
@@ -68,6 +76,9 @@ class Hooks:
     def after(self, owner: object, name: str, listener: Callable[[], object]) -> None:
         self.around(owner, name, functools.partial(_after, listener))
 
+    def after_with_arguments(self, owner: object, name: str, listener: Callable[..., object]) -> None:
+        self.around(owner, name, functools.partial(_after_with_arguments, listener))
+
     def enter(self, context: AbstractContextManager[Value]) -> Value:
         return self._stack.enter_context(context)
 
@@ -84,3 +95,16 @@ def _after(listener: Callable[[], object], method: Callable[..., Any], /, *args:
     result = method(*args, **kwargs)
     listener()
     return result
+
+
+def _after_with_arguments(
+    listener: Callable[..., object], method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    result = method(*args, **kwargs)
+    listener(*args, **kwargs)
+    return result
+
+
+def hide_from_compiler() -> None:
+    """All hooks share these functions, which would otherwise be compiled once for each, with the method inside."""
+    torch_internals.never_compile_alone(Hook.__call__, _before, _after, _after_with_arguments)

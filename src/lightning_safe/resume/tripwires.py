@@ -6,6 +6,7 @@ Many attributes are set again before anything reads them, or only count, so a lo
 import dis
 import inspect
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -17,6 +18,7 @@ _BYSTANDERS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_
 # Methods that set a value in place.
 _OVERWRITING = ("zero_", "fill_", "copy_", "fill", "clear")
 _COPY = dis.opmap["COPY"]
+_lock = threading.RLock()
 
 
 class Tripwire:
@@ -34,26 +36,31 @@ class Tripwire:
     def watch(cls, holder: object, name: str, on_read: Callable[[], None]) -> "Tripwire | None":
         """``None`` if the class takes none, or has a descriptor of that name."""
         kind = type(holder)
-        if not isinstance(wire := vars(kind).get(name), cls):
-            wire = cls(kind, name)
-            if hasattr(type(wire._default), "__get__"):
-                return None
-            try:
-                type.__setattr__(kind, name, wire)
-            except TypeError:
-                return None
-        wire._watched[id(holder)] = holder, on_read
+        with _lock:
+            if not isinstance(wire := vars(kind).get(name), cls):
+                wire = cls(kind, name)
+                if hasattr(type(wire._default), "__get__"):
+                    return None
+                try:
+                    type.__setattr__(kind, name, wire)
+                except TypeError:
+                    return None
+            wire._watched[id(holder)] = holder, on_read
         return wire
 
     def is_watching(self, holder: object) -> bool:
         return id(holder) in self._watched
 
-    def remove(self) -> None:
-        self._watched.clear()
-        if vars(self._kind).get(self._name) is self:
-            type.__delattr__(self._kind, self._name)
-            if self._own is not MISSING:
-                type.__setattr__(self._kind, self._name, self._own)
+    def forget(self, holder: object) -> None:
+        """Stops watching one object. Runs in threads share the class, so the last object takes the tripwire off."""
+        if os.getpid() != self._pid:  # In a loader's forked worker, the lock may be held for good.
+            return
+        with _lock:
+            if self._watched.pop(id(holder), None) and not self._watched and vars(self._kind).get(self._name) is self:
+                if self._own is MISSING:
+                    type.__delattr__(self._kind, self._name)
+                else:
+                    type.__setattr__(self._kind, self._name, self._own)
 
     def __get__(self, holder: object, kind: type | None = None) -> Any:
         if id(holder) in self._watched and os.getpid() == self._pid:
@@ -66,13 +73,13 @@ class Tripwire:
     def __set__(self, holder: object, value: object) -> None:
         vars(holder)[self._name] = value
         if not self._is_updating:
-            self._forget(holder)
+            self.forget(holder)
         self._is_updating = False
 
     def __delete__(self, holder: object) -> None:
         if vars(holder).pop(self._name, MISSING) is MISSING:
             raise AttributeError(self._name)
-        self._forget(holder)
+        self.forget(holder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a class that is pickled by value, as cloudpickle does with those of a script."""
@@ -91,8 +98,4 @@ class Tripwire:
         if not is_setter and str(following) not in _OVERWRITING:
             with suppress(KeyError):  # Another thread may have come first.
                 self._watched[id(holder)][1]()
-        self._forget(holder)
-
-    def _forget(self, holder: object) -> None:
-        if self._watched.pop(id(holder), None) and not self._watched:
-            self.remove()
+        self.forget(holder)

@@ -231,7 +231,8 @@ class Losses:
 
     def close(self) -> None:
         while self._wires:
-            self._wires.pop()[0].remove()
+            wire, _, holder = self._wires.pop()
+            wire.forget(holder)
 
     @contextmanager
     def comparing_frozen(self, model: LightningModule, differences: list[str]) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Keeps a loader's workers alive through a scheduler's SIGTERM, since the run still needs a batch or two."""
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -19,7 +20,7 @@ _REPRIEVE_SECONDS = 60.0
 @contextmanager
 def surviving_sigterm() -> Iterator[Callable[[], None]]:
     """Covers the workers that start inside the block. Gives a function that tells them that the run has a signal."""
-    # Lightning handles signals only in the main thread, and runs in other threads would undo the patch out of order.
+    # Lightning handles signals only in the main thread.
     if os.name != "posix" or threading.current_thread() is not threading.main_thread():
         yield lambda: None
         return
@@ -33,7 +34,10 @@ def surviving_sigterm() -> Iterator[Callable[[], None]]:
 
     with need, end, is_over, is_needed:
         try:
-            with scoped.attribute(*reprieve.patch()), torch_internals.sent_to_new_workers(reprieve):
+            with (
+                scoped.wrapped(*torch_internals.worker_signal_setup(), reprieve.set_up_in_worker),
+                torch_internals.sent_to_new_workers(reprieve),
+            ):
                 yield keep_workers
         finally:
             end.send_bytes(b"")
@@ -47,22 +51,17 @@ class _Reprieve:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        setattr(*self.patch())
+        module, name = torch_internals.worker_signal_setup()
+        setattr(module, name, functools.partial(self.set_up_in_worker, getattr(module, name)))
         torch_internals.outlive_fork_server(_has_parent)
 
-    def patch(self) -> tuple[Any, str, Callable[[], None]]:
-        module, name = torch_internals.worker_signal_setup()
-        set_up = getattr(module, name)
-
-        def set_up_in_worker() -> None:
-            set_up()
-            try:
-                is_done = torch_internals.worker_shutdown_event()
-            except (AttributeError, KeyError):  # Another library's worker, which keeps torch's handler.
-                return
-            _on_sigterm(lambda: self._exit(is_done))
-
-        return module, name, set_up_in_worker
+    def set_up_in_worker(self, set_up: Callable[[], None]) -> None:
+        set_up()
+        try:
+            is_done = torch_internals.worker_shutdown_event()
+        except (AttributeError, KeyError):  # Another library's worker, which keeps torch's handler.
+            return
+        _on_sigterm(lambda: self._exit(is_done))
 
     def _exit(self, loader_is_done: Any) -> None:
         # A loader sets its event before it ends its workers with SIGTERM, which torch answers with exit code 0.

@@ -9,11 +9,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from pytorch_lightning import Trainer
 
+from lightning_safe import scoped
 from lightning_safe.host import internals
 from lightning_safe.host.hooks import Hooks
 
@@ -69,16 +70,20 @@ def watching(trainer: Trainer, hooks: Collection[str], writers: set[str]) -> Ite
 
 @contextmanager
 def _printing() -> Iterator[list[int]]:
-    """Gives the sizes of what is printed during the block."""
-    sizes, patches = list[int](), Hooks()
-    for stream in sys.stdout, sys.stderr:
-        with suppress(Exception):  # It may be any object.
-            stream.flush()  # Earlier lines in its buffer are not the block's.
-            patches.before(stream, "write", lambda text: sizes.append(len(str(text).encode(errors="replace"))))
-    try:
+    """Gives the sizes of what this thread prints during the block."""
+    sizes, thread = list[int](), threading.get_ident()
+
+    def write(proceed: Callable[..., Any], text: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            sizes.append(len(str(text).encode(errors="replace")))
+        return proceed(text, *args, **kwargs)
+
+    with ExitStack() as stack:
+        for stream in sys.stdout, sys.stderr:
+            with suppress(Exception):  # It may be any object.
+                stream.flush()  # Earlier lines in its buffer are not the block's.
+                stack.enter_context(scoped.wrapped(stream, "write", write))
         yield sizes
-    finally:
-        patches.remove()
 
 
 @contextmanager
