@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning import Trainer
 
+from lightning_safe import torch_internals
 from lightning_safe.check import Position
 from lightning_safe.checkpoints.folders import local_path
 from lightning_safe.checks.base import TrainingCheck
@@ -22,7 +23,7 @@ from lightning_safe.distributed import process_group, watchdog
 from lightning_safe.distributed.store import MemoryStore, Peers
 from lightning_safe.findings import Finding, LightningSafeError
 from lightning_safe.host import checkpoint_guard, checkpoint_internals, failure_internals, internals, rank_failure, xla
-from lightning_safe.host.hooks import Hooks
+from lightning_safe.host.hooks import Hooks, hide_from_compiler
 from lightning_safe.host.options import Options, reporter_for
 from lightning_safe.host.run import TrainerRun
 from lightning_safe.host.teardown import keep_first_error, quiet_sigterm
@@ -41,6 +42,7 @@ class Host:
         self._on_xla = internals.inherits(trainer.strategy, "XLAStrategy", "SingleDeviceXLAStrategy")
         self._connected = False
         self._started = False
+        self._untold_step: tuple[Any, ...] | None = None
         self._loader = 0
         self._batches_of_earlier_loaders = 0
 
@@ -168,17 +170,17 @@ class Host:
         strategy, epoch_loop = trainer.strategy, trainer.fit_loop.epoch_loop
         attachments: dict[str, Callable[[Callable[..., None]], None]] = {
             "on_batch": lambda _: hooks.before(strategy, "batch_to_device", self._on_batch),
-            "before_backward": lambda tell: hooks.before(strategy, "backward", _with_argument(tell, 0, "closure_loss")),
+            "before_backward": lambda tell: hooks.before(
+                strategy, "backward", _with_argument(self._after_untold_step(tell), 0, "closure_loss")
+            ),
             "before_optimizer_step": lambda tell: hooks.before(
                 trainer.precision_plugin, internals.AFTER_CLOSURE, _with_argument(tell, 1, "optimizer")
             ),
-            "before_training_step": lambda tell: hooks.before(
-                strategy, "training_step", torch.compiler.disable(lambda *args, **_: tell(args))
-            ),
-            "before_update": lambda tell: hooks.around(
+            "before_training_step": self._hook_step,
+            "before_update": lambda tell: hooks.after_with_arguments(
                 trainer.precision_plugin,
                 internals.AFTER_CLOSURE,
-                _afterwards(_with_argument(self._outside_capture(tell), 1, "optimizer")),
+                _with_argument(self._outside_capture(tell), 1, "optimizer"),
             ),
             "on_batch_end": lambda tell: hooks.after(epoch_loop, "advance", tell),
             "on_epoch_start": lambda tell: hooks.before(epoch_loop, "run", lambda *_, **__: tell()),
@@ -186,12 +188,39 @@ class Host:
             "before_epoch_metrics": lambda _: self._hook_metrics(),
             "after_save": self._hook_saves,
         }
+        with self.report.optional("the hiding of our hooks from torch.compile"):
+            hide_from_compiler()
         for event, attach in attachments.items():
             if self.checks.listeners(event):
                 with self.report.optional(f"every check's {event}"):
                     attach(functools.partial(emit, event))
         if any(map(self.checks.listeners, ["before_training_step", "before_update", "on_batch_end"])):
             hooks.around(epoch_loop, "run", self._epoch)
+
+    def _hook_step(self, tell: Callable[..., None]) -> None:
+        """A compiled ``optimizer.step`` can have this call inside a graph, which a listener would split.
+
+        The checks then hear of the step just before its backward pass, where every graph ends anyway.
+        """
+        tell_now = torch.compiler.disable(lambda args: tell(args))
+
+        def listener(*args: Any, **_: Any) -> None:
+            if torch.compiler.is_dynamo_compiling():
+                self._untold_step = args
+            else:
+                tell_now(args)
+
+        self.hooks.before(self.trainer.strategy, "training_step", listener)
+        torch_internals.never_compile_alone(listener)
+
+    def _after_untold_step(self, tell: Callable[[Any], None]) -> Callable[[Any], None]:
+        def listener(loss: Any) -> None:
+            if (args := self._untold_step) is not None:
+                self._untold_step = None
+                self.checks.emit("before_training_step", args)
+            tell(loss)
+
+        return listener
 
     def _epoch(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.checks.muting(TrainingCheck) if internals.is_tuning() else nullcontext():
@@ -246,12 +275,3 @@ def _with_argument(tell: Callable[[Any], None], index: int, name: str) -> Callab
         tell(args[index] if len(args) > index else kwargs.get(name))
 
     return torch.compiler.disable(listener)  # type: ignore[no-any-return]
-
-
-def _afterwards(listener: Callable[..., None]) -> Callable[..., Any]:
-    def wrapper(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = proceed(*args, **kwargs)
-        listener(*args, **kwargs)
-        return result
-
-    return wrapper
