@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_safe import SafeCUDAAccelerator
 from lightning_safe.cuda import warmup
+from lightning_safe.cuda.fork import fork_hazard
 from tests.support import cuda_standin as gpu
 from tests.support.models import AllStages, Net, ddp, loader, one_gpu, rows
 
@@ -202,3 +203,39 @@ class Slopes(Dataset):
 def test_persistent_workers_can_still_use_autograd(one_gpu_or_more):
     data = DataLoader(Slopes(), 4, num_workers=1, persistent_workers=True)
     one_gpu_or_more.run(lambda: one_gpu().fit(Net(), data)).healthy()
+
+
+class OnlyConvolves(Net):
+    def loss(self, batch):
+        return self(batch[0]).square().mean()
+
+
+@pytest.mark.parametrize("warn_only", [False, True])
+def test_a_deterministic_network_without_a_gemm_needs_no_variable(standin, warn_only):
+    def program():
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+        one_gpu().fit(OnlyConvolves(convolutional()), loader())
+
+    outcome = standin.run(program)
+    assert outcome.healthy() is None and "CUBLAS_WORKSPACE_CONFIG" not in outcome.output
+
+
+def test_a_script_can_still_ask_for_determinism_before_its_first_gemm(standin):
+    class Model(Net):
+        def on_fit_start(self):
+            assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
+            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            torch.use_deterministic_algorithms(True)
+
+    standin.run(lambda: one_gpu().fit(Model(), loader())).healthy()
+
+
+def test_a_parent_that_has_built_no_graph_is_not_forked_to_look_for_a_backward_pass(cpu):
+    def program():
+        forks, model = [], Net()
+        os.register_at_fork(before=lambda: forks.append(1))
+        assert fork_hazard(adds_a_device=True) is None and not forks
+        model.loss(rows()).backward()
+        assert "backward pass" in fork_hazard(adds_a_device=True).message
+
+    cpu.run(program).healthy()

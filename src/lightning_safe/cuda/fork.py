@@ -40,7 +40,8 @@ def autograd_has_threads() -> bool:
 def autograd_has_run() -> bool:
     """The first backward pass also fixes the list of devices, so one that appears later, as XLA's does, is left out.
 
-    With no GPU that leaves no thread to see. Only a backward pass can tell, so one is run in a throw-away fork.
+    With no GPU that leaves no thread to see. Only a backward pass can tell, so if a graph has been built here, one is
+    run in a throw-away fork.
     """
 
     def earlier_passes() -> int:
@@ -52,7 +53,10 @@ def autograd_has_run() -> bool:
             (leaf * 2).backward()
         return numbers[0]
 
-    return sandbox.can_fork() and sandbox.run_in_sandbox(earlier_passes, seconds=10, memory=2**36) != 0
+    if sandbox.can_fork() and torch_internals.has_built_a_graph():
+        with suppress(sandbox.NoAnswer, OSError):
+            return sandbox.run_in_sandbox(earlier_passes, seconds=10, memory=2**36) != 0
+    return False
 
 
 def fork_hazard(adds_a_device: bool = False) -> Finding | None:

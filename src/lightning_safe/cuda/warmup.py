@@ -1,9 +1,10 @@
 """Tries each of torch's routes into cuBLAS and cuDNN on small inputs, and compares the results with the CPU's."""
 
+import functools
 import math
+import os
 import re
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,12 +15,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_safe import torch_internals
+from lightning_safe import gpu_waits, scoped, torch_internals
 from lightning_safe.cuda import environment_rules, facts
 from lightning_safe.findings import Finding, in_units, summarise
 
 # The inputs are -1, 0 and 1, so every true result is a small whole number that each dtype holds exactly.
 _TOLERANCE = 0.5
+# In deterministic mode, torch 2.8 and 2.9 refuse cuBLAS without this. They look for it once, at the first GEMM.
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+_one_at_a_time = threading.Lock()
+_has_multiplied = False
 
 # As the allocators, and the libraries, of CUDA and ROCm spell it.
 OUT_OF_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)
@@ -38,7 +43,8 @@ GEMMS = (
     Route("GEMM with bias", functional.linear, ((16, 32), (24, 32), (24,))),
     Route("batched GEMM", torch.bmm, ((2, 16, 32), (2, 32, 24))),
 )
-CONVOLUTION = Route("cuDNN convolution", functional.conv2d, ((2, 8, 8, 8), (8, 8, 3, 3)))
+# The stride rules out Winograd's algorithm and the FFT, which round even whole numbers.
+CONVOLUTION = Route("cuDNN convolution", functools.partial(functional.conv2d, stride=2), ((2, 8, 8, 8), (8, 8, 2, 2)))
 
 
 @dataclass(frozen=True)
@@ -54,15 +60,45 @@ class Fault:
 
 def first_fault(device: torch.device, dtypes: Iterable[torch.dtype], convolution: bool = False) -> Fault | None:
     """The first route that fails, or else the first that only fell back."""
-    routes = [*GEMMS, CONVOLUTION] if convolution and torch.backends.cudnn.enabled else GEMMS
+    global _has_multiplied
+    lacks_variable = _lacks_workspace_variable(device)
+    gemms = () if lacks_variable and torch.are_deterministic_algorithms_enabled() else GEMMS
+    routes = [*gemms, CONVOLUTION] if convolution and torch.backends.cudnn.enabled else gemms
     fallback = None
-    with _peak_memory_kept(device), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+    with (
+        _one_at_a_time,
+        _peak_memory_kept(device),
+        gpu_waits.reading(),
+        torch.inference_mode(False),
+        torch.autocast(device.type, enabled=False),
+    ):
+        # Later, a run in another thread could make its workspace by the value that this sets.
+        if lacks_variable and gemms and not _has_multiplied:
+            _leave_determinism_open(device)
+        _has_multiplied |= bool(gemms)
         for dtype in dtypes:
             for route in routes:
                 if (fault := _try(route, device, dtype)) and not fault.falls_back:
                     return fault
                 fallback = fallback or fault
     return fallback
+
+
+def _lacks_workspace_variable(device: torch.device) -> bool:
+    is_asked_for = device.type == "cuda" and torch.version.cuda is not None and torch.__version__ < "2.10.0a0"
+    return is_asked_for and os.environ.get(_WORKSPACE) not in (":4096:8", ":16:8")
+
+
+def _leave_determinism_open(device: torch.device) -> None:
+    """Makes the first GEMM with the variable set, so that a script can still set it before its own first one.
+
+    The handle and its workspace are made before that, as they would be without us.
+    """
+    with suppress(RuntimeError), torch.cuda.device(device), scoped.silenced_warnings():  # The routes will meet it too.
+        factor = torch.zeros(2, 2, dtype=torch.float32, device="cpu").to(device)
+        torch.cuda.current_blas_handle()
+        with scoped.variables({_WORKSPACE: ":16:8"}):
+            torch.mm(factor, factor)
 
 
 def missing_kernels(device: torch.device) -> list[Finding]:
@@ -72,7 +108,7 @@ def missing_kernels(device: torch.device) -> list[Finding]:
     if all(finding.evidence.startswith("confirmed") for finding in findings):
         return findings
     try:
-        with _peak_memory_kept(device):
+        with _peak_memory_kept(device), gpu_waits.reading():
             torch.ones(1, device=device).cpu()
     except RuntimeError as error:
         if "no kernel image" in str(error):
@@ -111,17 +147,16 @@ def explain(fault: Fault, device: torch.device) -> list[Finding]:
 
 def _try(route: Route, device: torch.device, dtype: torch.dtype) -> Fault | None:
     dtype_name = str(dtype).removeprefix("torch.")
-    expected = list(_results(route, torch.device("cpu"), torch.float32))
-    actual = _results(route, device, dtype)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with scoped.silenced_warnings() as caught:
+        expected = list(_results(route, torch.device("cpu"), torch.float32, caught))
+        actual = _results(route, device, dtype, caught)
         for name, reference in zip((route.name, f"{route.name} (backward)"), expected, strict=True):
             try:
                 error = (next(actual) - reference).abs().max().item()
             except RuntimeError as failure:
                 return Fault(name, dtype_name, f"failed with {summarise(failure)}")
             # When cuBLASLt fails, torch only warns and tries again without it.
-            complaint = next((summarise(w.message) for w in caught if "BLAS_STATUS" in str(w.message)), "")  # type: ignore[arg-type]
+            complaint = next((summarise(UserWarning(text)) for text in caught if "BLAS_STATUS" in text), "")
             if not error < _TOLERANCE:
                 problem = f"gave wrong numbers, off by {error:g} from the CPU's. {complaint}"
                 return Fault(name, dtype_name, problem, wrong_numbers=True)
@@ -130,7 +165,7 @@ def _try(route: Route, device: torch.device, dtype: torch.dtype) -> Fault | None
     return None
 
 
-def _results(route: Route, device: torch.device, dtype: torch.dtype) -> Iterator[Tensor]:
+def _results(route: Route, device: torch.device, dtype: torch.dtype, warned: list[str]) -> Iterator[Tensor]:
     """The forward result, then the gradients. All else happens on the CPU, so that only the route is on trial."""
     inputs = [_pattern(shape, seed).to(dtype).to(device) for seed, shape in enumerate(route.shapes)]
     for factor in inputs[:2]:
@@ -140,20 +175,22 @@ def _results(route: Route, device: torch.device, dtype: torch.dtype) -> Iterator
     yield output.detach().cpu().float()
     # A real backward pass has a thread of its own too, and with it a second cuBLAS handle.
     gradients: Future[Tensor] = Future()
-    thread = threading.Thread(target=_backward, args=(output, gradients), name="lightning-safe-warmup")
+    thread = threading.Thread(target=_backward, args=(output, gradients, warned), name="lightning-safe-warmup")
     thread.start()
     thread.join()
     yield gradients.result()
 
 
 @torch.no_grad()
-def _backward(output: Tensor, result: Future[Tensor]) -> None:
+def _backward(output: Tensor, result: Future[Tensor], warned: list[str]) -> None:
     """Calls the operation's backward node directly. Once torch's engine has run, no forked worker can use autograd."""
     node: Any = output.grad_fn
     try:
         if output.is_cuda:  # A new thread starts on GPU 0, which may be another rank's.
             torch.cuda.set_device(output.device)
-        gradients = node(_pattern(output.shape, 3).to(output.dtype).to(output.device))
+        with scoped.silenced_warnings() as texts:
+            gradients = node(_pattern(output.shape, 3).to(output.dtype).to(output.device))
+        warned += texts
         result.set_result(torch.cat([part.cpu().float().flatten() for part in gradients if part is not None]))
     except BaseException as error:
         result.set_exception(error)

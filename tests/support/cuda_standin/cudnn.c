@@ -1,4 +1,4 @@
-/* cuDNN's version 7 interface, which TORCH_CUDNN_V8_API_DISABLED selects: dense 2-D convolutions, unpadded, stride 1. */
+/* cuDNN's version 7 interface, which TORCH_CUDNN_V8_API_DISABLED selects: dense 2-D convolutions, unpadded. The shapes give the stride. */
 #include "standin.h"
 
 enum { CUDNN_BFLOAT16 = 9, CUDNN_EXECUTION_FAILED = 5000 };
@@ -56,6 +56,7 @@ static int convolve(const char *function, enum pass pass, struct shape *xs, void
     if (status) return status;
     struct shape *result = pass == FORWARD ? ys : pass == TO_INPUT ? xs : ws;
     long size = at(result, result->count, 0, 0, 0);
+    int stride = ys->height > 1 ? (xs->height - ws->height) / (ys->height - 1) : 1;
     double *sums = calloc(size, sizeof *sums);
     for (int n = 0; n < ys->count; n++)
         for (int out = 0; out < ys->channels; out++)
@@ -63,7 +64,7 @@ static int convolve(const char *function, enum pass pass, struct shape *xs, void
                 for (int pixel = 0; pixel < ys->height * ys->width; pixel++)
                     for (int tap = 0; tap < ws->height * ws->width; tap++) {
                         int row = pixel / ys->width, column = pixel % ys->width, down = tap / ws->width, right = tap % ws->width;
-                        long xi = at(xs, n, in, row + down, column + right), wi = at(ws, out, in, down, right), yi = at(ys, n, out, row, column);
+                        long xi = at(xs, n, in, stride * row + down, stride * column + right), wi = at(ws, out, in, down, right), yi = at(ys, n, out, row, column);
                         if (pass == FORWARD) sums[yi] += load(x, type, xi) * load(w, type, wi);
                         if (pass == TO_INPUT) sums[xi] += load(y, type, yi) * load(w, type, wi);
                         if (pass == TO_WEIGHT) sums[wi] += load(y, type, yi) * load(x, type, xi);
