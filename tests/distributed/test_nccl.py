@@ -10,9 +10,10 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
+from pytorch_lightning.strategies import ModelParallelStrategy
 from torch import nn
 
-from lightning_safe import LightningSafeError
+from lightning_safe import LightningSafeError, SafeTrainer
 from lightning_safe.distributed import nccl_errors, process_group
 from lightning_safe.distributed.between_runs import BetweenRuns
 from lightning_safe.distributed.watchdog import Watchdog
@@ -270,6 +271,67 @@ def test_the_groups_timeout_still_ends_the_process(two_gpus):
     outcome = two_gpus.run_ranks(program, LATE_UNTIL="[collective-failed]")[0]
     finding = outcome.stopped_with("collective-failed")
     assert outcome.code == 1 and "timeout" in finding and this_line("the call that times out") in finding
+
+
+def on_a_mesh(data, tensor):
+    """Its groups are named as torch 2.8 and 2.9 name them: by a count, which siblings share."""
+    name = dist.distributed_c10d._process_group_name
+    dist.distributed_c10d._process_group_name = lambda ranks, use_hashed_name: name(ranks, False)
+    allow_objects()
+    strategy = ModelParallelStrategy(data_parallel_size=data, tensor_parallel_size=tensor)
+    return SafeTrainer(**{**QUIET, "max_epochs": 1}, accelerator="cuda", devices=data * tensor, strategy=strategy)
+
+
+class Unsharded(Net):
+    def configure_model(self):
+        pass
+
+    def reduce_in(self, dimension, size):
+        dist.all_reduce(torch.empty(size, device=self.device), group=self.device_mesh.get_group(dimension))
+
+
+@pytest.mark.parametrize(("sizes", "ids"), [([5, 5, 7, 7], set()), ([5, 5, 7, 9], {"deadlock"})])
+def test_only_the_members_of_one_group_of_a_mesh_have_to_agree(standin_nccl, sizes, ids):
+    class Model(Unsharded):
+        def on_train_epoch_end(self):
+            if rank() == 1:
+                until_every_watchdog_has_looked()
+            self.reduce_in("tensor_parallel", sizes[rank()])
+            self.reduce_in("data_parallel", 1)
+            torch.cuda.synchronize()
+            self.trainer.strategy.barrier()
+
+    def program():
+        impatient()
+        on_a_mesh(2, 2).fit(Model(), loader())
+
+    outcome = standin_nccl.run_ranks(program, 4, STANDIN_GPUS=4, CUDA_VISIBLE_DEVICES="0,1,2,3")[0]
+    assert (outcome.code, set(outcome.ids)) == (len(ids), ids), outcome.output
+    assert not ids or "of ranks 2-3 is not the same operation" in outcome.output
+
+
+@pytest.mark.parametrize("when", ["in a step", "in the strategy's set-up"])
+def test_a_timeout_in_a_group_of_a_mesh_ends_the_process(standin_nccl, when):
+    def time_out(mesh):
+        if rank():
+            wait_until_printed("[collective-failed]")
+            os._exit(0)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group := mesh.get_group("data_parallel"))
+        dist.all_reduce(torch.empty(1, device="cuda"), group=group)
+        torch.cuda.synchronize()
+
+    class Model(Unsharded):
+        def on_train_epoch_end(self):
+            time_out(self.device_mesh)
+
+    def program():
+        nccl_errors.GRACE_SECONDS = 0.5
+        if when != "in a step":
+            spy(ModelParallelStrategy, "setup_environment", lambda strategy: time_out(strategy.device_mesh))
+        on_a_mesh(2, 2).fit(Model(), loader())
+
+    outcome = standin_nccl.run_ranks(program, 4, STANDIN_GPUS=4, CUDA_VISIBLE_DEVICES="0,1,2,3")[0]
+    assert outcome.code == 1 and "timeout" in outcome.stopped_with("collective-failed")
 
 
 def test_an_error_inside_nccl_still_ends_the_process(standin_nccl):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning_safe import torch_internals
 from lightning_safe.distributed import flight_recorder, watchdog
 from lightning_safe.distributed import store as store_module
+from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.store import Peers
@@ -33,6 +34,9 @@ class SimulatedRank:
 
     def progress(self):
         return self.steps
+
+    def activity(self):
+        return Activity.NONE
 
     def collectives(self):
         return [self.call] if self.call else []

@@ -1,7 +1,7 @@
 from contextlib import ExitStack
 
 from lightning_safe.checks.base import BuiltinCheck, BuiltinRun
-from lightning_safe.distributed import nccl_errors, process_group
+from lightning_safe.distributed import nccl_errors
 
 
 class NCCLErrors(BuiltinCheck):
@@ -18,12 +18,10 @@ class NCCLErrors(BuiltinCheck):
         return run.device.type == "cuda" and run.makes_group and nccl_errors.can_take_over()
 
     def before_rendezvous(self) -> None:
-        self._making_group.enter_context(nccl_errors.no_rethrow())
+        self._making_group.enter_context(nccl_errors.taking_over(self.run.rank, self.run.children))
 
     def after_rendezvous(self) -> None:
         self.close()
-        if process_group.is_initialised() and (group := process_group.current()).uses_nccl:
-            nccl_errors.end_process_on_error(group, self.run.rank, self.run.children)
 
     def close(self) -> None:
         self._making_group.close()

@@ -1,5 +1,4 @@
 import os
-import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 
@@ -8,8 +7,6 @@ from lightning_safe.diagnosis.failure import Failure
 from lightning_safe.distributed import rendezvous, slurm
 from lightning_safe.distributed.children import exit_with
 from lightning_safe.findings import Finding, LightningSafeError
-
-_LONGEST_START_UP = 60.0
 
 
 class RendezvousCheck(BuiltinCheck):
@@ -30,10 +27,9 @@ class RendezvousCheck(BuiltinCheck):
         self.run.report.stop(*rendezvous.impossible_rank(meeting))
         if meeting.launcher == "SLURMEnvironment" and self.run.report.wants("slurm-without-srun"):
             self.run.report.stop(*self._watching.enter_context(slurm.looking_for_srun(os.environ, meeting, seconds)))
-        if self.run.children is not None:
-            # They have only just been started, and have the same imports and set-up ahead as this process had.
-            seconds += min(time.process_time(), _LONGEST_START_UP)
-        self._watching.enter_context(rendezvous.watching_arrivals(meeting, seconds, self._warn))
+        started = self.run.children.processes if self.run.children is not None else {}
+        pids = {rank: process.pid for rank, process in started.items()}
+        self._watching.enter_context(rendezvous.watching_arrivals(meeting, seconds, self._warn, pids))
 
     def after_rendezvous(self) -> None:
         self.close()

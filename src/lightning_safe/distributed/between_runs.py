@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from lightning_safe import torch_internals
 from lightning_safe.distributed import echo, excepthook, flight_recorder, group_thread, hang_findings, watchdog
+from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.connection import StoreLost, within
 from lightning_safe.distributed.flight_recorder import Collective, Place
@@ -82,6 +83,9 @@ class BetweenRuns:
 
     def progress(self) -> int:
         return flight_recorder.operations_started()
+
+    def activity(self) -> Activity:
+        return Activity.NONE
 
     def collectives(self) -> list[Collective]:
         return self.group.collectives()

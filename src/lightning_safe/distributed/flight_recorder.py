@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_safe import torch_internals
+from lightning_safe.findings import name_ranks
 from lightning_safe.frames import Line, handled_signals, recorded, user_line
 
 # In the others (gather, scatter, all_to_all) ranks may rightly pass different amounts.
@@ -99,18 +100,29 @@ def latest_times() -> dict[bool, int]:
     }
 
 
-def _entries(before: Mapping[bool, int], frames: bool = False) -> list[dict[str, Any]]:
+def _entries(before: Mapping[bool, int], frames: bool = False, p2p: bool = False) -> list[dict[str, Any]]:
+    # On torch 2.8 and 2.9, the sibling groups of a device mesh have one name, so their members tell them apart.
+    members = {name: f" of {name_ranks(ranks)}" for name, ranks in torch_internals.members_of_groups().items()}
     return [
-        entry
+        {**entry, "members": members.get(entry["process_group"][0], f" of process {os.getpid()}")}
         for nccl in {False, uses_nccl()}
         for entry in torch_internals.flight_recorder(nccl, frames)
-        if entry["time_created_ns"] > before.get(nccl, -1) and not entry["is_p2p"]
+        if entry["time_created_ns"] > before.get(nccl, -1) and (p2p or not entry["is_p2p"])
     ]
 
 
 def _key(entry: dict[str, Any]) -> tuple[str, int]:
     """A group may have one backend for the CPU and one for the GPU, and each counts for itself."""
-    return f"{entry['profiling_name'].partition(':')[0]} group {entry['process_group'][0]}", entry["collective_seq_id"]
+    backend, name = entry["profiling_name"].partition(":")[0], entry["process_group"][0]
+    return f"{backend} group {name}{'' if name == '0' else entry['members']}", entry["collective_seq_id"]
+
+
+def may_wait_for_nccl(before: Mapping[bool, int]) -> bool:
+    """False if the record shows that each group's latest call is over, be it a collective, a send or a receive."""
+    if not uses_nccl():
+        return False
+    latest = {group: entry for entry in _entries(before, p2p=True) if (group := _key(entry)[0]).startswith("nccl")}
+    return not latest or not all(entry["retired"] or entry["state"] == "completed" for entry in latest.values())
 
 
 def calls_started(before: Mapping[bool, int]) -> dict[str, int]:

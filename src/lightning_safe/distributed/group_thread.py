@@ -14,13 +14,18 @@ _stops: set[Callable[[], None]] = set()
 def start(group: GroupState, name: str, tick: Callable[[], None]) -> None:
     """Calls ``tick`` four times a second, in place of any thread of that name."""
     stop(group, name)
+    group.threads[name] = repeat(name, tick, lambda: group.is_current)
+
+
+def repeat(name: str, tick: Callable[[], None], is_needed: Callable[[], bool] = lambda: True) -> Callable[[], None]:
+    """Returns the function that stops the thread."""
     stopped = threading.Event()
 
     def loop() -> None:
         while not stopped.wait(_TICK):
             # The user may destroy the group, and the store may go away, at any moment.
             with suppress(RuntimeError, ValueError, TypeError, KeyError):
-                if not group.is_current:
+                if not is_needed():
                     break
                 tick()
         _stops.discard(end)
@@ -31,8 +36,8 @@ def start(group: GroupState, name: str, tick: Callable[[], None]) -> None:
 
     thread = threading.Thread(target=loop, name=f"lightning-safe-{name}", daemon=True)
     thread.start()
-    group.threads[name] = end
     _stops.add(end)
+    return end
 
 
 def stop(group: GroupState, name: str) -> None:

@@ -4,15 +4,18 @@ Its switch covers every error, so a collective that times out or fails would no 
 """
 
 import os
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from time import monotonic
 
 from lightning_safe import scoped, torch_internals
-from lightning_safe.distributed import flight_recorder, group_thread, hang_findings
+from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending
 
+_NAME = "nccl-errors"
 _RETHROW = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
 # Time for our watchdog to name a rank that has died, and for torch to dump its flight recorder.
 GRACE_SECONDS = 8.0
@@ -22,29 +25,45 @@ def can_take_over() -> bool:
     return _RETHROW not in os.environ
 
 
-def no_rethrow() -> AbstractContextManager[None]:
-    """A group reads this when it is made."""
-    return scoped.variables({_RETHROW: "0"})
+@contextmanager
+def taking_over(rank: int, children: Children | None) -> Iterator[None]:
+    """Covers the groups that are made in the block: the default one, and those of a strategy's device mesh."""
+    stop = group_thread.repeat(_NAME, _watch(None, None, rank, children))  # The block may make collectives too.
+    try:
+        with scoped.variables({_RETHROW: "0"}):  # A group reads this when it is made.
+            yield
+    finally:
+        stop()
+        if process_group.is_initialised() and (state := process_group.current()).uses_nccl and _should_end():
+            changed = weakref.WeakSet(torch_internals.process_groups())
+            group_thread.start(state, _NAME, _watch(state, changed, rank, children))
 
 
-def end_process_on_error(group: GroupState, rank: int, children: Children | None) -> None:
-    """torch's watchdog still notes each timeout and failure, so we end the process exactly where it would have."""
+def _should_end() -> bool:
+    """False if the user has asked torch to leave the process alive."""
     handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", os.environ.get("NCCL_ASYNC_ERROR_HANDLING", ""))
-    if handling.strip() in ("0", "2"):  # The user has asked torch to leave the process alive.
-        return
+    return handling.strip() not in ("0", "2")
+
+
+def _watch(
+    state: GroupState | None, changed: Container[object] | None, rank: int, children: Children | None
+) -> Callable[[], None]:
+    """torch's watchdog still notes each timeout and failure, so we end the process exactly where it would have."""
     since = None
 
     def tick() -> None:
         nonlocal since
-        error = torch_internals.nccl_error()
-        if error not in ("TIMEOUT", "COMM_ERROR") or group.aborted is not None:
+        groups = [group for group in torch_internals.process_groups() if changed is None or group in changed]
+        errors = set(map(torch_internals.nccl_error, groups)) & {"TIMEOUT", "COMM_ERROR"}
+        if not errors or (state.aborted is not None if state else not _should_end()):
             return
         if since is None:
             since = monotonic()
         elif monotonic() - since > GRACE_SECONDS:
-            place = flight_recorder.describe_failed_call(group.recorded_before)
-            finding = hang_findings.collective_failed(rank, place, timed_out=error == "TIMEOUT")
-            group.post(Ending((finding,)), for_good=True)
+            place = flight_recorder.describe_failed_call(state.recorded_before if state else {})
+            finding = hang_findings.collective_failed(rank, place, timed_out="TIMEOUT" in errors)
+            if state:
+                state.post(Ending((finding,)), for_good=True)
             exit_with([finding], children)
 
-    group_thread.start(group, "nccl-errors", tick)
+    return tick

@@ -3,13 +3,13 @@
 import signal
 import threading
 from collections.abc import Callable, Iterable
-from time import monotonic, process_time
 
 from torch.nn import Module
 
 from lightning_safe import torch_internals
 from lightning_safe.diagnosis import worker_stacks
 from lightning_safe.distributed import flight_recorder, hang_findings, parameters
+from lightning_safe.distributed.activity import Activity, Meter
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.process_group import GroupState
@@ -17,13 +17,9 @@ from lightning_safe.distributed.store import Ending, Peers
 from lightning_safe.findings import listed
 from lightning_safe.frames import Line, stack
 
-_DEBUGGERS = ("bdb", "pydevd", "_pydevd", "debugpy")
-# The share of one core above which a process is computing rather than waiting.
-_BUSY = 0.1
-
 
 class LoneRank:
-    """With no rank waiting for it, a long computation harms nobody: only a wait, or a loader, can stall.
+    """The only rank of a run.
 
     Args:
         wake_with: A signal whose handler raises in the watched thread.
@@ -33,20 +29,13 @@ class LoneRank:
         self._position = position
         self._wake_with = wake_with
         self._thread_id = threading.get_ident()
-        self._clocks = monotonic(), process_time()
-        self._seen: object = None
-        self._excused = 0
+        self._meter = Meter(self._thread_id)
 
     def progress(self) -> object:
-        (wall, cpu), self._clocks = self._clocks, (monotonic(), process_time())
-        before, self._seen = self._seen, self._position()
-        if before == self._seen:  # Only then, since a frame keeps its tensors alive for as long as we look at it.
-            lines = stack(torch_internals.frame_of_thread(self._thread_id))
-            is_busy = self._clocks[1] - cpu > _BUSY * (self._clocks[0] - wall)
-            is_loading = any(line.function == "_next_data" for line in lines)
-            is_paused = any(str(line.frame.f_globals.get("__name__")).startswith(_DEBUGGERS) for line in lines[:8])
-            self._excused += is_paused or (is_busy and not is_loading)
-        return self._seen, self._excused
+        return self._position()
+
+    def activity(self) -> Activity:
+        return self._meter.read()
 
     def collectives(self) -> list[Collective]:
         return []
@@ -93,9 +82,14 @@ class GroupRank:
         self._evaluation = evaluation
         self._received_sigterm = received_sigterm
         self._thread_id = threading.get_ident()
+        self._meter = Meter(self._thread_id)
 
     def progress(self) -> object:
         return self._position(), flight_recorder.operations_started()
+
+    def activity(self) -> Activity:
+        is_waiting = any(collective.pending for collective in self.collectives())
+        return self._meter.read(is_waiting, flight_recorder.may_wait_for_nccl(self._group.recorded_before))
 
     def collectives(self) -> list[Collective]:
         return self._group.collectives()

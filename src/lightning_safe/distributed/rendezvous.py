@@ -6,13 +6,14 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from lightning_safe.distributed import processes
 from lightning_safe.distributed.process_group import PREFIX
 from lightning_safe.distributed.store import Peers
 from lightning_safe.distributed.watchdog import IDLE_SECONDS
@@ -20,6 +21,8 @@ from lightning_safe.findings import Finding, name_ranks
 
 _PREFIX = f"{PREFIX}/rendezvous"
 _LOOPBACK = re.compile(r"(?:remote=|connect )\[(127\.[\d.]+|::1)\]")
+# The share of one core above which a process is starting up. Imports from a network disk take little of one.
+_STARTING = 0.02
 _FIXES = {
     "SLURMEnvironment": "start the script with srun, and see in each node's log whether its tasks are still starting",
     "TorchElasticEnvironment": "see in each node's log whether its workers are still starting",
@@ -95,15 +98,20 @@ def loopback_across_hosts(rendezvous: Rendezvous, error: BaseException) -> Itera
 
 
 @contextmanager
-def watching_arrivals(rendezvous: Rendezvous, seconds: float, warn: Callable[[Finding], None]) -> Iterator[None]:
-    """Reports the ranks that are still missing after ``seconds``. A queued node is no error, so the wait goes on."""
+def watching_arrivals(
+    rendezvous: Rendezvous, seconds: float, warn: Callable[[Finding], None], children: Mapping[int, int] = {}
+) -> Iterator[None]:
+    """Reports the ranks that are still missing after ``seconds``. A queued node is no error, so the wait goes on.
+
+    ``children`` has the process id of each rank that this one has started. Time does not count while one starts up.
+    """
     met = threading.Event()
 
     def watch() -> None:
-        if peers := _watch(rendezvous, seconds, warn, met):
+        if peers := _watch(rendezvous, seconds, warn, met, children):
             met.wait()
             with suppress(RuntimeError):  # Under torchrun the store is still there for the next attempt.
-                peers.forget(lists=["arrived"], values=["overdue"], claims=["ranks-missing"])
+                peers.forget(lists=["arrived"], values=["overdue"], claims=["ranks-missing", "starting"])
 
     thread = threading.Thread(target=watch, name="lightning-safe-arrivals", daemon=True)
     thread.start()
@@ -115,11 +123,19 @@ def watching_arrivals(rendezvous: Rendezvous, seconds: float, warn: Callable[[Fi
 
 
 def _watch(
-    rendezvous: Rendezvous, seconds: float, warn: Callable[[Finding], None], met: threading.Event
+    rendezvous: Rendezvous,
+    seconds: float,
+    warn: Callable[[Finding], None],
+    met: threading.Event,
+    children: Mapping[int, int] = {},
 ) -> Peers | None:
     deadline, pause, peers = time.monotonic() + seconds, min(IDLE_SECONDS, seconds / 3), None
+    start_ups = _StartUps(children)
     while not met.wait(min(pause, max(0, deadline - time.monotonic()))):
         peers = peers or _register(rendezvous)
+        with suppress(RuntimeError):
+            if peers and start_ups.have_gone_on(peers):
+                deadline = time.monotonic() + seconds
         if time.monotonic() >= deadline:
             with suppress(RuntimeError):
                 if finding := _who_is_missing(rendezvous, seconds, peers):
@@ -128,6 +144,28 @@ def _watch(
     while peers is None and not met.wait(pause):  # A late rank 0 would otherwise take this rank for missing.
         peers = _register(rendezvous, overdue=True)
     return peers
+
+
+class _StartUps:
+    """Follows the ranks that Lightning has started as scripts, which have all of the script before `fit` ahead."""
+
+    def __init__(self, children: Mapping[int, int]) -> None:
+        self._children = children
+        self._heard, self._read_at = 0, time.monotonic()
+        self._seconds: dict[int, float] = {}
+
+    def have_gone_on(self, peers: Peers) -> bool:
+        """Whether, since the last call, any rank has seen a child compute that has not arrived."""
+        tell = peers.count if self._children and self._is_one_computing(peers) else peers.counted
+        before, self._heard = self._heard, tell("starting")
+        return before != self._heard
+
+    def _is_one_computing(self, peers: Peers) -> bool:
+        tree, arrived = processes.Tree(), peers.items_of("arrived")
+        before, least = self._seconds, _STARTING * (time.monotonic() - self._read_at)
+        self._seconds = {pid: tree.seconds_of(pid) for rank, pid in self._children.items() if str(rank) not in arrived}
+        self._read_at = time.monotonic()
+        return any(seconds - before.get(pid, 0.0) > least for pid, seconds in self._seconds.items())
 
 
 def _register(rendezvous: Rendezvous, overdue: bool = False) -> Peers | None:

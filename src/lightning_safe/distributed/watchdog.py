@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Protocol
 
 from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.store import Ending, Peers, digest
@@ -23,6 +24,8 @@ QUERY_SECONDS = 2.0
 DEFAULT_STALL_SECONDS = 120.0
 # After this many idle ticks, the store is asked only once a second.
 _EAGER_TICKS = 20
+# An idle rank's work is judged over this long, so that a logger's brief bursts do not count.
+_WORK_SECONDS = 10.0
 STORE_CLOSED = Ending((hang_findings.store_closed(),), finished=0)
 
 
@@ -45,6 +48,9 @@ class WatchedRank(Protocol):
     def progress(self) -> object:
         """Anything that changes when the rank gets further."""
 
+    def activity(self) -> Activity:
+        """What it has been doing since the last call."""
+
     def collectives(self) -> list[Collective]: ...
 
     def place(self, waiting: Collective | None) -> Place: ...
@@ -58,17 +64,28 @@ Interrupt = Callable[[Ending, Callable[[float], bool]], None]
 
 @dataclass
 class _IdlePeriod:
-    """A stretch without progress."""
+    """A stretch without progress.
+
+    Attributes:
+        last_work: When work that excuses the wait was last seen. The time to a stall counts from then.
+        work_heard: How often any rank had told of such work by then.
+        measured: When the rank's activity was last read.
+        activity: That reading, until it has been shared with the other ranks.
+    """
 
     progress: object
     since: float
+    last_work: float
+    work_heard: int | None = None
+    measured: float | None = None
+    activity: Activity | None = None
     seen_query: int | None = None
     ticks: int = 0
     reported: bool = False
 
 
 class Watchdog:
-    """One rank's.
+    """Watches one rank for stalls and deadlocks.
 
     Args:
         speaks_for_node: It reports a stall even if there is no store through which to elect a rank for that.
@@ -82,7 +99,7 @@ class Watchdog:
         self.state = state
         self.reporter = reporter
         self.stall_seconds = stall_seconds
-        self._idle = _IdlePeriod(None, 0.0)
+        self._idle = _IdlePeriod(None, 0.0, 0.0)
         self._answered = 0
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
@@ -117,15 +134,16 @@ class Watchdog:
     def look(self, now: float) -> None:
         """One tick. The store is touched only once the rank is idle."""
         if (progress := self.state.progress()) != self._idle.progress or self.peers.is_catching_up:
-            self._idle = _IdlePeriod(progress, now)
+            self._idle = _IdlePeriod(progress, now, now)
         idle = self._idle
+        self._measure(idle, now)
         if now - idle.since < min(IDLE_SECONDS, self.stall_seconds / 2):
             return
         idle.ticks += 1
         if idle.ticks > _EAGER_TICKS and idle.ticks % 4:
             return
         # A request to a frozen host never returns, so the report then has to come from another thread.
-        left = self.stall_seconds - (now - idle.since)
+        left = self.stall_seconds - (now - idle.last_work)
         alarm = threading.Timer(max(left, 0) + 3 * QUERY_SECONDS, self._report_stall_alone, [idle])
         if self.speaks_for_node and left < threading.TIMEOUT_MAX / 2:
             alarm.daemon, alarm.name = True, "lightning-safe-alarm"
@@ -140,6 +158,22 @@ class Watchdog:
                 self._report_stall_alone(idle)
         finally:
             alarm.cancel()
+
+    def _measure(self, idle: _IdlePeriod, now: float) -> None:
+        if now - (idle.since if idle.measured is None else idle.measured) < min(_WORK_SECONDS, self.stall_seconds / 8):
+            return
+        activity = self.state.activity()
+        if idle.measured is not None:  # The first reading covers the steps before.
+            idle.activity = max(activity, idle.activity or Activity.NONE)
+            idle.last_work = now if activity else idle.last_work
+        idle.measured = now
+
+    def _share_work(self, idle: _IdlePeriod, now: float) -> None:
+        if idle.activity is not None or idle.work_heard is None:
+            tell = self.peers.count if idle.activity is Activity.PREPARING else self.peers.counted
+            before, idle.work_heard, idle.activity = idle.work_heard, tell("work"), None
+            if before not in (None, idle.work_heard):
+                idle.last_work = now
 
     def _ends_wait(self, ending: Ending | None) -> bool:
         if ending and self.reporter.wants(ending.findings[0].id) and (call := self._waiting()) and ending.ends(call):
@@ -156,7 +190,8 @@ class Watchdog:
             self._look_for_proof()
         if (query := self.peers.latest_query()) > self._answered:
             self._answer(query)
-        if now - idle.since >= self.stall_seconds and not idle.reported:
+        self._share_work(idle, now)
+        if now - idle.last_work >= self.stall_seconds and not idle.reported:
             idle.reported = True
             # A query while this rank was idle means that another rank is reporting it.
             if query == idle.seen_query and self.peers.claim_for_good(f"query after {query}"):

@@ -65,6 +65,24 @@ int ncclCommInitRankConfig(struct communicator **made, int count, unique_id id, 
     return SUCCESS;
 }
 
+int ncclAllGather(const void *, void *, size_t, int, struct communicator *);
+
+/* Each new communicator takes the id that the first rank of its colour has drawn. */
+int ncclCommSplit(struct communicator *parent, int colour, int key, struct communicator **made) {
+    struct { int colour, key; unique_id id; } own = {colour, key}, all[MOST_RANKS], *first = NULL;
+    int count = 0, rank = 0;
+    ncclGetUniqueId(&own.id);
+    ncclAllGather(&own, all, sizeof own / sizeof(int), NCCL_INT32, parent);
+    drain();
+    for (int other = 0; other < parent->count; other++)
+        if (all[other].colour == colour) {
+            first = first ?: &all[other];
+            count++;
+            rank += all[other].key < key;
+        }
+    return colour < 0 ? (*made = NULL, SUCCESS) : ncclCommInitRankConfig(made, count, first->id, rank);
+}
+
 int ncclCommAbort(struct communicator *comm) {
     comm->is_aborted = comm->members[comm->rank].has_left = 1;
     return SUCCESS;

@@ -1,0 +1,70 @@
+"""Tells a rank that works without getting further, as while it compiles, from one that hangs."""
+
+import os
+import sys
+from collections.abc import Iterable
+from enum import IntEnum
+from time import monotonic, process_time
+
+from lightning_safe import torch_internals
+from lightning_safe.diagnosis import loader_internals
+from lightning_safe.distributed import processes
+from lightning_safe.frames import Line, stack
+
+# The share of one core above which a process is computing rather than waiting.
+_BUSY = 0.1
+_DEBUGGERS = ("bdb", "pydevd", "_pydevd", "debugpy")
+# Modules that run while code is compiled or tuned, and not while it is used.
+_COMPILERS = (
+    *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.codecache", "torch.jit._recursive"),
+    *("torch._inductor.runtime.benchmarking", "torch.utils.cpp_extension", "triton.compiler", "triton.testing"),
+    *("numba.core.compiler", "jax._src.compiler"),
+)
+
+
+class Activity(IntEnum):
+    NONE = 0
+    # Harms nobody, unless another rank waits for it.
+    COMPUTING = 1
+    # Worth the wait for every rank: a compiler, a child process or a stream is at work.
+    PREPARING = 2
+
+
+class Meter:
+    """Judges the time since its last reading. Only an idle rank is read, since a frame keeps its tensors alive."""
+
+    def __init__(self, thread_id: int) -> None:
+        self._thread_id = thread_id
+        self._clocks = 0.0, 0.0, 0.0
+
+    def read(self, is_waiting: bool = False, may_spin: bool = False) -> Activity:
+        """Reads the clocks and the stack.
+
+        Args:
+            is_waiting: The rank has started a collective that is not over.
+            may_spin: It may be waiting for another rank's GPU, which takes a whole core.
+        """
+        of_helpers = processes.Tree().seconds_of_helpers() + sum(os.times()[2:4])
+        before, self._clocks = self._clocks, (monotonic(), process_time(), of_helpers)
+        wall, own, helpers = (now - then for now, then in zip(self._clocks, before, strict=True))
+        lines = stack(torch_internals.frame_of_thread(self._thread_id))
+        if _is_in(_DEBUGGERS, lines[:8]):
+            return Activity.COMPUTING
+        # A host that waits for its GPU is busy if, and only if, no other rank can be holding that GPU up.
+        synchronises = lines[0].function == "synchronize" and _is_in(("torch.cuda",), lines[:1])
+        computes, is_helped = not may_spin if synchronises else own > _BUSY * wall, helpers > _BUSY * wall
+        # A backward pass is compiled on autograd's thread. Only Linux shows whether a compiler's process is at work.
+        compiles = any(_is_in(_COMPILERS, stack(frame)) for frame in torch_internals.frames_of_threads())
+        if compiles and (computes or is_helped or sys.platform != "linux"):
+            return Activity.PREPARING
+        if (iterator := loader_internals.awaited_iterator(lines)) is not None:
+            # A stream may have a buffer to fill or an episode to play. One sample of a map-style dataset has not.
+            is_stream = loader_internals.is_over_stream(iterator)
+            return Activity.PREPARING if is_stream and (computes or is_helped) else Activity.NONE
+        if is_waiting:
+            return Activity.NONE
+        return Activity.PREPARING if is_helped else Activity.COMPUTING if computes and not may_spin else Activity.NONE
+
+
+def _is_in(modules: tuple[str, ...], lines: Iterable[Line]) -> bool:
+    return any(str(line.frame.f_globals.get("__name__")).startswith(modules) for line in lines)
