@@ -35,6 +35,9 @@ class SimulatedRank:
     def progress(self):
         return self.steps
 
+    def restart_activity(self):
+        pass
+
     def activity(self):
         return Activity.NONE
 

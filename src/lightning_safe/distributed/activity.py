@@ -1,18 +1,19 @@
 """Tells a rank that works without getting further, as while it compiles, from one that hangs."""
 
+import math
 import os
 import sys
 from collections.abc import Iterable
 from enum import IntEnum
-from time import monotonic, process_time
+from time import monotonic, process_time, thread_time
 
 from lightning_safe import torch_internals
 from lightning_safe.diagnosis import loader_internals
 from lightning_safe.distributed import processes
 from lightning_safe.frames import Line, stack
 
-# The share of one core above which a process is computing rather than waiting.
-_BUSY = 0.1
+# The share of one core above which a process is computing rather than waiting; less if the cores are overbooked.
+_BUSY, _BUSY_AT_LEAST = 0.1, 0.025
 _DEBUGGERS = ("bdb", "pydevd", "_pydevd", "debugpy")
 # Modules that run while code is compiled or tuned, and not while it is used.
 _COMPILERS = (
@@ -35,7 +36,12 @@ class Meter:
 
     def __init__(self, thread_id: int) -> None:
         self._thread_id = thread_id
-        self._clocks = 0.0, 0.0, 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        """Called, like `read`, from the watchdog's thread, whose own time is left out."""
+        self._since, self._own = monotonic(), process_time() - thread_time()
+        self._helpers = math.inf
 
     def read(self, is_waiting: bool = False, may_spin: bool = False) -> Activity:
         """Reads the clocks and the stack.
@@ -44,15 +50,13 @@ class Meter:
             is_waiting: The rank has started a collective that is not over.
             may_spin: It may be waiting for another rank's GPU, which takes a whole core.
         """
-        of_helpers = processes.Tree().seconds_of_helpers() + sum(os.times()[2:4])
-        before, self._clocks = self._clocks, (monotonic(), process_time(), of_helpers)
-        wall, own, helpers = (now - then for now, then in zip(self._clocks, before, strict=True))
+        computes, is_helped = self._who_has_computed()
         lines = stack(torch_internals.frame_of_thread(self._thread_id))
         if _is_in(_DEBUGGERS, lines[:8]):
             return Activity.COMPUTING
         # A host that waits for its GPU is busy if, and only if, no other rank can be holding that GPU up.
-        synchronises = lines[0].function == "synchronize" and _is_in(("torch.cuda",), lines[:1])
-        computes, is_helped = not may_spin if synchronises else own > _BUSY * wall, helpers > _BUSY * wall
+        if lines[0].function == "synchronize" and _is_in(("torch.cuda",), lines[:1]):
+            computes = not may_spin
         # A backward pass is compiled on autograd's thread. Only Linux shows whether a compiler's process is at work.
         compiles = any(_is_in(_COMPILERS, stack(frame)) for frame in torch_internals.frames_of_threads())
         if compiles and (computes or is_helped or sys.platform != "linux"):
@@ -64,6 +68,17 @@ class Meter:
         if is_waiting:
             return Activity.NONE
         return Activity.PREPARING if is_helped else Activity.COMPUTING if computes and not may_spin else Activity.NONE
+
+    def _who_has_computed(self) -> tuple[bool, bool]:
+        """Whether this process has, and whether its children have."""
+        since, own, helpers = self._since, self._own, self._helpers
+        self.restart()
+        overbooked = os.getloadavg()[0] / (os.cpu_count() or 1) if hasattr(os, "getloadavg") else 1.0
+        least = (self._since - since) * max(_BUSY / max(overbooked, 1.0), _BUSY_AT_LEAST)
+        if self._own - own > least:  # Beside a thread that wants the interpreter's lock, reading /proc takes seconds.
+            return True, False
+        self._helpers = processes.Tree().seconds_of_helpers() + sum(os.times()[2:4])
+        return False, self._helpers - helpers > least
 
 
 def _is_in(modules: tuple[str, ...], lines: Iterable[Line]) -> bool:

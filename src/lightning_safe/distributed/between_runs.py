@@ -84,6 +84,9 @@ class BetweenRuns:
     def progress(self) -> int:
         return flight_recorder.operations_started()
 
+    def restart_activity(self) -> None:
+        pass
+
     def activity(self) -> Activity:
         return Activity.NONE
 

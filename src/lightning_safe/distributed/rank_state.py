@@ -34,6 +34,9 @@ class LoneRank:
     def progress(self) -> object:
         return self._position()
 
+    def restart_activity(self) -> None:
+        self._meter.restart()
+
     def activity(self) -> Activity:
         return self._meter.read()
 
@@ -86,6 +89,9 @@ class GroupRank:
 
     def progress(self) -> object:
         return self._position(), flight_recorder.operations_started()
+
+    def restart_activity(self) -> None:
+        self._meter.restart()
 
     def activity(self) -> Activity:
         is_waiting = any(collective.pending for collective in self.collectives())

@@ -48,8 +48,10 @@ class WatchedRank(Protocol):
     def progress(self) -> object:
         """Anything that changes when the rank gets further."""
 
+    def restart_activity(self) -> None: ...
+
     def activity(self) -> Activity:
-        """What it has been doing since the last call."""
+        """What it has been doing since the last call, or the restart."""
 
     def collectives(self) -> list[Collective]: ...
 
@@ -68,16 +70,16 @@ class _IdlePeriod:
 
     Attributes:
         last_work: When work that excuses the wait was last seen. The time to a stall counts from then.
-        work_heard: How often any rank had told of such work by then.
         measured: When the rank's activity was last read.
-        activity: That reading, until it has been shared with the other ranks.
+        work_heard: How often any rank had told of work, when this one last asked.
+        activity: The reading, until it has been shared with the other ranks.
     """
 
     progress: object
     since: float
     last_work: float
+    measured: float
     work_heard: int | None = None
-    measured: float | None = None
     activity: Activity | None = None
     seen_query: int | None = None
     ticks: int = 0
@@ -99,7 +101,7 @@ class Watchdog:
         self.state = state
         self.reporter = reporter
         self.stall_seconds = stall_seconds
-        self._idle = _IdlePeriod(None, 0.0, 0.0)
+        self._idle = _IdlePeriod(None, 0.0, 0.0, 0.0)
         self._answered = 0
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
@@ -134,7 +136,8 @@ class Watchdog:
     def look(self, now: float) -> None:
         """One tick. The store is touched only once the rank is idle."""
         if (progress := self.state.progress()) != self._idle.progress or self.peers.is_catching_up:
-            self._idle = _IdlePeriod(progress, now, now)
+            self._idle = _IdlePeriod(progress, now, now, now)
+            self.state.restart_activity()
         idle = self._idle
         self._measure(idle, now)
         if now - idle.since < min(IDLE_SECONDS, self.stall_seconds / 2):
@@ -160,13 +163,10 @@ class Watchdog:
             alarm.cancel()
 
     def _measure(self, idle: _IdlePeriod, now: float) -> None:
-        if now - (idle.since if idle.measured is None else idle.measured) < min(_WORK_SECONDS, self.stall_seconds / 8):
-            return
-        activity = self.state.activity()
-        if idle.measured is not None:  # The first reading covers the steps before.
+        if now - idle.measured >= min(_WORK_SECONDS, self.stall_seconds / 8):
+            activity, idle.measured = self.state.activity(), now
             idle.activity = max(activity, idle.activity or Activity.NONE)
             idle.last_work = now if activity else idle.last_work
-        idle.measured = now
 
     def _share_work(self, idle: _IdlePeriod, now: float) -> None:
         if idle.activity is not None or idle.work_heard is None:
