@@ -1,7 +1,6 @@
 """SafeTrainer."""
 
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,7 +8,7 @@ from pytorch_lightning import Trainer
 from torch.nn import Module
 from typing_extensions import override
 
-from lightning_safe import torch_internals
+from lightning_safe import scoped, torch_internals
 from lightning_safe.arguments import command_line, items_of, strategy_in
 from lightning_safe.check import Check
 from lightning_safe.host.namespaces import STANDALONE, UNIFIED, class_for, home_of, namespace_among, namespace_of
@@ -94,8 +93,7 @@ class SafeTrainer(SafePlugin, Trainer):
             self.strategy.__dict__ = as_built.strategy
         self.__class__ = class_for(type(self), namespace)
         self.loggers = []  # If Lightning refuses the rest, its default logger must not pass for the user's.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They have all been given once.
+        with scoped.silenced_warnings():  # They have all been given once.
             super().__init__(**as_built.arguments)
         self.__dict__.update(changed)
         self.callbacks = own + [callback for callback in self.callbacks if type(callback).__name__ not in removed]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_safe import scoped
 from lightning_safe.findings import Finding, summarise
 from lightning_safe.xla import internals
 
@@ -82,7 +83,7 @@ def offline_variables(variables: Mapping[str, str], chips: int) -> dict[str, str
 
 
 def offline_variables_here() -> dict[str, str]:
-    return offline_variables(os.environ, internals.tpu_chips()) if is_usable() else {}
+    return offline_variables(scoped.users_variables(), internals.tpu_chips()) if is_usable() else {}
 
 
 def device_count_problem(asked: object, available: int) -> Finding:
