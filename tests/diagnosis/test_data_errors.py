@@ -74,6 +74,16 @@ def test_an_index_that_the_dataset_has_reassigned_does_not_mislead():
     assert "reading sample 24 of Mirrored" in note_of(DataLoader(Mirrored(truncated), 4))
 
 
+def test_an_index_that_a_comprehension_reads_is_not_taken_for_reassigned():
+    class Windows(Clips):
+        def __getitem__(self, index):
+            last = max([index - back for back in range(2)])
+            return super().__getitem__(last)
+
+    note = note_of(DataLoader(Windows(truncated), 4))
+    assert "reading sample 27 of Windows" in note and "the dataset was reading it" in note
+
+
 def test_the_loader_that_failed_is_the_one_that_is_named():
     class Model(AllStages):
         def validation_step(self, batch, batch_idx, dataloader_idx):

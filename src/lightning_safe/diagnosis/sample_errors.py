@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, islice
+from types import CodeType
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -73,14 +74,22 @@ def _being_read(samples: Samples, lines: Sequence[Line]) -> list[Any]:
     line = next((line for line in reversed(lines) if line.function == "__getitem__"), None)
     if line is None or (code := line.frame.f_code).co_argcount < 2:
         return []
-    stores = (step.argval for step in dis.get_instructions(code) if "STORE_" in step.opname)
-    if any(code.co_varnames[1] in (names if isinstance(names, tuple) else [names]) for names in stores):
+    if code.co_varnames[1] in _assigned_in(code):
         return []
     dataset, index = map(line.frame.f_locals.get, code.co_varnames[:2])
     given = Samples.of(dataset, index, None).keys
     return [
         key for key in samples.keys if any(owner is dataset and (own,) == given for owner, own in samples.sources(key))
     ][:1]
+
+
+def _assigned_in(code: CodeType) -> Iterator[str]:
+    """From Python 3.13 on, one instruction can assign two variables, or assign one and load another."""
+    for step in dis.get_instructions(code):
+        if step.opname in ("STORE_FAST", "STORE_DEREF"):
+            yield step.argval
+        elif step.opname.startswith("STORE_FAST_"):
+            yield from step.argval[: step.opname.count("STORE_")]
 
 
 def _unreadable(samples: Samples, keys: list[Any], failure: Failure, evidence: str) -> Finding:
