@@ -17,13 +17,14 @@ import pytorch_lightning  # noqa: F401  (it has torch count GPUs without initial
 import torch
 
 from tests.support import cuda_standin, slurm
-from tests.support.programs import Server, wait_for
+from tests.support.programs import Server, fork_workers_by_default, wait_for
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
 # A shell's background job ignores SIGINT, and the tests' programs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+fork_workers_by_default()
 
 
 def pytest_collection_modifyitems(items):

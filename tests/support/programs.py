@@ -5,6 +5,7 @@ import copyreg
 import importlib
 import itertools
 import json
+import multiprocessing
 import os
 import re
 import signal
@@ -33,6 +34,15 @@ _FINDING = re.compile(r"lightning-safe\[([a-z0-9-]+)\]")
 _BLOCK_SIZE = 200
 _FIRST_PORT = 10_000 + os.getpid() % 100 * _BLOCK_SIZE
 _PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _BLOCK_SIZE))
+
+
+def fork_workers_by_default():
+    """Python 3.14 starts them from a fork server, which imports torch anew and cannot get a test's local classes.
+
+    A test of those workers names their start method, or runs a script.
+    """
+    if multiprocessing.get_all_start_methods()[0] == "forkserver":
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def free_port():

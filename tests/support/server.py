@@ -11,6 +11,8 @@ import cloudpickle
 import pytorch_lightning
 import torch._dynamo
 
+from tests.support.programs import fork_workers_by_default
+
 # Importing us wraps Lightning's Trainer, so a server whose programs stand for stock Lightning must not.
 if not os.environ.get("TESTS_STOCK"):
     import lightning_safe  # noqa: F401
@@ -55,6 +57,7 @@ def supervise(request):
 
 
 def serve():
+    fork_workers_by_default()
     for module in os.environ.get("TESTS_PRELOAD", "").split():
         importlib.import_module(module)
     for line in sys.stdin:
