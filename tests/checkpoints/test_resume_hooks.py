@@ -29,6 +29,7 @@ from tests.support.resumable import (
     resumes_exactly,
     saver,
 )
+from tests.support.versions import scripted
 
 pytestmark = [pytest.mark.compat, pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning")]
 
@@ -114,7 +115,7 @@ class HasOddLayers(SetsScale):
     def __init__(self):
         super().__init__()
         self.register_buffer("adjacency", torch.eye(4).to_sparse())
-        self.scripted = torch.jit.script(nn.BatchNorm1d(4))
+        self.scripted = scripted(nn.BatchNorm1d(4))
         self.normed = torch.nn.utils.spectral_norm(nn.Linear(4, 4))
 
     def forward(self, x):
@@ -431,6 +432,15 @@ def test_the_models_hook_after_the_save_is_left_out_if_it_cannot_be_repeated(mod
     text, is_exact = resumed(6, model=model)
     assert "on_train_batch_end runs after the save" in text and is_exact
     assert model is ReadsItsBatch or Path("batches").read_text().split().count("6") == 1
+
+
+def test_a_hook_that_only_passes_its_arguments_on_is_repeated():
+    class Model(Learner):
+        def on_train_batch_end(self, *args):
+            super().on_train_batch_end(*args)
+            self.net[0].bias.data.mul_(0.9)
+
+    resumes_exactly([6], model=Model)
 
 
 def test_a_hook_that_fails_when_it_runs_again_does_not_end_the_run():

@@ -10,6 +10,7 @@ from torch.nn import functional
 from tests.diagnosis.notes import line_of, note_on
 from tests.support.models import AllStages, Net, ddp, loader, notes, one_cpu, rows
 from tests.support.nccl import on_nccl
+from tests.support.versions import scripted
 
 pytestmark = pytest.mark.compat
 
@@ -154,7 +155,7 @@ MISTAKES = {
     "detached": (Detached, loader, GRAPH, [at("detached"), "!item()`", "!argmax(1)"]),
     "rebuilt": (Rebuilt, loader, GRAPH, [at("rebuilt")]),
     "decorated": (layers(Encoder(4, 3)), loader, GRAPH, [at("decorated")]),
-    "scripted": (lambda: Detached(torch.jit.script(nn.Linear(4, 3))), loader, GRAPH, [at("detached")]),
+    "scripted": (lambda: Detached(scripted(nn.Linear(4, 3))), loader, GRAPH, [at("detached")]),
     "block": (InBlock, loader, GRAPH, [at("in a block")]),
     "index": (Shifted, loader, CHANGE, [at("assigned to an index"), "(4, 3)", "!+= 1"]),
     "activation": (

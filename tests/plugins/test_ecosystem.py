@@ -103,6 +103,7 @@ def test_hugging_face_batches_move_without_changing_the_original():
     assert moved_output.logits.is_meta and moved_output["logits"] is moved_output.logits and output.logits is ids
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch-geometric cannot be imported without this function")
 def test_pytorch_geometric_batches(cpu):
     pytest.importorskip("torch_geometric")
 

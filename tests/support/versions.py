@@ -9,3 +9,5 @@ reads_saved_tensors = pytest.mark.skipif(
     not hasattr(torch._C._autograd.SavedTensor, "data"),
     reason="this torch cannot show a saved tensor without its hooks",
 )
+# torch 2.16 no longer exports the function, but still runs such modules.
+scripted = torch.jit._script.script
