@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copyreg
 import ctypes
+import functools
 import multiprocessing
+import os
 import pickle
 import sys
 import threading
@@ -145,7 +147,26 @@ def nccl_backend(group: dist.ProcessGroup) -> Any:
 
 def nccl_error(group: dist.ProcessGroup) -> str:
     """What torch's watchdog has noted: "SUCCESS", "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
-    return str(backend.get_error().name) if (backend := nccl_backend(group)) else "SUCCESS"
+    error = str(backend.get_error().name) if (backend := nccl_backend(group)) else "SUCCESS"
+    if error == "COMM_ERROR" and has_new_nccl():
+        try:
+            torch.cuda.default_stream(group.bound_device_id).query()
+        except RuntimeError:  # The new backend notes a failed kernel too, which the main thread will raise.
+            return "SUCCESS"
+    return error
+
+
+def has_new_nccl() -> bool:
+    """Whether "nccl" means the backend that torch calls nccl2, as it does from torch 2.15 on."""
+    c10d = dist.distributed_c10d
+    keeps_old = os.environ.get("TORCH_DIST_USE_NCCL2") == "0" and getattr(c10d, "_NCCL_LEGACY_AVAILABLE", True)
+    return hasattr(c10d, "_maybe_attach_flight_recorder") and not keeps_old
+
+
+def skip_nccl_shutdown() -> None:
+    """Has ``destroy_process_group`` pass over NCCL's groups, which have been aborted."""
+    for group in filter(nccl_backend, process_groups()):
+        dist.distributed_c10d._world.pg_names.pop(group, None)
 
 
 def process_groups() -> list[dist.ProcessGroup]:
@@ -170,6 +191,8 @@ def flight_recorder(nccl: bool, frames: bool = False) -> list[dict[str, Any]]:
     """The latest collectives of this process, oldest first. NCCL has a recorder of its own."""
     c10d: Any = torch._C._distributed_c10d
     dump = c10d._dump_nccl_trace if nccl else c10d._dump_fr_trace
+    if nccl and has_new_nccl():
+        dump = functools.partial(c10d._dump_fr_trace, backend="nccl2")
     entries: list[dict[str, Any]] = pickle.loads(dump(includeStackTraces=frames)).get("entries", [])
     return entries
 

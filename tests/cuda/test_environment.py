@@ -135,7 +135,10 @@ def test_a_jetson_is_stopped_only_if_a_kernel_does_fail(standin):
     standin.run(program, STANDIN_CAPABILITY=87).healthy()
     # The stand-in sees no launch, so the error comes from the copy of the kernel's result.
     outcome = standin.run(program, STANDIN_CAPABILITY=87, FAIL_cudaMemcpyAsync=NO_KERNEL_IMAGE)
-    assert "confirmed: a small kernel failed" in outcome.stopped_with("no-kernels-for-gpu")
+    if torch.torch_version.TorchVersion(torch.version.cuda) >= "13.2":  # Its kernels are meant for Jetsons too.
+        assert "no kernel image" in outcome.stopped_with("warmup-failed")
+    else:
+        assert "confirmed: a small kernel failed" in outcome.stopped_with("no-kernels-for-gpu")
 
 
 def test_an_unavailable_gpu_is_put_down_to_a_broken_driver(standin):

@@ -13,7 +13,7 @@ from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from pytorch_lightning.strategies import ModelParallelStrategy
 from torch import nn
 
-from lightning_safe import LightningSafeError, SafeTrainer
+from lightning_safe import LightningSafeError, SafeTrainer, torch_internals
 from lightning_safe.distributed import nccl_errors, process_group
 from lightning_safe.distributed.between_runs import BetweenRuns
 from lightning_safe.distributed.watchdog import Watchdog
@@ -54,7 +54,7 @@ class BadToken(Net):
                 dist.all_reduce(torch.empty(1, device=self.device), async_op=True)
             assert_in_a_kernel()
             if dist.is_initialized() and is_standin():
-                wait_until_printed("watchdog thread terminated")
+                wait_until_printed("event query" if torch_internals.has_new_nccl() else "watchdog thread terminated")
         return self.loss(batch)
 
 

@@ -45,6 +45,8 @@ def start(group: GroupState, report: Reporter, children: Children | None) -> Non
 def _at_exit() -> None:
     if _watch is not None and _watch.group.is_current:
         _watch.at_exit()
+        if _watch.group.aborted is not None and torch_internals.has_new_nccl():
+            torch_internals.skip_nccl_shutdown()  # Or else a C++ traceback would follow the finding.
 
 
 class BetweenRuns:

@@ -17,6 +17,7 @@ from lightning_safe.distributed.store import Ending
 
 _NAME = "nccl-errors"
 _RETHROW = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
+_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 # Time for our watchdog to name a rank that has died, and for torch to dump its flight recorder.
 GRACE_SECONDS = 8.0
 
@@ -30,7 +31,7 @@ def taking_over(rank: int, children: Children | None) -> Iterator[None]:
     """Covers the groups that are made in the block: the default one, and those of a strategy's device mesh."""
     stop = group_thread.repeat(_NAME, _watch(None, None, rank, children))  # The block may make collectives too.
     try:
-        with scoped.variables({_RETHROW: "0"}):  # A group reads this when it is made.
+        with scoped.variables(_switches()):  # A group reads this when it is made.
             yield
     finally:
         stop()
@@ -39,9 +40,15 @@ def taking_over(rank: int, children: Children | None) -> Iterator[None]:
             group_thread.start(state, _NAME, _watch(state, changed, rank, children))
 
 
+def _switches() -> dict[str, str]:
+    """torch's new backend has no switch for CUDA errors, so it is told to leave the process alive at any error."""
+    return {_HANDLING: "0"} if torch_internals.has_new_nccl() and _should_end() else {_RETHROW: "0"}
+
+
 def _should_end() -> bool:
     """False if the user has asked torch to leave the process alive."""
-    handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", os.environ.get("NCCL_ASYNC_ERROR_HANDLING", ""))
+    variables = scoped.users_variables()
+    handling = variables.get(_HANDLING, variables.get("NCCL_ASYNC_ERROR_HANDLING", ""))
     return handling.strip() not in ("0", "2")
 
 

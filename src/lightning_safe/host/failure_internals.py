@@ -44,7 +44,7 @@ def _caller(trainer: Trainer, lines: list[Line]) -> str:
     hook = ""
     for line in lines:
         variables = line.frame.f_locals
-        if line.in_framework and line.function.startswith("_call_") and {"hook_name", "fn"} <= variables.keys():
+        if line.in_framework and line.function.startswith("_call_") and {"hook_name", "fn"} <= set(variables):
             name, owner = variables["hook_name"], getattr(variables["fn"], "__self__", None)
             step = getattr(type(trainer.lightning_module), name, None) if name.endswith("_step") else None
             if own := definition(variables["fn"]) or definition(step):

@@ -103,7 +103,6 @@ def _global_state() -> dict[str, Any]:
         "cudnn": {name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic")},
         "precision": _matmul_precision(),
         "dtype": torch.get_default_dtype(),
-        "start_method": multiprocessing.get_start_method(allow_none=True),
     }
 
 
@@ -124,8 +123,8 @@ def _restore(state: dict[str, Any]) -> None:
         torch.set_float32_matmul_precision(state["precision"][0])
         torch.backends.cudnn.allow_tf32 = state["precision"][1]
     torch.set_default_dtype(state["dtype"])
-    # Otherwise the DataLoader's workers would be spawned too, and could not find a cell's classes.
-    multiprocessing.set_start_method(state["start_method"], force=True)
+    # A forked process forks its loaders' workers, whatever Python's default is. Others could not find a cell's classes.
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def _cannot_carry(job: Job, error: Exception) -> Finding:

@@ -94,6 +94,8 @@ def _uses_arguments(function: Any, name: str) -> bool:
     is_spread = parameters[0].kind is inspect.Parameter.VAR_POSITIONAL
     names, is_passing_on = {parameter.name for parameter in parameters[0 if is_spread else 1 : 3]}, False
     for step in dis.get_instructions(function):
+        if step.opname == "PUSH_NULL":  # From Python 3.13 on, it comes between a function and its arguments.
+            continue
         if "LOAD_FAST" not in step.opname:
             is_passing_on = step.argval == name
         elif not is_passing_on and names.intersection(step.argval if type(step.argval) is tuple else [step.argval]):

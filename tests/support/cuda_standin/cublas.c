@@ -64,11 +64,21 @@ PLAIN(cublasSgemm_v2, FLOAT32)
 PLAIN(cublasDgemm_v2, FLOAT64)
 BATCHED(cublasSgemmStridedBatched, FLOAT32)
 BATCHED(cublasDgemmStridedBatched, FLOAT64)
-TYPED(cublasGemmEx)
 TYPED(cublasSgemmEx)
+
+/* Newer torch calls the next two in float32 too. Those calls keep their old names in the log and in FAIL_<function>. */
+
+int cublasGemmEx(SIZES, void *alpha, void *a, int type_a, int lda, void *b, int type_b, int ldb, void *beta, void *c,
+                 int type_c, int ldc) {
+    if (type_a == FLOAT32) return cublasSgemm_v2(handle, transpose_a, transpose_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+    PRODUCT(1, FLOAT32, type_a, type_c, 0, 0, 0);
+}
 
 int cublasGemmStridedBatchedEx(SIZES, void *alpha, void *a, int type_a, int lda, long stride_a, void *b, int type_b, int ldb,
                                long stride_b, void *beta, void *c, int type_c, int ldc, long stride_c, int batches) {
+    if (type_a == FLOAT32)
+        return cublasSgemmStridedBatched(handle, transpose_a, transpose_b, m, n, k, alpha, a, lda, stride_a, b, ldb, stride_b,
+                                         beta, c, ldc, stride_c, batches);
     PRODUCT(batches, FLOAT32, type_a, type_c, stride_a, stride_b, stride_c);
 }
 

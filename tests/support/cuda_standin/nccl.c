@@ -97,10 +97,12 @@ int ncclCommFinalize(struct communicator *comm) {
     return SUCCESS;
 }
 
-int ncclCommDestroy(struct communicator *comm) { return SUCCESS; }
+int ncclCommDestroy(struct communicator *comm) { return comm->members[comm->rank].has_left ? SUCCESS : ncclCommFinalize(comm); }
 int ncclCommGetAsyncError(struct communicator *comm, int *error) { *error = setting("STANDIN_NCCL_ERROR", 0); return SUCCESS; }
 int ncclCommCount(struct communicator *comm, int *count) { *count = comm->count; return SUCCESS; }
 int ncclCommUserRank(struct communicator *comm, int *rank) { *rank = comm->rank; return SUCCESS; }
+int ncclCommRegister(struct communicator *comm, void *buffer, size_t size, void **handle) { *handle = buffer; return SUCCESS; }
+int ncclCommDeregister(struct communicator *comm, void *handle) { return SUCCESS; }
 int ncclGroupStart(void) { return SUCCESS; }
 int ncclGroupEnd(void) { return SUCCESS; }
 
