@@ -5,18 +5,19 @@ import gc
 import os
 import signal
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
+
+from lightning_safe import scoped
 
 
 @contextmanager
 def child_running(function: Callable[[], NoReturn]) -> Iterator[int]:
     """Gives the id of a process that runs the function, and kills that process at the end of the block."""
     with _without_sigchld():
-        with _without_fork_handlers(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # About threads; a child that hangs is killed below.
+        # Python warns of other threads; a child that hangs for want of one is killed below.
+        with _without_fork_handlers(), scoped.silenced_warnings():
             if (child := os.fork()) == 0:
                 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                 function()
