@@ -2,7 +2,10 @@
 
 import copy
 import functools
-from concurrent.futures import ThreadPoolExecutor
+import gc
+import os
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,11 +14,19 @@ from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
 
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.checks import patience
 from tests.support.models import Net, beside_stock, findings_warned, loader, one_cpu, only_finding, place_of, rows
 from tests.support.versions import reads_saved_tensors
 
 pytestmark = pytest.mark.compat
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    """No step is observed in a process that has compiled, as an earlier test may have."""
+    from torch._dynamo.utils import counters
+
+    counters.clear()
 
 
 def model(base=Net, **methods):
@@ -209,6 +220,39 @@ def sets_its_own_mode(self, batch, batch_idx):
     return loss
 
 
+def probes_first(self, x):
+    return [Detached.forward, TwoParts.forward][self.current_epoch](self, x)
+
+
+def joins_late(self):
+    if self.current_epoch:
+        self.optimizers().add_param_group({"params": self.backbone.parameters()})
+
+
+def warms_up_for(steps):
+    def on_train_batch_end(self, *_):
+        if self.global_step > steps:
+            self.lr_schedulers().step()
+        else:
+            self.optimizers().param_groups[0]["lr"] = 0.1 * self.global_step / steps
+
+    return model(scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, 16)), on_train_batch_end=on_train_batch_end)
+
+
+class FusedTeacher(FixedTarget):
+    """Its layer has other kernels, and fills padding otherwise, under a function mode."""
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.hidden = [nn.TransformerEncoder(layer, 1).eval().requires_grad_(False)]
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        target = self.hidden[0](batch[0][None], src_key_padding_mask=torch.arange(4)[None] > 2)
+        return loss + (self(batch[0]) * target[0, :, :3]).mean()
+
+
 def done(function):
     """A hook must return nothing."""
     return lambda *args: function(*args) and None
@@ -222,6 +266,11 @@ FAULTS = {
         "2 parameter(s) that the model does not have",
     ),
     "a branch is detached": (Detached, "no-gradient", place_of("the cut")),
+    "a branch is copied": (
+        model(TwoParts, forward=lambda self, x: self.net(self.backbone(x).relu().data * 2)),
+        "no-gradient",
+        "no gradient in 16 batches",
+    ),
     "only frozen layers are held": (
         model(HeadOnly, on_fit_start=done(lambda self: (self.net.requires_grad_(False), self.eval()))),
         "no-weight-changed",
@@ -255,16 +304,11 @@ FAULTS = {
         "schedule-per-epoch",
         "SequentialLR has T_max=11",
     ),
-    "warm-up": (
-        scheduled(lambda o: lr_scheduler.LambdaLR(o, functools.partial(warm_up, num_warmup_steps=6))),
-        "schedule-per-epoch",
-        "num_warmup_steps=6",
-    ),
     "eval": (model(TwoParts, on_train_epoch_end=done(Net.eval)), "left-in-eval-mode", "backbone.1 (BatchNorm1d)"),
     "eval in a GAN": (
         model(GAN, on_train_epoch_end=done(lambda self: self.backbone.eval())),
         "left-in-eval-mode",
-        "backbone is being trained",
+        "backbone has been trained in eval mode for 2 steps",
     ),
     "column minus row": (with_loss(lambda out, y: (out - y).abs().mean()), "broadcast-in-loss", "(4, 1)"),
     "row against column": (
@@ -285,6 +329,23 @@ FAULTS = {
 }
 HEALTHY = {
     "GAN": GAN,
+    "probing, then fine-tuning": model(TwoParts, forward=probes_first),
+    "a layer joins the optimizer late": model(HeadOnly, on_train_epoch_start=joins_late),
+    "a helper's optimizer, for later": model(
+        HeadOnly, on_fit_start=lambda self: setattr(self, "helper", SimpleNamespace(all=[sgd(self.parameters())]))
+    ),
+    "a teacher with fused kernels": FusedTeacher,
+    "a long warm-up by hand": warms_up_for(11),
+    "a warm-up by hand that outlasts the run": warms_up_for(500),
+    "a try-out of 15 epochs": scheduled(lambda o: lr_scheduler.OneCycleLR(o, 0.1, 15)),
+    "a try-out of a cycle of epochs": scheduled(lambda o: lr_scheduler.CyclicLR(o, 0.01, 0.1, 5)),
+    "a try-out of a warm-up of epochs": scheduled(
+        lambda o: lr_scheduler.LambdaLR(o, functools.partial(warm_up, num_warmup_steps=6))
+    ),
+    "every pair, with a row of targets": with_loss(lambda out, y: (out - y[None]).square().mean()),
+    "every pair, with a column of targets": with_loss(lambda out, y: (out[:, 0] - y[:, None]).square().mean()),
+    "softmax down the columns": with_loss(lambda out, y: functional.cross_entropy(out.softmax(0), y.long()), 4),
+    "softmax, then a transpose": with_loss(lambda out, y: functional.cross_entropy(out.softmax(1).T, y.long()), 4),
     "a fixed target network": FixedTarget,
     "five updates in a batch": CriticSteps,
     "gradients copied in": CopiesGradients,
@@ -355,18 +416,49 @@ def test_a_broadcast_under_autocast():
     assert "broadcast-in-loss" in finding
 
 
-def test_a_replay_does_not_wait_for_a_thread_that_the_fork_lacks(monkeypatch):
-    answers, replay = [], TrainerRun._replay
-    monkeypatch.setattr(TrainerRun, "_replay", lambda *args: answers.append(replay(*args)))
-    with ThreadPoolExecutor(1) as pool:
-        one_cpu().fit(
-            model(
-                Experts,
-                loss=lambda self, batch: Net.loss(self, pool.submit(list, batch).result()) + batch[0].detach().sum(),
-            )(),
-            loader(),
-        )
-    assert answers == ["it waits for a thread or a process"]
+def test_a_suspicion_does_not_fork_and_leaves_nothing_behind():
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(True))
+    for name in ("experts and a spare head", "a fixed target network", "every pair, written so"):
+        one_cpu().fit(HEALTHY[name](), loader())
+    assert not forks and not torch.overrides.has_torch_function([torch.ones(1)])
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_an_error_in_the_observed_step_leaves_nothing_behind():
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        if torch.overrides.has_torch_function([loss]):
+            raise KeyboardInterrupt
+        return loss
+
+    with pytest.raises(SystemExit):
+        one_cpu().fit(model(Detached, training_step=training_step)(), loader())
+    assert not torch.overrides.has_torch_function([torch.ones(1)]) and not nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_replaced_layer_is_freed():
+    class Model(HeadOnly):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 1:
+                self.old = weakref.ref(self.backbone[0].weight)
+                self.backbone = nn.Linear(4, 8).requires_grad_(False)
+            if batch_idx == 4:
+                gc.collect()
+                assert self.old() is None
+
+    one_cpu(max_epochs=1, disable="loss").fit(Model(), loader())
+
+
+def test_a_rate_of_0_for_the_first_epochs():
+    beside_stock(scheduled(lambda o: lr_scheduler.LambdaLR(o, lambda epoch: float(epoch > 3))), max_epochs=5)
+
+
+def test_a_warm_up_of_steps_that_is_stepped_by_the_epoch():
+    make = scheduled(lambda o: lr_scheduler.LambdaLR(o, functools.partial(warm_up, num_warmup_steps=120)))
+    assert "num_warmup_steps=120, but has been stepped 2 time(s) in 64 steps" in only_finding(
+        make(), loader(*rows(128))
+    )
 
 
 def test_a_try_out_that_changes_nothing():
@@ -382,7 +474,8 @@ def test_a_schedule_that_has_run_out(epochs, ids):
     assert [finding.id for finding in said] == ids
 
 
-def test_a_long_epoch_is_not_waited_for():
+def test_the_end_of_a_long_run_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(patience, "LONGEST_WARM_UP", 1000)
     ended = LambdaCallback(on_train_epoch_end=lambda *_: pytest.fail("the epoch has ended"))
-    with pytest.raises(RuntimeError, match="not-in-optimizer"):
-        one_cpu(stop_on="not-in-optimizer", callbacks=ended).fit(HeadOnly(), loader(*rows(2400)))
+    with pytest.raises(RuntimeError, match="not trained in 1024 batches"):
+        one_cpu(stop_on="not-in-optimizer", callbacks=ended, max_epochs=1).fit(HeadOnly(), loader(*rows(4400)))

@@ -73,16 +73,22 @@ class Collector(pl.Callback):
 @pytest.mark.parametrize(
     ("model", "flags", "words"),
     [
-        (Keeps, dict, "self.outputs keeps growing in memory, by 1 MiB a batch"),
+        (Keeps, dict, "batches, by 1 MiB a batch"),
         pytest.param(KeepsGraphs, dict, "with their graphs", marks=reads_saved_tensors),
-        (ByBatch, dict, "self.outputs keeps"),
-        pytest.param(Sums, dict, "self.total keeps", marks=reads_saved_tensors),
-        (ByStage, dict, "self.outputs['train'] keeps"),
-        (Net, lambda: {"callbacks": Collector()}, "Collector.seen keeps"),
+        (ByBatch, dict, "self.outputs has grown"),
+        pytest.param(Sums, dict, "self.total has grown", marks=reads_saved_tensors),
+        (ByStage, dict, "self.outputs['train'] has grown"),
+        (Net, lambda: {"callbacks": Collector()}, "Collector.seen has grown"),
     ],
 )
-def test_the_attribute_and_its_rate(model, flags, words):
-    assert words in only_finding(model(), max_epochs=4, **flags())
+def test_the_attribute_and_its_rate(monkeypatch, model, flags, words):
+    monkeypatch.setattr(holders, "free_memory", lambda device: 4 * MIB)
+    assert words in only_finding(model(), max_epochs=5, **flags())
+
+
+@reads_saved_tensors
+def test_graphs_are_named_at_the_end_though_memory_has_lasted():
+    assert "of the run" in only_finding(KeepsGraphs(), max_epochs=4)
 
 
 class Cleared(Keeps):
@@ -101,6 +107,11 @@ class Ring(Keeps):
         self.outputs = deque(maxlen=100)
 
 
+class FullRing(KeepsGraphs):
+    def keep(self, output):
+        self.outputs[self.global_step % 24 : self.global_step % 24 + 1] = [output.sum()]
+
+
 class Views(Keeps):
     whole = torch.ones(4 * MIB)
 
@@ -116,15 +127,15 @@ class Snapshots(Keeps):
         self.outputs.append(torch.ones(2 * MIB))
 
 
-@pytest.mark.parametrize("model", [Cleared, Capped, Ring, Views, Snapshots])
+@pytest.mark.parametrize("model", [Keeps, Cleared, Capped, Ring, FullRing, Views, Snapshots])
 def test_what_is_bounded_or_meant(model):
     beside_stock(model, max_epochs=4)
 
 
 def test_an_epoch_that_will_not_fit_is_told_early(monkeypatch):
-    monkeypatch.setattr(holders, "free_memory", lambda device: 50 * MIB)
+    monkeypatch.setattr(holders, "free_memory", lambda device: 20 * MIB)
     one_cpu(max_epochs=1).fit(Keeps(), loader(*rows(160)))
-    assert "before this epoch ends" in only_finding(Keeps(), loader(*rows(400)), max_steps=20)
+    assert "before this epoch ends" in only_finding(Keeps(), loader(*rows(400)), max_steps=40)
 
 
 def test_the_free_memory_of_this_machine():

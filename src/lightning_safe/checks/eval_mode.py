@@ -1,3 +1,4 @@
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -20,8 +21,8 @@ class _Trained:
     """The smallest module that holds all that one optimizer trains, and its layers that depend on the mode."""
 
     path: str
-    module: Module
-    sensitive: dict[str, Module]
+    module: weakref.ref[Module]
+    sensitive: weakref.WeakValueDictionary[str, Module]
     was_training: bool = True
     since: Position | None = None
     updates: int = 0
@@ -43,7 +44,7 @@ class EvalMode(TrainingCheck):
     def before_training_step(self, args: Sequence[Any]) -> None:
         """A step that sets the mode itself knows what it does, so only a change between steps counts."""
         for trained in filter(None, self._trained.values()):
-            if trained.was_training and not trained.module.training:
+            if trained.was_training and (module := trained.module()) is not None and not module.training:
                 trained.since, trained.updates = self.run.position(), 0
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -52,7 +53,7 @@ class EvalMode(TrainingCheck):
         if (trained := self._trained[id(optimizer)]) is None:
             return
         for other in filter(None, self._trained.values()):
-            other.was_training = other.module.training
+            other.was_training = (module := other.module()) is None or module.training
         if trained.was_training:
             trained.since = None
         elif trained.since is not None:
@@ -67,8 +68,8 @@ class EvalMode(TrainingCheck):
             self.run.report.warn(
                 Finding(
                     "left-in-eval-mode",
-                    f"{trained.path or 'the model'} is being trained in eval mode, which changes what "
-                    f"{listed(layers, most=3)} compute{'s' * (len(layers) == 1)}.",
+                    f"{trained.path or 'the model'} has been trained in eval mode for {trained.updates} steps, which "
+                    f"changes what {listed(layers, most=3)} compute{'s' * (len(layers) == 1)}.",
                     where=f"since rank {self.run.rank}, {trained.since}",
                     evidence="confirmed: it was in training mode in the step before, so a hook has changed it.",
                     fix="call .train() again at the end of the hook that calls .eval(). Lightning sets the mode back "
@@ -90,6 +91,6 @@ def _trained_by(optimizer: Optimizer, model: Module) -> _Trained | None:
         }
         # Freezing only a BatchNorm's statistics is a recipe, not a slip.
         if sensitive and path not in sensitive:
-            return _Trained(path, module, sensitive, module.training)
+            return _Trained(path, weakref.ref(module), weakref.WeakValueDictionary(sensitive), module.training)
         common = common[:-1] if common else None
     return None

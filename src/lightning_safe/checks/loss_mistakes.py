@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck
 from lightning_safe.diagnosis import loss_mistakes, tensors
-from lightning_safe.diagnosis.replay.step import RecordedStep
+from lightning_safe.findings import Finding
 
 # A GAN has several losses, and some only in every few steps.
 LOSSES = 8
@@ -19,31 +19,48 @@ class LossMistakes(TrainingCheck):
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
-        self._step: RecordedStep | None = None
         self._left = LOSSES
+        # A graph shows neither lines nor the shapes of targets, so the step after a suspect one is observed.
+        self._is_suspect = False
+        self._observer: loss_mistakes.Notes | None = None
+        self._findings: dict[str, Finding] = {}
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
         return run.stage == "fit"
 
     def before_training_step(self, args: Sequence[Any]) -> None:
-        if self._left:
-            self._step = RecordedStep.of(args)
+        if self._is_suspect and self._observer is None:
+            self._observer = loss_mistakes.Notes(self.run.model)
+            self._observer.start()
 
     def before_backward(self, loss: Tensor) -> None:
-        if not self._left or self._step is None or type(loss) is not Tensor or tensors.is_capturing(self.run.device):
+        if not self._left and self._observer is None:
             return
-        self._left -= 1
-        findings = [finding for _, finding in loss_mistakes.activated_twice(loss)]
-        if findings or any(loss_mistakes.suspect_distances(loss)):
-            self._left = 0
-            placed = self.run.layout != "sharded" and self.run.replay(self._step, loss_mistakes.in_replay)
+        if self._observer is not None and not self.run.clears_gradients_itself:  # Otherwise more losses may come.
+            self._observer.stop()
+        self._left = max(self._left - 1, 0)
+        if type(loss) is not Tensor or tensors.is_capturing(self.run.device):
+            return
+        for finding in loss_mistakes.mistakes(loss):
             at = f"rank {self.run.rank}, {self.run.position()}"
-            for finding in placed if placed and isinstance(placed, list) else findings:
-                self.run.report.warn(replace(finding, where="; ".join(filter(None, [finding.where, at]))))
+            self._findings[finding.id] = replace(finding, where="; ".join(filter(None, [finding.where, at])))
+        may_broadcast = self.run.report.wants("broadcast-in-loss") and any(loss_mistakes.suspect_distances(loss))
+        self._is_suspect |= may_broadcast or any(map(self.run.report.wants, self._findings))
 
     def on_batch_end(self) -> None:
-        self._step = None
+        if self._observer is not None:
+            self.close()
+            self._left, self._is_suspect = 0, False
+            self.on_success()
+
+    def on_success(self) -> None:
+        self.run.report.warn(*self._findings.values())
+
+    def on_failure(self) -> None:
+        self.close()
 
     def close(self) -> None:
-        self._step = None
+        if self._observer is not None:
+            self._observer.stop()
+            self._observer = None

@@ -1,3 +1,4 @@
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,11 +29,10 @@ class _Growth:
     last: Size
     at_epoch_start: Size | None = None
     epochs: int = 0
-    is_bounded: bool | None = None
 
 
 class MemoryGrowth(TrainingCheck):
-    """Warns of an attribute whose tensors or graphs pile up without bound."""
+    """Warns of an attribute whose tensors or graphs pile up."""
 
     name = "memory-growth"
 
@@ -58,6 +58,13 @@ class MemoryGrowth(TrainingCheck):
         elif count % BATCHES_PER_LOOK:
             return
         self._look(is_new_epoch=False)
+
+    def on_success(self) -> None:
+        """A buffer may be meant to grow for the whole run, and has done no harm. But graphs are of no use in it."""
+        self._look(is_new_epoch=True)
+        for growth in self._followed.values():
+            if growth.last.has_graphs and growth.epochs >= 2 and _is_large(growth):
+                self._warn(growth, f"confirmed: it has grown through the last {growth.epochs} epochs of the run.")
 
     def explain(self, failure: Failure) -> Iterator[Finding]:
         is_host = isinstance(failure.error, MemoryError) or _NO_HOST_MEMORY.search(str(failure.error))
@@ -85,33 +92,39 @@ class MemoryGrowth(TrainingCheck):
                 start, growth.at_epoch_start = growth.at_epoch_start or size, size
                 has_grown = size.items >= start.items + ITEMS_PER_EPOCH if size.items > 1 else size.bytes > start.bytes
                 growth.epochs = growth.epochs + 1 if has_grown else 0
-            if size.bytes >= max(LARGE, growth.first.bytes + LARGE // 4) and (
-                _amount(size) > _amount(before) or growth.epochs
-            ):
+            if _is_large(growth) and _amount(size) > _amount(before):
                 self._judge(growth)
 
     def _judge(self, growth: _Growth) -> None:
-        size, holder = growth.last, growth.holder
-        rate = (size.bytes - growth.first.bytes) / max(self._batches - growth.first_batch, 1)
-        if growth.is_bounded is None:
-            growth.is_bounded = holders.is_bounded_by_code(holder, self.run.owners())
-        free, length = holders.free_memory(size.device), self.run.length()
-        to_come = rate * (length.batches_per_epoch - self.run.position().batch)
-        if growth.epochs >= 2 and not growth.is_bounded:
-            evidence = (
-                f"confirmed: it has grown through {growth.epochs} epochs, and no code of these classes empties it."
-            )
-        elif to_come > free and (size.bytes > free or not growth.is_bounded):
-            evidence = f"likely: at this rate it uses up the {in_units(free)} that are free before this epoch ends."
-        else:
+        """A buffer may stop at any size, so it counts only once it holds more than is left."""
+        size, length, at = growth.last, self.run.length(), self.run.position()
+        if size.bytes <= (free := holders.free_memory(size.device)):
             return
+        batches = length.batches_per_epoch - at.batch
+        if growth.epochs and at.epoch + 1 < length.epochs:  # The end of an epoch does not empty it.
+            batches += (length.epochs - at.epoch - 1) * length.batches_per_epoch
+        most_items = getattr(growth.holder.value, "maxlen", None) or math.inf
+        if min(self._rate(growth) * batches, size.bytes * (most_items / size.items - 1)) > free:
+            end = "the run" if growth.epochs else "this epoch"
+            self._warn(growth, f"likely: at this rate it uses up the {in_units(free)} that are free before {end} ends.")
+
+    def _rate(self, growth: _Growth) -> float:
+        return (growth.last.bytes - growth.first.bytes) / max(self._batches - growth.first_batch, 1)
+
+    def _warn(self, growth: _Growth, evidence: str) -> None:
+        rate, batches = self._rate(growth), self._batches - growth.first_batch
         speed = in_units(rate) if rate >= 2**20 else f"{rate / 2**10:.0f} KiB"
-        message = f"{holder.path} keeps growing in memory, by {speed} a batch. It holds {size}."
+        path, size = growth.holder.path, growth.last
+        message = f"{path} has grown in memory for {batches} batches, by {speed} a batch. It holds {size}."
         self.run.report.warn(
             Finding(
                 "memory-growth", message, f"rank {self.run.rank}, epoch {self.run.position().epoch}", evidence, _FIX
             )
         )
+
+
+def _is_large(growth: _Growth) -> bool:
+    return growth.last.bytes >= max(LARGE, growth.first.bytes + LARGE // 4)
 
 
 def _amount(size: Size) -> tuple[int, int]:

@@ -12,4 +12,4 @@ class ModelStructure(BuiltinCheck):
         return run.stage == "fit"
 
     def before_setup(self) -> None:
-        self.run.report.warn_from_leader(*inspect_model(self.run.model))
+        self.run.report.warn_from_leader(*inspect_model(self.run.model, with_metrics=False))

@@ -1,18 +1,19 @@
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
 from lightning_safe import torch_internals
-from lightning_safe.checks.base import BuiltinRun, Length, TrainingCheck
+from lightning_safe.checks.base import BuiltinRun, Length, TrainingCheck, is_power_of_two
+from lightning_safe.checks.patience import FEWEST_BATCHES, is_overdue
 from lightning_safe.findings import Finding
 
-# After so many batches with an update, a scheduler that runs with its optimizer has been stepped.
-UPDATES = 4
-# Round numbers of epochs, which meet the steps of a shortened run by chance.
-_ROUND = (50, 100, 200, 300)
+# Up to these lengths, a schedule and a warm-up may well count epochs.
+MOST_EPOCHS, MOST_EPOCHS_OF_WARM_UP = 1000, 100
 
 
 class Schedules(TrainingCheck):
@@ -22,76 +23,89 @@ class Schedules(TrainingCheck):
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
-        self._updates: defaultdict[int, set[int]] = defaultdict(set)
-        self._counts: dict[int, object] = {}
-        self._done = False
+        self._epochs = 0
+        # By id: how often each optimizer has been stepped, and the count that each followed scheduler began with.
+        self._updates: Counter[int] = Counter()
+        self._first_counts: dict[int, float] = {}
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
+        return run.stage == "fit" and not run.is_smoke_test
 
     def on_epoch_start(self) -> None:
-        """Only the first epoch is watched."""
-        self._done = bool(self._updates) or not self.run.schedules() or self.run.is_smoke_test
-        self._counts = {id(scheduler): _count(scheduler) for scheduler, _ in self.run.schedules()}
+        self._epochs += 1
+        if self._epochs == 1:
+            by_epoch = [scheduler for scheduler, is_per_step in self.run.schedules() if not is_per_step]
+            self._first_counts = {id(part): part.last_epoch for part in by_epoch if hasattr(part, "last_epoch")}
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._done:
+        if not self._first_counts:
             return
-        if len(batches := self._updates[id(optimizer)]) == UPDATES:
-            return
-        batches.add(self.run.position().batch)
-        if len(batches) < UPDATES:
-            return
-        length = self.run.length()
-        for scheduler, is_per_step in self.run.schedules():
-            stands_still = _count(scheduler) is not None and _count(scheduler) == self._counts.get(id(scheduler))
-            is_suspect = stands_still and not is_per_step and getattr(scheduler, "optimizer", None) is optimizer
-            if is_suspect and (horizon := next(_horizons_in_steps(scheduler, length, self.run.world_size), None)):
-                self.run.report.warn(_finding(scheduler, horizon, length))
+        self._updates[id(optimizer)] = count = self._updates[id(optimizer)] + 1
+        if is_power_of_two(count):
+            for scheduler in self._followed():
+                if _is_overruled(scheduler):
+                    del self._first_counts[id(scheduler)]
+        if count % 1024 == 0 and is_overdue(self.run, count):
+            self.on_success()
+
+    def on_success(self) -> None:
+        """A program may begin to step its scheduler after a warm-up of any length."""
+        for scheduler in self._followed():
+            stepped = scheduler.last_epoch - self._first_counts.pop(id(scheduler))
+            updates, length = self._updates[id(getattr(scheduler, "optimizer", None))], self.run.length()
+            if stepped > self._epochs or updates < max(FEWEST_BATCHES, 2 * self._epochs):
+                continue
+            if math.isinf(length.batches_per_epoch):
+                length = length._replace(epochs=min(length.epochs, self._epochs * length.steps / updates))
+            if horizon := next(_horizons_in_steps(scheduler, length, self.run.world_size), None):
+                self.run.report.warn(self._finding(scheduler, horizon, stepped, updates))
+
+    def _followed(self) -> list[Any]:
+        return [scheduler for scheduler, _ in self.run.schedules() if id(scheduler) in self._first_counts]
+
+    def _finding(self, scheduler: object, horizon: str, stepped: float, updates: int) -> Finding:
+        return Finding(
+            "schedule-per-epoch",
+            f"{type(scheduler).__name__} has {horizon}, but has been stepped {stepped:g} time(s) in {updates} steps "
+            f"of its optimizer, or {self._epochs} epoch(s).",
+            evidence=f"likely: that setting fits the run's {self.run.length().steps:.0f} steps, and not its epochs.",
+            fix='return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}} from '
+            "configure_optimizers. Under manual optimisation, call scheduler.step() after each step.",
+        )
 
 
-def _count(scheduler: object) -> object:
-    return getattr(scheduler, "last_epoch", None)
+def _is_overruled(scheduler: Any) -> bool:
+    """Whether the program has set another rate, as a warm-up by hand does. A rate that is a tensor is not read."""
+    with suppress(AttributeError):  # Not every scheduler has a rate before its first step.
+        if type(scheduler).get_last_lr is lr_scheduler.LRScheduler.get_last_lr:
+            rates = zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=False)
+            return any(Tensor not in (type(group["lr"]), type(last)) and group["lr"] != last for group, last in rates)
+    return False
 
 
 def _horizons_in_steps(scheduler: Any, length: Length, world_size: int) -> Iterator[str]:
-    """The settings that fit the run's steps and not its epochs. A short try-out of a long schedule fits neither."""
+    """The settings that fit the run's steps, and are no likely number of epochs.
+
+    A try-out cuts a long run short, so a small setting counts only if it is the very number of steps, and not round.
+    """
     if not math.isfinite(length.steps):
         return
-    epochs = length.epochs if math.isfinite(length.epochs) else 0
-    accumulation = length.batches_per_epoch / length.steps_per_epoch if epochs else 1
+    accumulation = length.batches_per_epoch / length.steps_per_epoch if math.isfinite(length.batches_per_epoch) else 1
     totals = [length.steps * factor for factor in (1, accumulation, world_size, accumulation * world_size)]
     for first, part in torch_internals.parts_of_schedule(scheduler):
         keywords = getattr(next(iter(getattr(part, "lr_lambdas", ())), None), "keywords", {})  # As in transformers.
-        total, warm_up = keywords.get("num_training_steps"), keywords.get("num_warmup_steps")
         cycle = part.total_size if isinstance(part, lr_scheduler.CyclicLR) else None
-        one_cycle = part.total_steps if isinstance(part, lr_scheduler.OneCycleLR) else None
-        # Each with the least and the most that fit: torch's own schedules are used by the epoch too.
-        near, within = [(min(totals) / 2, 2 * max(totals))], [(0.0, 2 * max(totals))]
-        exact = [(n - first - min(epochs, n / 20), n - first + min(epochs, n / 20)) for n in totals]
-        settings = {
-            "num_training_steps": (total, near),
-            "num_warmup_steps": (None if total else warm_up, within),
-            "total_steps": (one_cycle, exact if one_cycle in _ROUND else near),
-            "step_size_up + step_size_down": (cycle, within),
-            "T_max": (getattr(part, "T_max", None), exact),
-            "total_iters": (getattr(part, "total_iters", None), exact),
-        }
-        for name, (steps, ranges) in settings.items():
-            is_long = isinstance(steps, int | float) and steps > 2 * epochs
-            is_chance = steps in _ROUND and name in ("T_max", "total_iters")
-            if is_long and not is_chance and any(least <= (steps or 0) <= most for least, most in ranges):
-                yield f"{name}={int(steps or 0)}"
-
-
-def _finding(scheduler: object, horizon: str, length: Length) -> Finding:
-    epochs = f" in {length.epochs:g} epoch(s)" if math.isfinite(length.epochs) else ""
-    return Finding(
-        "schedule-per-epoch",
-        f"{type(scheduler).__name__} has {horizon}, but is stepped at most once an epoch, so it never gets that far.",
-        evidence=f"likely: the run has {length.steps:.0f} steps{epochs}, and the schedule stood still in the first "
-        f"{UPDATES}.",
-        fix='return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}} from '
-        "configure_optimizers. Under manual optimisation, call scheduler.step() after each step.",
-    )
+        whole_run = {name: getattr(part, name, None) for name in ("total_steps", "T_max", "total_iters")}
+        for name, steps in {"num_training_steps": keywords.get("num_training_steps"), **whole_run}.items():
+            if isinstance(steps, int | float) and steps > 2 * length.epochs:
+                is_near = min(totals) / 2 <= first + steps <= 2 * max(totals)
+                is_exact = first + steps in totals and (first + steps) % 5 != 0
+                if is_near if steps > MOST_EPOCHS else is_exact:
+                    yield f"{name}={steps:.0f}"
+        for name, steps, most_epochs in (
+            ("num_warmup_steps", keywords.get("num_warmup_steps"), MOST_EPOCHS_OF_WARM_UP),
+            ("step_size_up + step_size_down", cycle, MOST_EPOCHS),
+        ):
+            if isinstance(steps, int | float) and max(most_epochs, 2 * length.epochs) < steps <= 2 * max(totals):
+                yield f"{name}={steps:.0f}"

@@ -19,7 +19,7 @@ STEPS_IN_A_ROW = 3
 class _Watch:
     """One small parameter of an optimizer. Its gradient is the same tensor as at the last step, or it was cleared."""
 
-    weight: Tensor
+    weight: weakref.ref[Tensor]
     gradient: weakref.ref[Tensor]
     stepped_with: Tensor | None = None
     hooks: tuple[RemovableHandle, ...] = ()
@@ -30,20 +30,20 @@ class _Watch:
 
     def look(self, _: Tensor) -> None:
         """Called before the new gradient is added."""
-        gradient = self.weight.grad
-        if self.stepped_with is not None and not tensors.is_capturing(self.weight.device):
+        gradient = getattr(self.weight(), "grad", None)
+        if self.stepped_with is not None and not tensors.is_capturing(self.stepped_with.device):
             with reading():
                 is_zero = gradient is None or not gradient.any()
                 self.seen = None if gradient is None or is_zero else torch.equal(gradient, self.stepped_with)
 
-    def add_hooks(self) -> None:
+    def add_hooks(self, weight: Tensor) -> None:
         """The second does not run for ``autograd.grad``, which adds nothing."""
 
         def count(_: Tensor) -> None:
             self.added += (self.seen,)
 
-        before = self.weight.register_hook(unserializable_hook(lambda new: self.look(new)))
-        self.hooks = before, self.weight.register_post_accumulate_grad_hook(count)
+        before = weight.register_hook(unserializable_hook(lambda new: self.look(new)))
+        self.hooks = before, weight.register_post_accumulate_grad_hook(count)
 
     def remove_hooks(self) -> None:
         for hook in self.hooks:
@@ -51,7 +51,7 @@ class _Watch:
 
 
 class StaleGradients(TrainingCheck):
-    """Warns if an optimizer's gradients are never cleared."""
+    """Warns if an optimizer's gradients are not cleared between its steps."""
 
     name = "stale-gradients"
 
@@ -61,16 +61,16 @@ class StaleGradients(TrainingCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return (
-            run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla" and run.clears_gradients_itself
-        )
+        # torch refuses to swap a tensor that has a weak reference.
+        can_watch = run.device.type != "xla" and not torch.__future__.get_swap_module_params_on_conversion()
+        return run.stage == "fit" and run.layout != "sharded" and can_watch and run.clears_gradients_itself
 
     def before_update(self, optimizer: Optimizer) -> None:
         if (key := id(optimizer)) not in self._watches:
             weights = [weight for weight in tensors.held_by([optimizer]) if tensors.is_plain(weight.grad)]
             weight = min(weights, key=Tensor.numel, default=None)
             self._watches[key] = (
-                None if weight is None or weight.grad is None else _Watch(weight, weakref.ref(weight.grad))
+                None if weight is None or weight.grad is None else _Watch(weakref.ref(weight), weakref.ref(weight.grad))
             )
         elif (watch := self._watches[key]) is not None and not self._is_still_suspect(watch, optimizer):
             self._watches[key] = None
@@ -82,22 +82,19 @@ class StaleGradients(TrainingCheck):
         self._watches = {}
 
     def _is_still_suspect(self, watch: _Watch, optimizer: Optimizer) -> bool:
-        if (
-            (gradient := watch.weight.grad) is None
-            or gradient is not watch.gradient()
-            or not watch.weight.requires_grad
-        ):
+        weight, gradient = watch.weight(), watch.gradient()
+        if weight is None or gradient is None or gradient is not weight.grad or not weight.requires_grad:
             return False
         if not watch.hooks:  # Only the values tell `zero_grad(set_to_none=False)` from none at all.
-            watch.add_hooks()
+            watch.add_hooks(weight)
         elif watch.added[:1] != (True,) or None in watch.added:
             return False
         elif (stale := watch.stale_steps + 1) == STEPS_IN_A_ROW:
             self.run.report.warn(
                 Finding(
                     "gradients-not-cleared",
-                    f"the gradients of {type(optimizer).__name__} are never cleared, so each step uses the sum of all "
-                    "so far.",
+                    f"the gradients of {type(optimizer).__name__} have not been cleared in {stale} steps, so each "
+                    "step uses the sum of all so far.",
                     where="; ".join([user_place(stack()), f"rank {self.run.rank}, {self.run.position()}"]),
                     evidence=f"confirmed: in {stale} steps in a row, backward added to the last step's gradient.",
                     fix="call optimizer.zero_grad() before each backward pass, or after each step.",

@@ -7,26 +7,30 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck, is_power_of_two
+from lightning_safe.checks.patience import FEWEST_BATCHES, is_overdue
 from lightning_safe.diagnosis import graphs, tensors
 from lightning_safe.findings import Finding
 from lightning_safe.gpu_waits import reading
 from lightning_safe.torch_internals import is_sensitive_to_mode
 
-# Fewer batches are a try-out, in which a warm-up may not have left 0.
-FEWEST_BATCHES = 4
+# Programs hold every weight still on purpose for a while: to calibrate, to fill a buffer, or to accumulate.
+PATIENT_EPOCHS, PATIENT_BATCHES = 10, 1000
 
 
 class WeightChanges(TrainingCheck):
-    """Warns if a whole epoch has changed no weight, and says why."""
+    """Warns if a run, or many epochs of it, have changed no weight, and says why."""
 
     name = "weight-changes"
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
-        # It is dropped once a weight has changed, and taken again only if the learning rate has fallen to 0.
-        self._before: list[tuple[Tensor, int]] = []
+        # Checksums by id. They are dropped once a weight has changed, and taken again if the rate has fallen to 0.
+        self._before: dict[int, Tensor] = {}
+        self._next_look = FEWEST_BATCHES
+        # Whether the last loss that was looked at is not 0. It is read only when no weight has changed.
+        self._has_loss: Tensor | None = None
         self._epochs = self._batches = self._backwards = self._updates = self._with_gradients = self._with_rate = 0
-        self._has_begun = self._has_learnt = self._has_loss = self._has_graph = False
+        self._has_begun = self._has_learnt = self._has_graph = False
         self._scale: float | None = None
 
     @classmethod
@@ -34,7 +38,8 @@ class WeightChanges(TrainingCheck):
         return run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla"
 
     def on_epoch_start(self) -> None:
-        if self._before:
+        if self._before and self._batches >= self._next_look:
+            self._next_look = 2 * self._batches
             self._judge(is_over=False)
         if self._has_learnt and not self._before and not _has_rate(self.run.optimizers()):
             self._remember()
@@ -51,13 +56,14 @@ class WeightChanges(TrainingCheck):
             is_due = is_power_of_two(self._backwards) and not tensors.is_capturing(self.run.device)
             if is_due and isinstance(loss, Tensor):
                 # A loss of 0 is a placeholder, as while a buffer fills.
-                self._has_loss, self._has_graph = not tensors.are_zero([loss]), _has_graph(loss)
+                self._has_loss = loss.detach().any() if tensors.is_plain(loss) else None
+                self._has_graph = _has_graph(loss)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._before:
             self._updates += 1
             self._with_rate += not self._with_rate and _has_rate([optimizer])
-            if not self._with_gradients and self._updates <= 64:
+            if not self._with_gradients and (self._updates <= 64 or self._updates % 61 == 0):
                 self._with_gradients = any(weight.grad is not None for weight in tensors.held_by([optimizer]))
 
     def on_batch_end(self) -> None:
@@ -71,13 +77,16 @@ class WeightChanges(TrainingCheck):
             self._judge(is_over=True)
 
     def close(self) -> None:
-        self._before = []
+        self._before = {}
+
+    def _weights(self) -> dict[int, Tensor]:
+        weights = [*tensors.held_by(self.run.optimizers()), *self.run.model.parameters()]
+        return {id(weight): weight for weight in weights}
 
     def _remember(self) -> None:
-        held = {id(weight): weight for weight in tensors.held_by(self.run.optimizers())}
-        weights = [*held.values(), *(weight for weight in self.run.model.parameters() if id(weight) not in held)]
-        if all(map(tensors.is_plain, weights)):
-            self._before = list(zip(weights, tensors.checksums(weights), strict=True))
+        if all(map(tensors.is_plain, (weights := self._weights()).values())):
+            self._before = {key: tensors.checksum(weight) for key, weight in weights.items()}
+        self._next_look, self._has_loss = FEWEST_BATCHES, None
         self._epochs = self._batches = self._backwards = self._updates = self._with_gradients = self._with_rate = 0
         self._scale = self._read_scale()
 
@@ -88,12 +97,12 @@ class WeightChanges(TrainingCheck):
     def _judge(self, is_over: bool) -> None:
         if self._batches < FEWEST_BATCHES:
             return
-        now = set(map(id, tensors.held_by(self.run.optimizers())))
-        is_same_model = now <= {id(weight) for weight, _ in self._before}
-        if not is_same_model or any(tensors.checksums([weight]) != [checksum] for weight, checksum in self._before):
-            self._before, self._has_learnt = [], True
-        elif cause := self._cause(is_over):
-            self._before, self._has_learnt = [], False
+        now, before = self._weights(), self._before
+        is_late = self._epochs >= PATIENT_EPOCHS and self._batches >= PATIENT_BATCHES
+        if now.keys() != before.keys() or any(tensors.has_changed(now[key], before[key]) for key in now):
+            self._before, self._has_learnt = {}, True
+        elif (is_over or is_late or is_overdue(self.run, self._batches)) and (cause := self._cause(is_over)):
+            self._before, self._has_learnt = {}, False
             message = f"no weight has changed in {self._epochs} epoch(s), or {self._batches} batches: {cause[0]}."
             evidence = "confirmed by a checksum of every parameter."
             self.run.report.warn(Finding("no-weight-changed", message, evidence=evidence, fix=cause[1]))
@@ -109,24 +118,25 @@ class WeightChanges(TrainingCheck):
         if not self._backwards and not self._with_gradients:
             fix = "return the loss from training_step; under manual optimisation, call self.manual_backward(loss)."
             return ("no backward pass has run", fix) if is_over and not _fits_buffers(self.run.model) else None
-        if self._backwards and not self._has_loss:
+        has_loss = self._has_loss is not None and tensors.numbers([self._has_loss])[0]
+        if self._backwards and not has_loss:
             return None
         if self._backwards and not self._has_graph:
             fix = "return the loss that the model computed: torch.tensor(...) and .item() drop its graph."
             return "the loss is a new tensor, with no graph that leads to the weights", fix
         if not self._updates:
             fix = "under manual optimisation, call optimizer.step() after the backward pass."
-            return ("no optimizer has made a step", fix) if is_over or self._backwards >= 1000 else None
+            return "no optimizer has made a step", fix
         if not self._with_gradients:
             fix = "give the optimizer the layers that are trained, and call zero_grad before backward, not after it."
             return "at its step, the optimizer holds no parameter with a gradient, only frozen or replaced ones", fix
         if not self._with_rate:
             fix = 'give it a value above 0. A warm-up from 0 needs {"scheduler": ..., "interval": "step"}.'
-            is_warming_up = self._epochs == 1 and (not is_over or self.run.schedules())
+            is_warming_up = self._epochs == 1 and self.run.schedules()
             return None if is_warming_up else ("the learning rate is 0", fix)
         # The loss check speaks of a scaler that skips, and of NaN.
-        finite = tensors.numbers([weight.isfinite().all() for weight, _ in self._before])
-        if self._has_loss and self._read_scale() == self._scale and all(finite) and (is_over or self._epochs > 2):
+        finite = tensors.numbers([weight.isfinite().all() for weight in self._weights().values()])
+        if has_loss and self._read_scale() == self._scale and all(finite):
             fix = "look for a step function, such as round, or a dead layer before the loss. In half precision, small "
             return "every gradient is 0, or every update too small for the weights", f"{fix}updates are lost."
         return None

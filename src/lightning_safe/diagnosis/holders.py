@@ -1,11 +1,9 @@
 """Finds the user's attributes that hold tensors or their graphs, and estimates how much."""
 
-import ast
-import inspect
 import math
-import textwrap
+import weakref
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -23,8 +21,6 @@ from lightning_safe.findings import in_units
 _MODULES_OWN = frozenset({*vars(Module()), "_hparams", "_hparams_initial"})
 _ITEMS_SAMPLED, _PARTS_OF_AN_ITEM, _MOST_NODES = 4, 200, 20_000
 _BYTES_OF_A_NODE = 1000
-_SHRINKING = {"clear", "pop", "popleft", "popitem", "remove", "reset"}
-_RUN_ONCE = ("__init__", "setup", "on_fit_start", "on_train_start")
 _HOST = torch.device("cpu")
 
 
@@ -32,13 +28,13 @@ class Holder(NamedTuple):
     """An attribute, or an entry of an attribute's small dict."""
 
     path: str
-    owner: Any
+    owner: weakref.ref[Any]
     attribute: str
     key: Any = None
 
     @property
     def value(self) -> Any:
-        value = vars(self.owner).get(self.attribute)
+        value = getattr(self.owner(), "__dict__", {}).get(self.attribute)
         return value if self.key is None else value.get(self.key) if isinstance(value, dict) else None
 
 
@@ -59,13 +55,15 @@ def find(owners: Iterable[object]) -> Iterator[Holder]:
     for owner in owners:
         parts = owner.named_modules(prefix="self") if isinstance(owner, Module) else [(type(owner).__name__, owner)]
         for path, part in parts:
-            state = getattr(part, "__dict__", {})
+            if not type(part).__weakrefoffset__:
+                continue
+            state, reference = getattr(part, "__dict__", {}), weakref.ref(part)
             for name in sorted(state.keys() - _MODULES_OWN):
                 value = state[name]
                 if isinstance(value, dict) and len(value) <= 32 and any(type(item) is list for item in value.values()):
-                    yield from (Holder(f"{path}.{name}[{key!r}]", part, name, key) for key in list(value))
+                    yield from (Holder(f"{path}.{name}[{key!r}]", reference, name, key) for key in list(value))
                 elif type(value) is Tensor or (isinstance(value, list | dict | deque) and value):
-                    yield Holder(f"{path}.{name}", part, name)
+                    yield Holder(f"{path}.{name}", reference, name)
 
 
 def measure(value: Any) -> Size:
@@ -117,45 +115,6 @@ def largest(owners: Iterable[object], device: torch.device, at_least: int) -> st
     sizes = [(size, holder.path) for holder in find(owners) if (size := measure(holder.value)).device == device]
     large = sorted((size.bytes, f"{path} holds {size}") for size, path in sizes if size.bytes >= at_least)
     return large[-1][1] if large else ""
-
-
-def is_bounded_by_code(holder: Holder, owners: Collection[object]) -> bool:
-    """Whether the user's classes ever empty the attribute, cut it, set it anew or ask for its length."""
-    if getattr(holder.value, "maxlen", None) is not None:
-        return True
-    for cls in {base for owner in (holder.owner, *owners) for base in type(owner).__mro__}:
-        for function in vars(cls).values():
-            code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
-            if code is not None and holder.attribute in code.co_names and code.co_name not in _RUN_ONCE:
-                try:
-                    tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-                except (OSError, SyntaxError):
-                    return True
-                if any(_bounds(node, holder.attribute) for node in ast.walk(tree)):
-                    return True
-    return hasattr(holder.owner, "reset")  # As a metric has, whose states are named at run time.
-
-
-def _bounds(node: ast.AST, attribute: str) -> bool:
-    def names(part: ast.AST) -> bool:
-        return any(isinstance(inner, ast.Attribute) and inner.attr == attribute for inner in ast.walk(part))
-
-    match node:
-        case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in _SHRINKING:
-            return names(owner)
-        case ast.Compare() | ast.Delete():
-            return names(node)
-        case ast.Assign(targets=targets, value=value):
-            is_cut = any(isinstance(inner, ast.Slice) for inner in ast.walk(node))
-            is_set_anew = not names(value) and (isinstance(value, ast.List) or not _sets_one_key(targets[0]))
-            is_alias = isinstance(value, ast.Attribute) and value.attr == attribute  # What happens to it is not seen.
-            return is_alias or (any(map(names, targets)) and (is_cut or is_set_anew))
-    return False
-
-
-def _sets_one_key(target: ast.AST) -> bool:
-    """A fixed key, as in ``outputs["train"] = []``, sets that part anew."""
-    return isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant)
 
 
 def free_memory(device: torch.device) -> float:

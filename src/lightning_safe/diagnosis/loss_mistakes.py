@@ -1,51 +1,66 @@
 """Mistakes in a loss that raise no error, and show in the last nodes of its graph."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_safe import torch_internals
 from lightning_safe.diagnosis.graphs import children, nodes, operation
-from lightning_safe.diagnosis.replay.step import Replay
-from lightning_safe.diagnosis.replay.tracing import Call, Tracer
+from lightning_safe.diagnosis.observer import Observer
 from lightning_safe.findings import Finding
 
 _NEAREST = 200
-_RESHAPES = {
-    "View",
-    "UnsafeView",
-    "ReshapeAlias",
-    "Select",
-    "Slice",
-    "Squeeze",
-    "Unsqueeze",
-    "Permute",
-    "Transpose",
-    "T",
-    "Clone",
-    "ToCopy",
-}
+_KEEPS_ORDER = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy"}
+_RESHAPES = {*_KEEPS_ORDER, "Select", "Slice", "Permute", "Transpose", "T"}
 _DISTANCES = {"Sub", "MseLoss", "SmoothL1Loss", "HuberLoss"}
 # A pairwise loss does more with its matrix than these: it weighs it, or takes a minimum or a softmax along one side.
 _ONLY_SIZES = {"Pow", "Abs", "Sqrt", "LinalgVectorNorm", "Mean", "Sum"}
 _ADDS_AN_AXIS = {"unsqueeze", "getitem", "view", "reshape"}
+# The key of an observer's note in the metadata of a node, which is freed with the graph.
+_NOTE = "lightning_safe"
 
 
-def activated_twice(loss: Tensor) -> Iterator[tuple[Any, Finding]]:
+def mistakes(loss: Tensor) -> Iterator[Finding]:
+    """A broadcast, and the line of any mistake, are found only in a graph that was made under `Notes`."""
+    for node, finding in _activated_twice(loss):
+        yield replace(finding, where=node.metadata.get(_NOTE, ""))
+    for node in suspect_distances(loss):
+        if _NOTE in node.metadata:
+            yield node.metadata[_NOTE]
+
+
+def _activated_twice(loss: Tensor) -> Iterator[tuple[Any, Finding]]:
     """Each comes with the node of the activation that is too many."""
     for node in islice(nodes(loss.grad_fn), _NEAREST):
         if (name := operation(node)) not in ("LogSoftmax", "BinaryCrossEntropyWithLogits"):
             continue
-        given = node.next_functions[0][0]
+        given, keeps_order = node.next_functions[0][0], True
         while given is not None and operation(given) in _RESHAPES:
+            keeps_order &= operation(given) in _KEEPS_ORDER
             given = given.next_functions[0][0]
-        if (name, operation(given)) == ("LogSoftmax", "Softmax") and _classes(node) == _classes(given):
+        if (name, operation(given)) == ("LogSoftmax", "Softmax") and _is_same_axis(node, given, keeps_order):
             yield given, _twice("softmax", "cross-entropy")
         if (name, operation(given)) == ("BinaryCrossEntropyWithLogits", "Sigmoid"):
             yield given, _twice("sigmoid", "binary cross-entropy with logits")
+
+
+def _is_same_axis(one: Any, other: Any, keeps_order: bool) -> bool:
+    """An axis is known by its length and the values behind it. After a transpose, only by a length that is unique."""
+    marks = []
+    for node in (one, other):
+        if not (shape := _shape(node)):
+            return False
+        axis = torch_internals.axis_of(node) % len(shape)
+        if not keeps_order and shape.count(shape[axis]) > 1:
+            return False
+        marks.append((shape[axis], keeps_order and math.prod(shape[axis + 1 :])))
+    return marks[0] == marks[1]
 
 
 def suspect_distances(loss: Tensor) -> Iterator[Any]:
@@ -70,33 +85,29 @@ def suspect_distances(loss: Tensor) -> Iterator[Any]:
     yield from found
 
 
-def in_replay(replay: Replay) -> list[Finding]:
-    """The graph knows neither the user's lines nor the shapes of the targets."""
-    tracer, findings = _NewAxes(replay), []
-    tracer.trace()
-    for loss in tracer.losses:
-        findings += [
-            replace(finding, where=tracer.place(tracer.calls[node])) for node, finding in activated_twice(loss)
-        ]
-        for call in (tracer.calls[node] for node in suspect_distances(loss)):
-            row, column = sorted(call.inputs[:2], key=Tensor.dim) if len(call.inputs) > 1 else (loss, loss)
-            is_meant = id(column) in tracer.columns and call.name.endswith("sub")
-            if row.dim() == 1 and column.shape == (len(row), 1) and not is_meant:
-                findings.append(_broadcast(len(row), tracer.place(call)))
-    return findings[:4]
+class Notes(Observer):
+    """Notes on the graph the line of each activation, and each distance between a column and a row."""
 
+    def __init__(self, model: Module) -> None:
+        super().__init__(model)
+        # The columns that the step has made of rows, which is how a pairwise loss is written.
+        self._columns = WeakIdKeyDictionary()
 
-class _NewAxes(Tracer):
-    """Knows the columns that the step has made of rows, which is how a pairwise loss is written."""
-
-    def __init__(self, replay: Replay) -> None:
-        super().__init__(replay)
-        self.columns: dict[int, Tensor] = {}
-
-    def after(self, call: Call, results: list[Tensor]) -> None:
-        inputs = call.inputs
-        if inputs and ((call.name in _ADDS_AN_AXIS and inputs[0].dim() == 1) or id(inputs[0]) in self.columns):
-            self.columns.update({id(result): result for result in results})
+    def see(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
+        if not inputs or type(result := results[0]) is not Tensor:
+            return
+        if operation(result.grad_fn) in ("Softmax", "Sigmoid"):
+            result.grad_fn.metadata.setdefault(_NOTE, self.here())  # type: ignore[union-attr]
+        if (name in _ADDS_AN_AXIS and inputs[0].dim() == 1) or any(tensor in self._columns for tensor in inputs):
+            self._columns[result] = True
+        if len(inputs) < 2:
+            return
+        row, column = sorted(inputs[:2], key=Tensor.dim)
+        is_meant = column in self._columns and name.endswith(("sub", "subtract"))
+        if row.dim() == 1 and column.shape == (len(row), 1) and not is_meant:
+            for node in islice(nodes(result.grad_fn, {row.grad_fn, column.grad_fn}), _NEAREST):
+                if operation(node) in _DISTANCES:
+                    node.metadata[_NOTE] = _broadcast(len(row), self.here())
 
 
 def _only_scales(node: Any) -> bool:
@@ -107,10 +118,6 @@ def _only_scales(node: Any) -> bool:
 def _shape(node: Any) -> tuple[int, ...]:
     results = torch_internals.results_of(node)
     return tuple(results[0].shape) if results else ()
-
-
-def _classes(node: Any) -> int:
-    return _shape(node)[torch_internals.axis_of(node)] if _shape(node) else 0
 
 
 def _twice(activation: str, loss: str) -> Finding:
@@ -129,6 +136,6 @@ def _broadcast(rows: int, place: str) -> Finding:
         f"the loss broadcasts a column of shape ({rows}, 1) against a row of shape ({rows},), so it compares every "
         "prediction with every target. The model can only learn their mean.",
         where=place,
-        evidence="confirmed by running this step again.",
+        evidence="confirmed by the shapes in this step.",
         fix="give both the same shape, as with prediction.squeeze(-1) or target.unsqueeze(-1).",
     )

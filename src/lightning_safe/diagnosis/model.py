@@ -12,13 +12,15 @@ from lightning_safe.findings import Finding, listed
 _LONGEST_CONTAINER = 2_000
 
 
-def inspect_model(model: nn.Module) -> list[Finding]:
-    return [*_unregistered(model), *_data_parallel(model)]
+def inspect_model(model: nn.Module, with_metrics: bool = True) -> list[Finding]:
+    """A hidden metric has nothing to train, and works or else raises. So it counts only as the cause of an error."""
+    return [*_unregistered(model, with_metrics), *_data_parallel(model)]
 
 
-def _unregistered(model: nn.Module) -> Iterator[Finding]:
+def _unregistered(model: nn.Module, with_metrics: bool) -> Iterator[Finding]:
     registered = {id(part) for part in (*model.modules(), *model.parameters())}
-    hidden = [path for path, part in _contained(model) if id(part) not in registered and _is_lost(part, registered)]
+    found = [(path, part) for path, part in _contained(model) if id(part) not in registered]
+    hidden = [path for path, part in found if _is_lost(part, registered, with_metrics)]
     if hidden:
         yield Finding(
             "unregistered-module",
@@ -40,10 +42,10 @@ def _contained(model: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter
             pending += [(path + step, item) for step, item in parts(value, Kind.BUILTIN)]
 
 
-def _is_lost(part: nn.Module | nn.Parameter, registered: set[int]) -> bool:
+def _is_lost(part: nn.Module | nn.Parameter, registered: set[int], with_metrics: bool) -> bool:
     if isinstance(part, nn.Parameter):
         return part.requires_grad
-    if any(is_metric(layer) and id(layer) not in registered for layer in part.modules()):
+    if with_metrics and any(is_metric(layer) and id(layer) not in registered for layer in part.modules()):
         return True
     # A teacher that was frozen or put in evaluation mode is hidden on purpose.
     return part.training and any(weight.requires_grad and id(weight) not in registered for weight in part.parameters())

@@ -60,7 +60,11 @@ def _values_of(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Of plain tensors. The sum of the bits wraps around, so it is exact and sees the smallest change."""
-    bits = [tensor.detach().view(_WHOLE_NUMBERS[tensor.element_size()]) for tensor in tensors]
-    return numbers([part.sum(dtype=part.dtype) for part in bits])
+def checksum(tensor: Tensor) -> Tensor:
+    """Of a plain tensor. It stays on the device, so nothing waits. The sum of the bits wraps around, so it is exact."""
+    bits = tensor.detach().view(_WHOLE_NUMBERS[tensor.element_size()])
+    return bits.sum(dtype=bits.dtype)
+
+
+def has_changed(tensor: Tensor, earlier_checksum: Tensor) -> bool:
+    return not is_plain(tensor) or len(set(numbers([checksum(tensor), earlier_checksum]))) > 1

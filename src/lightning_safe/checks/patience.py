@@ -1,0 +1,18 @@
+"""Says when a check may stop waiting for what a program could still begin on purpose."""
+
+import math
+
+from lightning_safe.checks.base import BuiltinRun
+
+# A run of fewer batches only shows that the code runs.
+FEWEST_BATCHES = 4
+LONGEST_WARM_UP = 10_000
+
+
+def is_overdue(run: BuiltinRun, batches: int) -> bool:
+    """Whether ``batches`` is longer than a warm-up, and half of the run is over. Until then only its end can tell."""
+    if batches < LONGEST_WARM_UP:
+        return False
+    length, at = run.length(), run.position()
+    is_endless = math.isinf(length.epochs) and math.isinf(length.steps)
+    return is_endless or 2 * at.epoch >= length.epochs or 2 * at.step >= length.steps

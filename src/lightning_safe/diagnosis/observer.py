@@ -1,0 +1,88 @@
+"""Sees the calls on torch that one real step makes. It runs nothing again, and keeps no tensor alive."""
+
+import threading
+from collections.abc import Container, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from lightning_safe import torch_internals
+from lightning_safe.diagnosis import mode_internals
+from lightning_safe.frames import Line, stack, user_line
+
+# In eval mode these have fused kernels, which round differently and which torch does not use under a function mode.
+_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+class Observer(TorchFunctionMode):
+    """Passes each call on unchanged, and then shows it to ``see``. It steps aside wherever torch would notice it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = {id(module): path for path, module in model.named_modules() if path}
+        self._thread = threading.get_ident()
+        self._hook: RemovableHandle | None = None
+        self._first_layers: Container[int] = ()
+        self._is_on = False
+
+    def see(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
+        """``name`` has no underscores around it."""
+
+    def start(self, at_layers: Container[int] | None = None) -> None:
+        """Begins now, or when a layer with one of these ids runs with gradients on."""
+        if torch_internals.has_compiled():  # Compiled code would be compiled again.
+            return
+        # A hook on the layers themselves would be copied and pickled with them.
+        self._hook = nn.modules.module.register_module_forward_pre_hook(self._before_layer)
+        if at_layers is None:
+            self._enter()
+        else:
+            self._first_layers = at_layers
+
+    def stop(self) -> None:
+        self._first_layers = ()
+        self._is_on = self._is_on and not mode_internals.leave(self)
+        if self._hook is not None and not self._is_on:
+            self._hook.remove()
+
+    def place(self, lines: list[Line]) -> str:
+        """The user's line and the innermost layer. Only torch's own frames are asked for their variables."""
+        calls = (line for line in lines if line.function == "_call_impl" and line.in_framework)
+        owners = (id(line.frame.f_locals.get("self")) for line in calls)
+        layer = next((self._layers[owner] for owner in owners if owner in self._layers), "")
+        return ", ".join(filter(None, [str(user_line(lines) or ""), layer and f"layer {layer}"]))
+
+    def here(self) -> str:
+        return self.place(stack())
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling() and (results := _tensors_in([result])):
+            with suppress(Exception):  # An error here would reach the user's step.
+                name = (func.__self__ if func.__name__ == "__get__" else func).__name__
+                self.see(name.strip("_"), _tensors_in([*args, *(kwargs or {}).values()]), results)
+        return result
+
+    def _before_layer(self, layer: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return
+        if isinstance(layer, _FUSED) and not layer.training:
+            self.stop()
+        elif id(layer) in self._first_layers and torch.is_grad_enabled():
+            self._enter()
+
+    def _enter(self) -> None:
+        """Not above another mode, whose ``with`` block would take this one off in its place."""
+        self._first_layers = ()
+        if not mode_internals.is_any_mode_on():
+            self.__enter__()
+            self._is_on = True
+
+
+def _tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """Subclasses are left out, since reading them runs their code."""
+    flat: list[Any] = [part for value in values for part in (value if type(value) in (list, tuple) else [value])]  # type: ignore[attr-defined]
+    return [value for value in flat if type(value) in (Tensor, nn.Parameter)]
