@@ -24,7 +24,14 @@ STRATEGIES = {
 
 
 def applies(check, strategy, device, stage="fit"):
-    common = {"stage": stage, "device": torch.device(device), "rank": 0, "wants_warmup": True, "reduces_in_group": True}
+    common = {
+        "is_smoke_test": False,
+        "stage": stage,
+        "device": torch.device(device),
+        "rank": 0,
+        "wants_warmup": True,
+        "reduces_in_group": True,
+    }
     common["clears_gradients_itself"] = True
     common["makes_group"] = STRATEGIES[strategy]["group"] is not None
     return check.applies(SimpleNamespace(**common, **STRATEGIES[strategy]))

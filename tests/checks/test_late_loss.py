@@ -60,8 +60,8 @@ def test_no_step_waits_for_the_gpu(standin_nccl, rows_in_epoch):
             self.gpu.occupy()
             return self.loss(batch)
 
-        def on_train_end(self):
-            self.gpu.release()
+        def on_train_epoch_end(self):
+            self.gpu.release()  # Checksums are compared at the start of an early epoch.
 
     def program():
         one_gpu(max_epochs=-1, max_steps=40).fit(model := Model(), loader(*rows(rows_in_epoch)))

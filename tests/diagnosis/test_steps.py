@@ -147,7 +147,6 @@ def holding(**attributes):
     [
         (lambda _: [nn.Linear(1, 1)], "unregistered-module", "self.extra[0]"),
         (lambda _: {"a": ([nn.Linear(1, 1)],)}, "unregistered-module", "self.extra['a'][0][0]"),
-        (lambda _: {"train": torchmetrics.MeanMetric()}, "unregistered-module", "self.extra['train']"),
         (lambda _: [nn.Parameter(torch.ones(1))], "unregistered-module", "self.extra[0]"),
         (lambda _: holding(deep=lambda _: [nn.Linear(1, 1)]), "unregistered-module", "self.extra.deep[0]"),
         (lambda _: nn.DataParallel(nn.Linear(1, 1)), "data-parallel-inside", "self.extra"),
@@ -167,6 +166,7 @@ def test_layers_that_would_not_train_are_named_before_fit(value, finding_id, wor
         lambda model: [model.net, model, model.net.weight],
         lambda model: [nn.Sequential(model.net, nn.ReLU())],
         lambda _: nn.LSTM(2, 2),
+        lambda _: {"train": torchmetrics.MeanMetric().requires_grad_(False)},
         lambda _: torchmetrics.MetricCollection([torchmetrics.MeanMetric()]),
     ],
 )

@@ -61,7 +61,7 @@ class MemoryGrowth(TrainingCheck):
 
     def on_success(self) -> None:
         """A buffer may be meant to grow for the whole run, and has done no harm. But graphs are of no use in it."""
-        self._look(is_new_epoch=True)
+        self._look(is_new_epoch=True, is_over=True)
         for growth in self._followed.values():
             if growth.last.has_graphs and growth.epochs >= 2 and _is_large(growth):
                 self._warn(growth, f"confirmed: it has grown through the last {growth.epochs} epochs of the run.")
@@ -81,7 +81,7 @@ class MemoryGrowth(TrainingCheck):
             if holder.path not in self._followed and (size := holders.measure(holder.value)).bytes >= FOLLOWED:
                 self._followed[holder.path] = _Growth(holder, size, self._batches, size)
 
-    def _look(self, is_new_epoch: bool) -> None:
+    def _look(self, is_new_epoch: bool, is_over: bool = False) -> None:
         for path, growth in list(self._followed.items()):
             size, before = holders.measure(growth.holder.value), growth.last
             growth.last = size
@@ -92,7 +92,7 @@ class MemoryGrowth(TrainingCheck):
                 start, growth.at_epoch_start = growth.at_epoch_start or size, size
                 has_grown = size.items >= start.items + ITEMS_PER_EPOCH if size.items > 1 else size.bytes > start.bytes
                 growth.epochs = growth.epochs + 1 if has_grown else 0
-            if _is_large(growth) and _amount(size) > _amount(before):
+            if not is_over and _is_large(growth) and _amount(size) > _amount(before):
                 self._judge(growth)
 
     def _judge(self, growth: _Growth) -> None:
