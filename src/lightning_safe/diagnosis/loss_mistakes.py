@@ -59,7 +59,7 @@ def _is_same_axis(one: Any, other: Any, keeps_order: bool) -> bool:
         axis = torch_internals.axis_of(node) % len(shape)
         if not keeps_order and shape.count(shape[axis]) > 1:
             return False
-        marks.append((shape[axis], keeps_order and math.prod(shape[axis + 1 :])))
+        marks.append((shape[axis], math.prod(shape[axis + 1 :]) if keeps_order else 0))
     return marks[0] == marks[1]
 
 
