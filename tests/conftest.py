@@ -54,6 +54,8 @@ def _leaves_no_trace(tmp_path, monkeypatch):
     monkeypatch.undo()
     if "torch._dynamo.utils" in sys.modules:  # A resume is more careful in a process that has compiled.
         sys.modules["torch._dynamo.utils"].counters.clear()
+        sys.modules["torch._dynamo.eval_frame"].cached_backends.clear()  # Nor is a step observed there.
+        torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns that off.
     leaked = [name for name in os.environ.keys() - before.keys() if name.startswith(("LIGHTNING_SAFE", "TORCH_FR"))]
     os.environ.clear()
     os.environ.update(before)

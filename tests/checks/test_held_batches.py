@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -65,7 +65,11 @@ def test_those_that_the_gpu_has_yet_to_finish_within_the_bound(standin_nccl, meb
     assert standin_nccl.run(program).healthy() == earlier
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: SimpleNamespace(frames=[x])])
+class Clip(NamedTuple):
+    frames: list
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: Clip([x])])
 def test_a_field_that_the_step_deletes_is_freed_on_the_gpu(standin, wrap):
     class Model(Net):
         def training_step(self, batch, batch_idx):
@@ -143,3 +147,14 @@ def test_small_tensors_from_workers_keep_no_file_open(one_gpu_or_more, kind):
 
     stocks, ours = (one_gpu_or_more.run(partial(most_files, name)).healthy() for name in ("cuda", "safe_cuda"))
     assert ours < stocks + 8
+
+
+def test_a_sparse_parameter_in_a_batch_turns_no_check_off(standin):
+    class Model(Net):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return [field.to(device) for field in batch[:2]]
+
+    def program():
+        one_gpu(max_steps=1).fit(Model(), iter([[*rows(4), torch.nn.Parameter(torch.eye(2).to_sparse())]]))
+
+    standin.run(program).healthy()

@@ -134,3 +134,21 @@ def test_the_rank_whose_loss_was_bad_first_speaks(standin_nccl):
         trainer.fit(Model(), loader(*rows(64)))
 
     assert "on rank 1 at step 2" in standin_nccl.run_ranks(program)[0].warned_with("non-finite-loss")
+
+
+def test_stand_in_weights_hide_no_nan_in_the_data(standin_nccl):
+    class Model(OnBusyGPU):
+        def __init__(self, name):
+            super().__init__()
+            self.name = name
+            self.register_parameter(name, torch.nn.Parameter(torch.ones(4, 4)))
+
+        def loss(self, batch):
+            return super().loss([batch[0] + batch[0] @ getattr(self, self.name).log() / 99, batch[1]])
+
+    def finding(name):
+        data = loader(with_value(rows()[0], (9, 1), torch.nan))
+        return standin_nccl.run(lambda: one_gpu().fit(Model(name), data)).warned_with("non-finite-loss")
+
+    assert "at step 2: batch[0] holds nan in row 1" in finding("rates")
+    assert "batch[0] holds nan in row 1" in finding("weights")

@@ -21,14 +21,6 @@ from tests.support.versions import reads_saved_tensors
 pytestmark = pytest.mark.compat
 
 
-@pytest.fixture(autouse=True)
-def _nothing_compiled():
-    """No step is observed in a process that has compiled, as an earlier test may have."""
-    from torch._dynamo.utils import counters
-
-    counters.clear()
-
-
 def model(base=Net, **methods):
     """A class like the base, with these methods."""
     return type("Model", (base,), methods)

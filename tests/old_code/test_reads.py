@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import runpy
 
 import pytest
 import pytorch_lightning as pl
@@ -10,6 +11,7 @@ import torch
 from lightning_safe import LightningSafeError, SafeTrainer
 from lightning_safe.arguments import old_reads
 from tests.support.models import QUIET, Net, findings_warned, loader, one_cpu
+from tests.support.programs import write_script
 
 pytestmark = pytest.mark.compat
 
@@ -144,3 +146,21 @@ def test_compiled_code_may_read_them():
     trainer = one_cpu(max_steps=None, accumulate_grad_batches={1: 2}, ignore="legacy-argument")
     assert torch.compile(lambda x: x * trainer.max_steps, backend="eager", fullgraph=True)(torch.ones(1)) == -1
     assert torch.compile(lambda x: x * trainer.accumulate_grad_batches, backend="eager")(torch.ones(1)) == 1
+
+
+def test_another_objects_attribute_of_that_name_is_not_the_trainers():
+    script = write_script("seen = [trainer.max_steps]\nseen.append(arguments.max_steps is None)\n")
+    given = dict(
+        trainer=one_cpu(max_steps=None, ignore="legacy-argument"), arguments=argparse.Namespace(max_steps=None)
+    )
+    assert runpy.run_path(script, given)["seen"] == [-1, True]
+
+
+def test_a_value_on_the_class_stays_and_an_attribute_can_be_deleted(cpu):
+    def program():
+        pl.Trainer.use_amp = False
+        old = one_cpu(precision="bf16", accumulate_grad_batches={1: 2}, ignore="legacy-argument")
+        del (stock := pl.Trainer(**QUIET)).accumulate_grad_batches
+        return old.use_amp, hasattr(stock, "accumulate_grad_batches")
+
+    assert cpu.run(program).healthy() == (False, False)

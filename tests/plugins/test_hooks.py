@@ -47,7 +47,15 @@ def test_the_docs_name_every_hook(cpu):
     during, after = cpu.run_ranks(program)[0].healthy()
     page = (ROOT / "docs/checks.md").read_text().partition("**For the length of one run,**")[2]
     documented = set(re.findall(r"`([a-z_]+)`", page.partition("The watchdog")[0]))
-    assert during == documented - {"get_device_stats", "_xla_wrap_closure"} and after == []
+    off_the_cpu = {
+        "get_device_stats",
+        "_xla_wrap_closure",
+        "validation_step",
+        "test_step",
+        "predict_step",
+        "_predict_step",
+    }
+    assert during == documented - off_the_cpu and after == []
 
 
 def test_with_everything_disabled_no_step_is_hooked():

@@ -299,3 +299,37 @@ def test_a_step_that_fails_on_what_we_moved_is_told_so_and_the_switch_works(stan
     )
     assert other.startswith("lightning-safe[bad-reshape]") and stock.startswith("lightning-safe[tensor-on-cpu]")
     assert (visits, total) == (1, 4)
+
+
+def test_the_second_call_has_the_fields_and_the_frozen_layers_that_the_first_had(standin):
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.critic, self.automatic_optimization = torch.nn.Linear(4, 1), False
+
+        def training_step(self, batch, batch_idx):
+            batch.pop("labels")
+            for optimizer, part in zip(self.optimizers(), (self.net, self.critic), strict=True):
+                self.toggle_optimizer(optimizer)
+                self.manual_backward(part(batch["graph"].x).sum())
+                optimizer.step(), optimizer.zero_grad(), self.untoggle_optimizer(optimizer)
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.net, self.critic)]
+
+    def program():
+        batches = ({"labels": torch.zeros(4), "graph": Plain(torch.ones(4, 4))} for _ in range(3))
+        (trainer := one_gpu(max_epochs=1)).fit(model := Model(), batches)
+        return trainer.global_step, all(weight.requires_grad for weight in model.parameters())
+
+    outcome = standin.run(program)
+    assert "run twice" in outcome.warned_with("moved-by-us") and outcome.value == (6, True)
+
+
+def test_the_first_error_is_shown_if_the_second_call_fails_too(standin):
+    def step(model, batch):
+        batch.lengths.numpy()
+        model(torch.ones(4, 4))
+
+    output = standin.run(lambda: one_gpu().fit(AnyStep(step), iter(episodes()))).output
+    assert output.index("RuntimeError") < output.index("TypeError")

@@ -83,7 +83,11 @@ class _Uses:
     """What some code does with a value, under its own name or that of a variable to which the line assigns it."""
 
     def __init__(self, name: str, line: Line, nodes: list[ast.AST]) -> None:
-        self._nodes, self._names = nodes, {name}
+        self._nodes, self._name, self._names = nodes, name, {name}
+        # Other objects have attributes of this name too, such as the parsed arguments.
+        here = [node for node in nodes if isinstance(node, ast.Attribute) and node.lineno == line.number]
+        owners = {_last_name(node.value): node.ctx for node in here if node.attr == name}
+        self._owners = {own for own, use in owners.items() if len(owners) == 1 or isinstance(use, ast.Store)}
         for node in nodes:
             is_assignment = isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr)
             if is_assignment and node.lineno == line.number and self._is_it(node.value):  # type: ignore[attr-defined]
@@ -112,6 +116,8 @@ class _Uses:
                 yield node.operand
 
     def _is_it(self, node: ast.AST | None) -> bool:
+        if isinstance(node, ast.Attribute) and node.attr == self._name:
+            return "trainer" in (owner := _last_name(node.value)).lower() or owner in self._owners
         return node is not None and _last_name(node) in self._names
 
 

@@ -70,6 +70,7 @@ class BuiltinRun(Run):
         schedules: Each learning-rate scheduler, and whether Lightning has been told to step it with the optimizer.
         length: How many epochs, and how many batches and optimizer steps in each, the fit is set to have.
         is_smoke_test: The run is only meant to show that the code runs.
+        is_cut_short: The fit has been stopped early, or its epochs are limited to a part of the data.
         clears_gradients_itself: Clearing the gradients is up to the user's code.
         wrapper: The DDP module around the whole model.
         keep_until_the_end: Enters a context, and leaves it in order with those of the host and the repairs.
@@ -113,6 +114,7 @@ class BuiltinRun(Run):
     schedules: Callable[[], list[tuple[Any, bool]]]
     length: Callable[[], Length]
     is_smoke_test: bool
+    is_cut_short: Callable[[], bool]
     clears_gradients_itself: bool
     wrapper: torch.nn.parallel.DistributedDataParallel | None
     keep_until_the_end: Callable[[AbstractContextManager[None]], None]

@@ -23,10 +23,12 @@ def find(run: BuiltinRun, step: RecordedStep | None, is_gradient: bool, is_spoil
     found = "its batch is no longer there" if step is None else _replay(run, step, is_gradient, is_spoilt)
     if isinstance(found, Origin) and not is_spoilt:
         return found
+    in_data = non_finite.in_batch(step.args[0]) if step and not is_gradient and run.device.type != "xla" else None
     if isinstance(found, Origin) and found.kind is not Kind.WEIGHT:
-        return replace(found, doubt="; ".join(filter(None, [_LATE, found.doubt])))
-    can_read = step is not None and not is_gradient and run.device.type != "xla"
-    if step is not None and can_read and (in_data := non_finite.in_batch(step.args[0])):
+        # The data is the run's own, and the stand-ins may be all that is wrong with the operation.
+        also = f"{in_data.text}, which may be the cause instead" if in_data and found.kind is not Kind.DATA else ""
+        return replace(found, doubt="; ".join(filter(None, [_LATE, found.doubt, also])))
+    if in_data:
         return replace(in_data, doubt=f"the replay was inconclusive: {found}")
     if not is_spoilt:
         return found

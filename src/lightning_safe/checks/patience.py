@@ -6,7 +6,13 @@ from lightning_safe.checks.base import BuiltinRun
 
 # A run of fewer batches only shows that the code runs.
 FEWEST_BATCHES = 4
+LONGEST_TRY_OUT = 1000
 LONGEST_WARM_UP = 10_000
+
+
+def is_conclusive(run: BuiltinRun, batches: int) -> bool:
+    """Whether the run's end shows that nothing more was to come. A short one may have been cut off before that."""
+    return batches >= LONGEST_TRY_OUT or not run.is_cut_short()
 
 
 def is_overdue(run: BuiltinRun, batches: int) -> bool:

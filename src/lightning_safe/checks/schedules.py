@@ -9,7 +9,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from lightning_safe import torch_internals
 from lightning_safe.checks.base import BuiltinRun, Length, TrainingCheck, is_power_of_two
-from lightning_safe.checks.patience import FEWEST_BATCHES, is_overdue
+from lightning_safe.checks.patience import FEWEST_BATCHES, is_conclusive, is_overdue
 from lightning_safe.findings import Finding
 
 # Up to these lengths, a schedule and a warm-up may well count epochs.
@@ -47,14 +47,19 @@ class Schedules(TrainingCheck):
                 if _is_overruled(scheduler):
                     del self._first_counts[id(scheduler)]
         if count % 1024 == 0 and is_overdue(self.run, count):
-            self.on_success()
+            self._judge()
 
     def on_success(self) -> None:
         """A program may begin to step its scheduler after a warm-up of any length."""
+        if is_conclusive(self.run, max(self._updates.values(), default=0)):
+            self._judge()
+
+    def _judge(self) -> None:
         for scheduler in self._followed():
             stepped = scheduler.last_epoch - self._first_counts.pop(id(scheduler))
             updates, length = self._updates[id(getattr(scheduler, "optimizer", None))], self.run.length()
-            if stepped > self._epochs or updates < max(FEWEST_BATCHES, 2 * self._epochs):
+            is_stepped_often = stepped > self._epochs or scheduler.last_epoch > self.run.position().epoch + 1
+            if is_stepped_often or updates < max(FEWEST_BATCHES, 2 * self._epochs):
                 continue
             if math.isinf(length.batches_per_epoch):
                 length = length._replace(epochs=min(length.epochs, self._epochs * length.steps / updates))
@@ -87,7 +92,7 @@ def _is_overruled(scheduler: Any) -> bool:
 def _horizons_in_steps(scheduler: Any, length: Length, world_size: int) -> Iterator[str]:
     """The settings that fit the run's steps, and are no likely number of epochs.
 
-    A try-out cuts a long run short, so a small setting counts only if it is the very number of steps, and not round.
+    A try-out cuts a long run short, so a small setting counts only if it is the very number of steps.
     """
     if not math.isfinite(length.steps):
         return
@@ -99,9 +104,9 @@ def _horizons_in_steps(scheduler: Any, length: Length, world_size: int) -> Itera
         whole_run = {name: getattr(part, name, None) for name in ("total_steps", "T_max", "total_iters")}
         for name, steps in {"num_training_steps": keywords.get("num_training_steps"), **whole_run}.items():
             if isinstance(steps, int | float) and steps > 2 * length.epochs:
-                is_near = min(totals) / 2 <= first + steps <= 2 * max(totals)
-                is_exact = first + steps in totals and (first + steps) % 5 != 0
-                if is_near if steps > MOST_EPOCHS else is_exact:
+                slack = 2 if "steps" in name else 1.1  # The other names are as often used for epochs.
+                is_near = any(total / slack <= first + steps <= slack * total for total in totals)
+                if is_near if steps > MOST_EPOCHS else first + steps in totals:
                     yield f"{name}={steps:.0f}"
         for name, steps, most_epochs in (
             ("num_warmup_steps", keywords.get("num_warmup_steps"), MOST_EPOCHS_OF_WARM_UP),

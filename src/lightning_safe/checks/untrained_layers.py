@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck, is_power_of_two
-from lightning_safe.checks.patience import FEWEST_BATCHES, is_overdue
+from lightning_safe.checks.patience import FEWEST_BATCHES, is_conclusive, is_overdue
 from lightning_safe.diagnosis import tensors
 from lightning_safe.diagnosis.detached import Cut, Cuts
 from lightning_safe.findings import Finding, listed
@@ -50,6 +50,8 @@ class UntrainedLayers(TrainingCheck):
 
     def on_epoch_start(self) -> None:
         self._epochs += 1
+        if self._epochs == 1 and self.run.position().step:
+            self._cuts = set()  # An earlier stage may have trained what is idle in a resumed run.
         self._is_due |= self._epochs <= FIRST_EPOCHS or self._batches >= self._looked_at + BATCHES_PER_LOOK
 
     def before_training_step(self, args: Sequence[Any]) -> None:
@@ -96,7 +98,8 @@ class UntrainedLayers(TrainingCheck):
                 self._judge()
 
     def on_success(self) -> None:
-        self._judge()
+        if is_conclusive(self.run, self._batches):
+            self._judge()
 
     def on_failure(self) -> None:
         self.close()

@@ -7,7 +7,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck, is_power_of_two
-from lightning_safe.checks.patience import FEWEST_BATCHES, is_overdue
+from lightning_safe.checks.patience import FEWEST_BATCHES, is_conclusive, is_overdue
 from lightning_safe.diagnosis import graphs, tensors
 from lightning_safe.findings import Finding
 from lightning_safe.gpu_waits import reading
@@ -74,7 +74,7 @@ class WeightChanges(TrainingCheck):
 
     def on_success(self) -> None:
         if self._before:
-            self._judge(is_over=True)
+            self._judge(is_over=is_conclusive(self.run, self._batches))
 
     def close(self) -> None:
         self._before = {}
@@ -132,8 +132,7 @@ class WeightChanges(TrainingCheck):
             return "at its step, the optimizer holds no parameter with a gradient, only frozen or replaced ones", fix
         if not self._with_rate:
             fix = 'give it a value above 0. A warm-up from 0 needs {"scheduler": ..., "interval": "step"}.'
-            is_warming_up = self._epochs == 1 and self.run.schedules()
-            return None if is_warming_up else ("the learning rate is 0", fix)
+            return ("the learning rate is 0", fix) if self._epochs > 1 else None  # A warm-up may count epochs.
         # The loss check speaks of a scaler that skips, and of NaN.
         finite = tensors.numbers([weight.isfinite().all() for weight in self._weights().values()])
         if has_loss and self._read_scale() == self._scale and all(finite):

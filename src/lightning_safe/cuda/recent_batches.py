@@ -116,8 +116,10 @@ class RecentBatches:
 
 def _plain(tensor: Tensor) -> Tensor:
     """Without a subclass such as torchvision's, whose code a copy would run."""
-    has_own_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return Tensor.as_subclass(tensor, Tensor) if type(tensor) is not Tensor and has_own_memory else tensor
+    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        with suppress(RuntimeError):  # It is sparse.
+            return Tensor.as_subclass(tensor, Tensor)
+    return tensor
 
 
 def _has_spare_shared_memory() -> bool:

@@ -20,6 +20,7 @@ from lightning_safe.findings import in_units
 
 _MODULES_OWN = frozenset({*vars(Module()), "_hparams", "_hparams_initial"})
 _ITEMS_SAMPLED, _PARTS_OF_AN_ITEM, _MOST_NODES = 4, 200, 20_000
+_CONTAINERS: tuple[Any, ...] = (list, dict, deque)
 _BYTES_OF_A_NODE = 1000
 _HOST = torch.device("cpu")
 
@@ -35,7 +36,7 @@ class Holder(NamedTuple):
     @property
     def value(self) -> Any:
         value = getattr(self.owner(), "__dict__", {}).get(self.attribute)
-        return value if self.key is None else value.get(self.key) if isinstance(value, dict) else None
+        return value if self.key is None else dict.get(value, self.key) if isinstance(value, dict) else None
 
 
 class Size(NamedTuple):
@@ -60,16 +61,17 @@ def find(owners: Iterable[object]) -> Iterator[Holder]:
             state, reference = getattr(part, "__dict__", {}), weakref.ref(part)
             for name in sorted(state.keys() - _MODULES_OWN):
                 value = state[name]
-                if isinstance(value, dict) and len(value) <= 32 and any(type(item) is list for item in value.values()):
-                    yield from (Holder(f"{path}.{name}[{key!r}]", reference, name, key) for key in list(value))
-                elif type(value) is Tensor or (isinstance(value, list | dict | deque) and value):
+                # Only the built-in classes' methods are called, never those of the user's subclass.
+                if isinstance(value, dict) and dict.__len__(value) <= 32 and list in map(type, dict.values(value)):
+                    yield from (Holder(f"{path}.{name}[{key!r}]", reference, name, key) for key in [*dict.keys(value)])
+                elif type(value) is Tensor or any(isinstance(value, c) and c.__len__(value) for c in _CONTAINERS):
                     yield Holder(f"{path}.{name}", reference, name)
 
 
 def measure(value: Any) -> Size:
     """A container is judged by its last few items."""
     if isinstance(value, list | dict | deque):
-        base: Any = next(kind for kind in (list, dict, deque) if isinstance(value, kind))
+        base: Any = next(kind for kind in _CONTAINERS if isinstance(value, kind))
         count = base.__len__(value)
         items = reversed(dict.values(value)) if isinstance(value, dict) else base.__reversed__(value)
         sampled = list(islice(items, _ITEMS_SAMPLED + 1))

@@ -98,7 +98,9 @@ class Notes(Observer):
             return
         if operation(result.grad_fn) in ("Softmax", "Sigmoid"):
             result.grad_fn.metadata.setdefault(_NOTE, self.here())  # type: ignore[union-attr]
-        if (name in _ADDS_AN_AXIS and inputs[0].dim() == 1) or any(tensor in self._columns for tensor in inputs):
+        if (name in _ADDS_AN_AXIS and inputs[0].dim() == 1) or any(
+            tensor in self._columns and tensor.shape[:1] == result.shape[:1] for tensor in inputs
+        ):
             self._columns[result] = True
         if len(inputs) < 2:
             return

@@ -1,6 +1,14 @@
-"""The private names of torch's stack of function modes."""
+"""The private names that tell when a function mode can be used, and that take one off."""
+
+import sys
 
 from torch import overrides
+
+
+def may_compile() -> bool:
+    """Whether ``torch.compile`` has been applied to anything, even if that has not run yet."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and any(map(callable, frames.cached_backends.values()))
 
 
 def is_any_mode_on() -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from lightning_safe.batches.shapes import Kind, parts, shape_of
+from lightning_safe.batches.loans import base_of, places
+from lightning_safe.batches.shapes import SCALARS, Kind, shape_of
 from lightning_safe.diagnosis.failure import own_attributes
 from lightning_safe.findings import Finding, listed
 
@@ -37,9 +38,10 @@ def _contained(model: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter
     for path, value in pending:
         if isinstance(value, nn.Module | nn.Parameter):
             yield path, value
-        elif shape_of(value).kind is Kind.BUILTIN and id(value) not in seen and len(value) <= _LONGEST_CONTAINER:
+        elif shape_of(value).kind is Kind.BUILTIN and id(value) not in seen:
             seen.add(id(value))
-            pending += [(path + step, item) for step, item in parts(value, Kind.BUILTIN)]
+            if base_of(value).__len__(value) <= _LONGEST_CONTAINER:
+                pending += [(f"{path}[{key!r}]", item) for key, item in places(value) if type(item) not in SCALARS]
 
 
 def _is_lost(part: nn.Module | nn.Parameter, registered: set[int], with_metrics: bool) -> bool:

@@ -1,8 +1,11 @@
 """Sees the calls on torch that one real step makes. It runs nothing again, and keeps no tensor alive."""
 
+import sys
 import threading
+import warnings
 from collections.abc import Container, Iterable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +26,7 @@ class Observer(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = {id(module): path for path, module in model.named_modules() if path}
+        self._would_notice = any(isinstance(layer, _FUSED) and not layer.training for layer in model.modules())
         self._thread = threading.get_ident()
         self._hook: RemovableHandle | None = None
         self._first_layers: Container[int] = ()
@@ -33,7 +37,9 @@ class Observer(TorchFunctionMode):
 
     def start(self, at_layers: Container[int] | None = None) -> None:
         """Begins now, or when a layer with one of these ids runs with gradients on."""
-        if torch_internals.has_compiled():  # Compiled code would be compiled again.
+        # Compiled code would be compiled again, and a warning of torch's would seem to come from another module.
+        raises = any(action == "error" and issubclass(UserWarning, kind) for action, _, kind, *_ in warnings.filters)
+        if self._would_notice or mode_internals.may_compile() or raises:
             return
         # A hook on the layers themselves would be copied and pickled with them.
         self._hook = nn.modules.module.register_module_forward_pre_hook(self._before_layer)
@@ -59,11 +65,14 @@ class Observer(TorchFunctionMode):
         return self.place(stack())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and (results := _tensors_in([result])):
-            with suppress(Exception):  # An error here would reach the user's step.
-                name = (func.__self__ if func.__name__ == "__get__" else func).__name__
-                self.see(name.strip("_"), _tensors_in([*args, *(kwargs or {}).values()]), results)
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        kwargs = _left_out(func, len(args), sys._getframe(2)) | (kwargs or {})  # noqa: SLF001
+        result = func(*args, **kwargs)
+        with suppress(Exception):  # An error here would reach the user's step.
+            name = (func.__self__ if func.__name__ == "__get__" else func).__name__
+            if results := _tensors_in([args[0] if name == "__setitem__" else result]):
+                self.see(name.strip("_"), _tensors_in([*args, *kwargs.values()]), results)
         return result
 
     def _before_layer(self, layer: nn.Module, _: object) -> None:
@@ -75,11 +84,19 @@ class Observer(TorchFunctionMode):
             self._enter()
 
     def _enter(self) -> None:
-        """Not above another mode, whose ``with`` block would take this one off in its place."""
+        """Not above another mode, whose ``with`` block would take this one off, nor in a backward pass, which would."""
         self._first_layers = ()
-        if not mode_internals.is_any_mode_on():
+        if not mode_internals.is_any_mode_on() and torch_internals.number_of_running_backward() < 0:
             self.__enter__()
             self._is_on = True
+
+
+def _left_out(func: Any, positional: int, caller: FrameType) -> dict[str, Any]:
+    """All keywords of a Python function that has handed its call to a mode. Some drop one, as l1_loss its weight."""
+    if (code := caller.f_code) is not getattr(func, "__code__", None):
+        return {}
+    names = code.co_varnames[min(positional, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
+    return {name: caller.f_locals[name] for name in names}
 
 
 def _tensors_in(values: Iterable[object]) -> list[Tensor]:

@@ -69,6 +69,7 @@ class TrainerRun(BuiltinRun):
         self.schedules = self._schedules
         self.owners = lambda: [self.model, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
         self.replay, self.length = self._replay, self._length
+        self.is_cut_short = lambda: trainer.should_stop or trainer.limit_train_batches != 1.0
         self.optimizers = lambda: trainer.optimizers
         self.batches_trained = lambda: trainer.fit_loop.total_batch_idx + 1
         self.hook_owners = lambda: [self.model, self.strategy, trainer, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]

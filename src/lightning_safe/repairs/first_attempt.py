@@ -8,14 +8,17 @@ from torch.nn import Module
 
 from lightning_safe.batches.search import ArraySearch
 from lightning_safe.batches.writes import Writes, stamp
+from lightning_safe.diagnosis.replay.step import RecordedStep
 from lightning_safe.resume import generators
 
 
 class FirstAttempt:
-    """What the batch, the model and the random generators are like before a step. It holds no part of the batch."""
+    """What the batch, the model and the random generators are like before a step. No large tensor is held."""
 
     def __init__(self, batch: object, model: Module, device: torch.device) -> None:
         self._writes, self._model, self._model_before = Writes(batch), model, _stamps(model)
+        self._containers = RecordedStep.of([batch])
+        self._needs_gradient = [weight.requires_grad for weight in model.parameters()]
         self._generators = generators.global_generators(device)
         self._draws = generators.capture(self._generators)
 
@@ -25,12 +28,14 @@ class FirstAttempt:
         is_behind = (isinstance(item, Tensor) and item.device != device for item in ArraySearch().arrays(batch))
         return cls(batch, model, device) if any(is_behind) else None
 
-    def undo(self, batch: object) -> bool:
-        """False if the step has changed the model, or the batch in a way that cannot be taken back."""
-        if _stamps(self._model) != self._model_before or not self._writes.undo(batch):
-            return False
+    def undo(self, batch: object) -> tuple[object, bool]:
+        """Returns the batch for the second attempt, and whether all that the first has changed was taken back."""
+        for weight, needs_gradient in zip(self._model.parameters(), self._needs_gradient, strict=False):
+            weight.requires_grad_(needs_gradient)  # As toggle_optimizer changes it.
+        if not self._writes.undo(batch):  # The step may have popped or replaced a field.
+            return earlier.args[0] if (earlier := self._containers.kept_alive()) else batch, False
         generators.restore(self._draws, self._generators)
-        return True
+        return batch, _stamps(self._model) == self._model_before
 
 
 def _stamps(model: Module) -> list[Any]:

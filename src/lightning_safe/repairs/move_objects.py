@@ -1,6 +1,7 @@
 import dis
 import functools
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -113,15 +114,20 @@ class MoveObjects(Repair):
         except Exception as error:
             if not _wants_the_device(error):
                 raise
-            is_undone = attempt is not None and attempt.undo(args[0])
+            batch, is_undone = (args[0], False) if attempt is None else attempt.undo(args[0])
             loans = Loans(self.run.device)
-            batch = loans.lend(args[0])
+            batch = loans.lend(batch)
             if not (paths := [path for path, item in fields(batch) if loans.is_lent(item)]):
                 raise
             self._loans, where = loans, str(user_line(unwound(error)) or "")
+            traceback.clear_frames((first := error).__traceback__)  # They hold the first attempt's activations.
         if isinstance(wrapper := self.run.strategy.model, DistributedDataParallel):
             wrapper.require_forward_param_sync = False  # The other ranks broadcast the buffers only once.
-        result = proceed(batch, *args[1:], **kwargs)
+        try:
+            result = proceed(batch, *args[1:], **kwargs)
+        except Exception as error:
+            error.__context__ = error.__context__ or first
+            raise
         if not is_undone:
             self.run.report.warn(_ran_twice(name, paths, where))
         return result

@@ -40,10 +40,11 @@ def with_fresh_weights(analyse: Callable[[Replay], Origin | str], replay: Replay
     """Runs an analysis after giving new values to the weights that are not finite."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in replay.model.named_parameters():
-        if _is_bad(weight) and weight.dim() > 1:
+        if _is_bad(weight) and weight.dim() > 1 and "weight" in name.rpartition(".")[2]:
             weight.detach().copy_(torch.randn(weight.shape, generator=generator) / weight.shape[1:].numel() ** 0.5)
-        elif _is_bad(weight):  # A learned scale may go into a logarithm or a division.
-            weight.detach().fill_(0.01 if name.endswith("bias") else 0.5)
+        elif _is_bad(weight):  # A learned scale or table may go into a logarithm or a division.
+            fresh = (1 + torch.rand(weight.shape, generator=generator)) / 3 / weight.shape[1:].numel() ** 0.5
+            weight.detach().copy_(fresh * (0.01 if name.endswith("bias") else 1))
     return analyse(replay)
 
 

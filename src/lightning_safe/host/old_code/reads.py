@@ -36,7 +36,7 @@ class Reads:
         self._accumulation = accumulation
         self._judged: set[tuple[str, str, int]] = set()
         for name in self.names:
-            if not isinstance(vars(trainer_class).get(name), _Watched):
+            if isinstance(vars(trainer_class).get(name, property()), property):  # Not a value that the user has set.
                 setattr(trainer_class, name, _Watched(name, vars(trainer_class).get(name)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,6 +99,12 @@ class _Watched:
             self.stock.__set__(trainer, value)
         else:
             vars(trainer)[self.name] = value
+
+    def __delete__(self, trainer: Any) -> None:
+        if self.stock:
+            self.stock.__delete__(trainer)
+        elif vars(trainer).pop(self.name, self) is self:
+            raise AttributeError(self.name)
 
 
 def watch(trainer: Any, trainer_class: type, call: Call) -> None:

@@ -1,0 +1,114 @@
+"""Watching a step changes nothing in it, and the end of a short run is not always proof."""
+
+import warnings
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import LambdaCallback
+from torch import nn
+from torch.nn import functional
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+from lightning_safe.diagnosis.observer import Observer
+from tests.support.models import Net, beside_stock, loader, one_cpu, only_finding, rows
+
+pytestmark = pytest.mark.compat
+
+
+class Counts(Observer):
+    calls = 0
+
+    def see(self, name, inputs, results):
+        self.calls += 1
+
+
+def observed(function, model=None):
+    (observer := Counts(model or Net())).start()
+    try:
+        return function(), observer.calls
+    finally:
+        observer.stop()
+
+
+def test_a_keyword_that_torch_does_not_hand_to_a_mode_arrives():
+    def loss():
+        return functional.l1_loss(torch.arange(3.0), torch.zeros(3), weight=torch.tensor([1.0, 0, 0])).item()
+
+    value, calls = observed(loss)
+    assert value == loss() == 0 and calls
+
+
+def test_nothing_is_observed_where_torch_would_notice():
+    def add():
+        return torch.ones(1) + 1
+
+    assert observed(add)[1] and not observed(add, Net(nn.MultiheadAttention(4, 1).eval()))[1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert not observed(add)[1]
+    torch.compile(add, backend="eager")
+    assert not observed(add)[1]
+
+
+def test_no_hook_is_left_when_a_layer_first_runs_in_the_backward_pass():
+    layer = nn.Linear(4, 3)
+    (observer := Counts(layer)).start({id(layer)})
+    checkpoint(layer, torch.ones(1, 4, requires_grad=True), use_reentrant=True).sum().backward()
+    observer.stop()
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_no_method_of_a_dict_on_the_model_is_called():
+    class Strict(dict):
+        __len__ = values = get = None
+
+    (model := Net()).table = Strict(a=[torch.ones(1)])
+    (trainer := one_cpu()).fit(model, loader())
+    assert trainer.global_step == 16
+
+
+class Staged(Net):
+    def __init__(self, probes):
+        super().__init__(nn.Linear(8, 3))
+        self.trunk, self.probes = nn.Linear(4, 8), probes
+
+    def forward(self, x):
+        cut = {True: torch.detach, False: torch.clone}[self.current_epoch in self.probes]
+        return self.net(cut(self.trunk(x)))
+
+
+def stops():
+    return LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+
+
+def test_a_stage_that_a_shortened_run_does_not_reach():
+    assert "no-gradient" in only_finding(Staged(range(3)))
+    beside_stock(lambda: Staged(range(3)), max_epochs=9, callbacks=stops)
+    beside_stock(lambda: Staged(range(3)), limit_train_batches=5)
+
+
+def test_a_stage_that_came_before_the_resume():
+    (first := one_cpu()).fit(model := Staged(range(2, 4)), loader())
+    first.save_checkpoint("stage.ckpt")
+    (second := one_cpu(max_epochs=4)).fit(Staged(model.probes), loader(), ckpt_path="stage.ckpt")
+    assert second.global_step == 32
+
+
+def test_a_cut_by_assignment():
+    class Model(Staged):
+        def forward(self, x):
+            features = torch.zeros(len(x), 8)
+            features[:] = self.trunk(x).detach()
+            return self.net(features)
+
+    assert "no-gradient" in only_finding(Model(()))
+
+
+def test_a_cosine_of_many_epochs_in_a_try_out():
+    class Model(Net):
+        def configure_optimizers(self):
+            return [optimizer := super().configure_optimizers()], [lr_scheduler.CosineAnnealingLR(optimizer, 2000)]
+
+    (trainer := one_cpu(max_epochs=5)).fit(Model(), loader(*rows(1000)))
+    assert trainer.global_step == 1250
