@@ -8,19 +8,22 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Entry:
-    """What holds for every finding with this id, whatever the run."""
+    """What holds for every finding with this id, whatever the run. ``warns`` says that it can come as a warning."""
 
     id: str
     topic: str
     cause: str
     example: str
     fix: str
+    warns: bool = False
 
 
 @functools.cache
 def entries() -> dict[str, Entry]:
     return {
-        finding_id: Entry(finding_id, topic, **{name: text.strip() for name, text in fields.items()})
+        finding_id: Entry(
+            finding_id, topic, **fields | {name: fields[name].strip() for name in ("cause", "example", "fix")}
+        )
         for file in sorted(Path(__file__).parent.glob("*.toml"))
         for topic, table in tomllib.loads(file.read_text(encoding="utf-8")).items()
         for finding_id, fields in table.items()

@@ -48,6 +48,7 @@ class CheckpointLoading(BuiltinCheck):
                 f"{what} will not load under weights_only=True, which is the default.",
                 details=tuple(places[:5]),
                 fix="save a plain value, such as str(path), or leave it out with save_hyperparameters(ignore=...). "
-                + load_errors.how_to_unblock(classes),
+                f"Or pass weights_only=False to fit, or allow {listed(classes)} with "
+                "torch.serialization.add_safe_globals, and do the same wherever you load the file.",
             )
         )

@@ -128,7 +128,7 @@ class Dispatcher:
     def _warn(self, cls: type[Check[Any]], error: BaseException) -> None:
         if not issubclass(cls, BuiltinCheck):
             place = user_place(unwound(error))
-            self._report.unavailable(f"the check {cls.name}", f"{summarise(error)}, at {place}", "mend the check.")
+            self._report.unavailable(f"the check {cls.name}", f"{summarise(error)}, at {place}", "fix the check.")
         # A store that has gone with a finished rank 0 is no news, and a dead GPU will be reported by the next step.
         elif not isinstance(error, StoreLost) and not signatures.is_from_gpu(error):
             self._report.unavailable(f"the check {cls.name}", summarise(error))

@@ -16,7 +16,10 @@ FIRST_SEARCH, BATCHES_PER_LOOK, BATCHES_PER_SEARCH = 8, 32, 4096
 # Fewer are a snapshot of each epoch, which is kept on purpose.
 ITEMS_PER_EPOCH = 4
 _NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator|Unable to allocate|Cannot allocate memory")
-_FIX = "empty it at each epoch's end, and keep only small values in it: loss.item(), or output.detach().cpu()."
+_FIX = (
+    "keep only numbers in it, such as loss.item(), or empty it sooner: at each epoch's end, or every few batches. "
+    "If only the graphs are large, keep output.detach()."
+)
 
 
 @dataclass

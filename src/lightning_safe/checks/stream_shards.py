@@ -72,7 +72,8 @@ class StreamShards(BuiltinCheck):
                 "unsharded-stream",
                 "every rank has trained on the same data: Lightning cannot divide an iterable dataset between them.",
                 evidence=evidence,
-                fix="in __iter__, yield only this rank's share: itertools.islice(items, rank, None, world_size).",
+                fix="in __iter__, yield only this rank's share, of the same size on every rank: "
+                "itertools.islice(items, rank, count - count % world_size, world_size).",
             )
         else:
             finding = Finding(

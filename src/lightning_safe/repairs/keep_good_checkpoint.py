@@ -120,15 +120,21 @@ class KeepGoodCheckpoint(Repair):
     def _finding(self, name: str, kept: str | None) -> Finding:
         faults = self._files.new_faults() if self._files else []
         where = listed([f"{weight} holds {value}" for weight, value in faults], most=3)
+        fix = "train again with a lower learning rate or gradient_clip_val."
         if kept:
-            outcome, fix = f"the last good checkpoint is kept as {kept}", "resume from that file,"
+            outcome = f"the last good checkpoint is kept as {kept}"
+            fix += (
+                " If the loss was still normal there, resume from that file. A resume brings back its learning rate, "
+                "so load only the weights with load_from_checkpoint, or, with no scheduler, set the new rate in "
+                "on_train_start."
+            )
         else:
-            outcome, fix = f"there is no room or permission to keep the good {name}", "train again"
+            outcome = f"there is no room or permission to keep the good {name}"
         return Finding(
             "non-finite-checkpoint",
             f"the weights are no longer finite, and {outcome}.",
             evidence=f"confirmed at step {self.run.trainer.global_step}: {where}.",
-            fix=f"{fix} with a lower learning rate or gradient_clip_val.",
+            fix=fix,
         )
 
     def _remove(self, proceed: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
