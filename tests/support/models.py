@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import lightning_safe
+from lightning_safe import catalogue
 
 QUIET = dict(
     max_epochs=2,
@@ -118,6 +119,13 @@ def findings_warned():
         warnings.simplefilter("always")
         yield findings
     findings += [w.message.finding for w in caught if isinstance(w.message, lightning_safe.LightningSafeWarning)]
+    assert_marked_as_warnings(*(finding.id for finding in findings))
+
+
+def assert_marked_as_warnings(*ids):
+    """Keeps the catalogue's ``warns`` true, from which tests/advice learns whose advice to follow."""
+    unmarked = [name for name in ids if name in catalogue.entries() and not catalogue.entries()[name].warns]
+    assert not unmarked, f"give {unmarked} `warns = true` in the catalogue, and a row in tests/advice"
 
 
 def beside_stock(model, data=loader, **flags):

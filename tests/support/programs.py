@@ -87,6 +87,9 @@ class Outcome:
         return finding
 
     def warned_with(self, finding_id):
+        from tests.support.models import assert_marked_as_warnings  # A stock server must not import us.
+
+        assert_marked_as_warnings(finding_id)
         assert (self.code, self.ids) == (0, [finding_id]), self.output
         return self.finding(finding_id)
 
