@@ -152,3 +152,13 @@ def test_stand_in_weights_hide_no_nan_in_the_data(standin_nccl):
 
     assert "at step 2: batch[0] holds nan in row 1" in finding("rates")
     assert "batch[0] holds nan in row 1" in finding("weights")
+
+
+def test_a_nan_that_is_still_unread_when_a_hook_raises(standin_nccl):
+    class Model(OnBusyGPU):
+        def on_train_batch_end(self, *_):
+            self.gpu.release()
+            assert self.net.weight.isfinite().all()
+
+    outcome = standin_nccl.run(lambda: one_gpu().fit(Model(), loader(with_value(rows()[0], (9, 1), torch.nan))))
+    assert outcome.code == 1 and "at step 2: batch[0] holds nan" in outcome.finding("non-finite-loss")

@@ -157,6 +157,12 @@ class Loss(TrainingCheck):
         if self._deferred is not None:
             self.run.report.warn(self._deferred)
 
+    def on_failure(self) -> None:
+        """A hook may have raised for weights that a loss still unread has spoilt."""
+        if self._on_cuda and self.run.world_size == 1:  # Other ranks must not be kept waiting.
+            self._collect()
+            self._judge()
+
     def explain(self, failure: Failure) -> Iterator[Finding]:
         if not (failure.in_step and _ABOUT_NAN.search(str(failure.error))) or self.run.layout == "sharded":
             return
