@@ -158,7 +158,8 @@ def test_a_nan_that_is_still_unread_when_a_hook_raises(standin_nccl):
     class Model(OnBusyGPU):
         def on_train_batch_end(self, *_):
             self.gpu.release()
-            assert self.net.weight.isfinite().all()
+            if self.net.weight.isnan().any():
+                raise ValueError("it has diverged")
 
     outcome = standin_nccl.run(lambda: one_gpu().fit(Model(), loader(with_value(rows()[0], (9, 1), torch.nan))))
     assert outcome.code == 1 and "at step 2: batch[0] holds nan" in outcome.finding("non-finite-loss")
