@@ -162,6 +162,10 @@ def own_rows():
     return loader(*(part[rank() :: 2] for part in rows()))
 
 
+def unequal_rows():
+    return loader(*rows(12 + 4 * rank()))
+
+
 # One pair of processes runs them all, since starting one takes longer than a case.
 CASES = [
     (Finetuned, dict(callbacks=BackboneFinetuning(1)), "backbone.weight: it was unfrozen or added after DDP"),
@@ -172,6 +176,7 @@ CASES = [
     (OwnRate, dict(max_epochs=1), "their learning rates differ"),
     (OwnRate, {}, "their learning rates differ"),
     (Shrunk, {}, "something else changes it"),
+    (Shrunk, dict(use_distributed_sampler=False, data=unequal_rows, max_epochs=-1, max_steps=14), "after 12 batches"),
     (Net, dict(use_distributed_sampler=False), "no sampler that divides it"),
     (AveragedByHand, {}, None),
     (AveragedEveryThirdEpoch, dict(max_epochs=4), None),

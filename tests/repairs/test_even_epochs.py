@@ -4,7 +4,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from pytorch_lightning.callbacks import Callback, GradientAccumulationScheduler, ModelCheckpoint
+from pytorch_lightning.callbacks import Callback, GradientAccumulationScheduler, ModelCheckpoint, ModelPruning
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
@@ -254,6 +254,32 @@ class FetchesItself(Lengths):
         return self.loss(next(dataloader_iter)[0])
 
 
+class Clamps(Lengths):
+    def __init__(self, bound):
+        super().__init__()
+        self.bound = bound
+
+    def on_train_epoch_end(self):
+        self.net.weight.data.clamp_(-self.bound, self.bound)
+
+
+class RaisesItsDecay(Lengths):
+    def on_train_epoch_start(self):
+        self.trainer.optimizers[0].param_groups[0]["weight_decay"] = self.current_epoch / 10
+
+
+class DecaysATensor(Lengths):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=torch.tensor(0.1))
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2)]
+
+
+class SyncsFromTheSecondEpoch(Lengths):
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.current_epoch:
+            self.log("rows", 4.0, sync_dist=True)
+
+
 def every(epochs):
     return {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(every_n_epochs=epochs)]}
 
@@ -272,8 +298,9 @@ def stock(**flags):
 
 # One pair of processes runs each table, since starting one takes longer than a case.
 RUN_ON_STOCK = {
-    "should_stop before max_epochs": lambda: (Lengths(), dict(max_epochs=9, max_steps=-1, callbacks=[StopAt(14)])),
-    "a time limit": lambda: (Lengths(), dict(max_epochs=9, max_time="00:01:00:00")),
+    "should_stop before max_steps": lambda: (Lengths(), dict(max_epochs=9, callbacks=[StopAt(14)])),
+    "a write that changes no weight": lambda: (Clamps(99), {}),
+    "a time limit": lambda: (Lengths(), dict(max_epochs=4, max_time="00:01:00:00", callbacks=[StopAt(14)])),
     "a schedule stepped with each batch": lambda: (StepsItsSchedule(5, by_batch=True), {}),
     "a rate that has not changed yet": lambda: (DecaysLate(30), {}),
     "validation with no collective": lambda: (ValidatesAlone(), {}),
@@ -308,6 +335,10 @@ NEED_THE_OTHERS_LATER = {
     "a checkpoint": lambda: (Lengths(), every(4)),
     "validation": lambda: (Validates(), dict(check_val_every_n_epoch=4)),
     "validation inside the epoch": lambda: (Validates(), dict(val_check_interval=3, enable_checkpointing=True)),
+    "a write to the weights": lambda: (Clamps(0.1), {}),
+    "pruning": lambda: (Lengths(), dict(callbacks=[ModelPruning("l1_unstructured", amount=0.2)])),
+    "weight decay": lambda: (RaisesItsDecay(), {}),
+    "a rate in a tensor": lambda: (DecaysATensor(), {}),
     "a reload": lambda: (Lengths(), dict(reload_dataloaders_every_n_epochs=4)),
     "a schedule": lambda: (DecaysLate(4), dict(max_steps=40)),
     "a schedule stepped by hand": lambda: (StepsItsSchedule(4), dict(max_steps=40)),
@@ -329,6 +360,16 @@ def test_ranks_in_different_epochs_join_the_one_that_needs_them(cpu, data, batch
     for name in NEED_THE_OTHERS_LATER:
         assert [found for results in ranks for found in results[name][0]] == ["uneven-batches"], name
         assert all(results[name][1] == ranks[0][name][1] for results in ranks), name
+
+
+def test_loaders_are_cut_in_advance_if_max_epochs_ends_the_run(cpu):
+    def program():
+        for flags in ({"max_steps": -1}, {"max_steps": 13}):
+            fit_by_steps(ddp, model := SyncsFromTheSecondEpoch(), sized([9, 4]), max_epochs=3, **flags)
+            assert model.lengths == [4, 4, 4]
+        return fit_by_steps(ddp, Lengths(), shard([4, 6]), max_epochs=9, max_steps=-1, callbacks=[StopAt(14)])[0]
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [[], []]
 
 
 def test_what_only_a_loader_with_a_length_allows(cpu):

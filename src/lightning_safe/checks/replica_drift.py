@@ -57,7 +57,7 @@ class ReplicaDrift(TrainingCheck):
         self._epochs += 1
         if self._operations is None:
             self._operations = operations_started()
-        self._is_due = self._epochs <= 8 or is_power_of_two(self._epochs) or self._batches >= self._compared_at + 100
+        self._is_due |= self._epochs <= 8 or is_power_of_two(self._epochs) or self._batches >= self._compared_at + 100
 
     def before_training_step(self, args: Sequence[Any]) -> None:
         if self._is_due:
@@ -143,7 +143,7 @@ class ReplicaDrift(TrainingCheck):
     def _first_if_different(self, own: dict[str, Any], rates: list[float], is_last: bool, waits: bool) -> Any:
         """What the first rank to get here has posted. The store goes with rank 0, so at the end that one may wait."""
         peers = self.run.peers
-        topic = f"replicas/{'end' if is_last else self.run.position().epoch}/{self._batches}"
+        topic = f"replicas/{'end' if is_last else 'step'}/{self._batches}"  # The ranks may be in different epochs.
         key = digest(str([checksum for checksum, _ in own.values()]))
         if peers.read(topic) is None:
             peers.post(f"{topic}/{key}", json.dumps([self.run.rank, own, rates]))

@@ -10,6 +10,7 @@ from lightning_safe import torch_internals
 from lightning_safe.distributed.store import Peers
 
 HARMLESS, SIGNAL = "harmless", "signal"
+_COLLECTIVE = "started a collective"
 # On stock the other ranks would wait as long, in the next step's collective.
 _LONGEST_WAIT = 1800.0
 
@@ -29,10 +30,11 @@ class Trial:
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning-safe-epoch-end", daemon=True)
         self._before: dict[str, object] = {}
+        self._operations: int | None = None
 
     def start(self) -> None:
         """Watches from a thread, since a collective would hold this rank until the others have heard of it."""
-        self._before = self._state()
+        self._before, self._operations = self._settings(), self._count_operations()
         self._thread.start()
 
     def stop(self) -> None:
@@ -50,21 +52,23 @@ class Trial:
             own = SIGNAL  # Counts only if there is no result yet. The ranks ahead may be waiting to stop with this one.
         return peers.first(self._topic, own or HARMLESS).removeprefix(HARMLESS)
 
-    def _state(self) -> dict[str, object]:
+    def _count_operations(self) -> int:
         """A collective among the ranks ahead needs no other."""
         groups = [
             g for g in torch_internals.process_groups() if not self._ahead >= set(dist.get_process_group_ranks(g))
         ]
-        settings = {f"changed its {name}": value for name, value in self._settings().items()}
-        return {"started a collective": sum(map(torch_internals.operations_started, groups)), **settings}
+        return sum(map(torch_internals.operations_started, groups))
 
     def _change(self) -> str:
-        state = self._state()
-        return next((what for what, before in self._before.items() if state[what] != before), "")
+        """The settings come second, and not from the thread: a collective holds up any read from the GPU."""
+        if self._operations not in (None, self._count_operations()):
+            return _COLLECTIVE
+        now = self._settings()
+        return next((f"changed its {name}" for name, before in self._before.items() if now[name] != before), "")
 
     def _watch(self) -> None:
         with suppress(RuntimeError, KeyError):  # The store, or a group, may go at any moment.
             while not self._stopped.wait(0.01):
-                if change := self._change():
-                    self._peers.first(self._topic, change)
+                if self._count_operations() != self._operations:
+                    self._peers.first(self._topic, _COLLECTIVE)
                     return

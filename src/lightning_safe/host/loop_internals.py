@@ -215,6 +215,16 @@ def mark_step_as_saved(trainer: Trainer) -> None:
             callback._last_global_step_saved = trainer.global_step  # type: ignore[attr-defined]
 
 
+def epochs_and_steps_left(trainer: Trainer) -> tuple[float, float]:
+    epochs, steps = (math.inf if n is None or n == -1 else n for n in (trainer.max_epochs, trainer.max_steps))
+    return epochs - trainer.current_epoch, steps - trainer.global_step
+
+
+def has_time_limit(trainer: Trainer) -> bool:
+    callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+    return any(inherits(callback, "Timer") and callback.time_remaining() is not None for callback in callbacks)
+
+
 def saves_at_epoch_end(trainer: Trainer) -> bool:
     """Whether Lightning's own ModelCheckpoint is due at the end of this epoch. Saving is a collective."""
     callbacks: list[Any] = trainer.checkpoint_callbacks

@@ -1,8 +1,8 @@
 """Keeps ranks with unequal numbers of training batches from waiting for each other in vain.
 
-Each rank goes through its own epochs, as on stock, until there is a reason not to. Where only some ranks validate or
-end an epoch, they go ahead on trial. If they start a collective, the others join them, and from then on every epoch
-ends on all ranks together.
+Loaders with a length are cut in advance where stock is certain to hang. Otherwise each rank goes through its own
+epochs, as on stock, until there is a reason not to. Where only some ranks validate or end an epoch, they go ahead on
+trial. If they start a collective, the others join them, and from then on every epoch ends on all ranks together.
 """
 
 import enum
@@ -14,10 +14,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from lightning_safe import torch_internals
 from lightning_safe.checks.base import BuiltinRun, EndEpoch
+from lightning_safe.diagnosis import tensors
 from lightning_safe.distributed.epoch_end import SIGNAL, Trial
 from lightning_safe.findings import Finding, name_ranks
 from lightning_safe.host import internals, loop_internals
@@ -109,17 +112,28 @@ class EvenEpochs(Repair):
         self._votes = not fetches_itself and (self._is_apart or not is_sized)
         if not self._lengths:
             return
-        shortest, accumulated = min(self._lengths.values()), trainer.accumulate_grad_batches
+        shortest = min(self._lengths.values())
         self._finding = functools.partial(_finding, shortest, {rank: str(n) for rank, n in self._lengths.items()})
-        epochs, steps = (math.inf if n in (None, -1) else n for n in (trainer.max_epochs, trainer.max_steps))
+        epochs, steps = loop_internals.epochs_and_steps_left(trainer)
+        ends_by_epochs = epochs * math.ceil(shortest / trainer.accumulate_grad_batches) < steps
+        # Under manual optimisation, a batch may make any number of steps, and need not average anything.
+        is_certain = self.run.model.automatic_optimization or (
+            math.isinf(steps) and internals.broadcasts_every_step(trainer)
+        )
         if not shortest:
             self._cut_loader("had no batches")
             self._warn()
+        elif ends_by_epochs and is_certain and not loop_internals.has_time_limit(trainer):
+            self._cut_loader("would have reached max_epochs before the others")
         # Before the fit has begun, the loader is set up for estimated_stepping_batches.
-        elif not self._has_begun and epochs * math.ceil(shortest / accumulated) < steps:
+        elif ends_by_epochs and not self._has_begun:
             self._cut_loader("would have got a smaller estimated_stepping_batches")
-        elif fetches_itself and shortest % accumulated and shortest < steps * accumulated:
+        elif fetches_itself and shortest % trainer.accumulate_grad_batches and self._outlasts_an_epoch():
             self._cut_loader(_MID_ACCUMULATION)
+
+    def _outlasts_an_epoch(self) -> bool:
+        steps = loop_internals.epochs_and_steps_left(self._trainer)[1]
+        return min(self._lengths.values()) < steps * self._trainer.accumulate_grad_batches
 
     def _cut_loader(self, reason: str) -> None:
         """Gives a loader the shortest rank's length, after which the ranks need not vote."""
@@ -183,7 +197,7 @@ class EvenEpochs(Repair):
         if shortest == _Batch.NONE:
             # Lightning's broadcast has already been made for the batch that one rank lacks.
             self._note("ran out of batches" if broadcasts or not length else "", ahead[0])
-            self._places, self._epoch_end = places, self._trial("epoch", ahead, self._settings)
+            self._places, self._epoch_end = places, self._trial("epoch", ahead, self._state)
             self._after_validation()
             if own != _Batch.NONE and self._reason:
                 raise EndEpoch
@@ -222,7 +236,7 @@ class EvenEpochs(Repair):
         if len(furthest) == len(places):
             self._is_apart = bool(self._lengths)
         elif furthest and not all(place.stops for place in places.values()):
-            self._epoch_end = self._trial("epoch", furthest, self._settings)
+            self._epoch_end = self._trial("epoch", furthest, self._state)
             for name, value in places[furthest[0]].settings.items():
                 if any(place.settings.get(name) != value for place in places.values()):
                     self._note(f"changed its {name}", furthest[0])
@@ -316,11 +330,20 @@ class EvenEpochs(Repair):
 
     def _settings(self) -> dict[str, object]:
         """Replicas that share their gradients drift apart, or mispair them, unless they share these too."""
-        rates = (group.get("lr") for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
-        return {
-            "learning rate": [str(rate) for rate in rates if isinstance(rate, float) and self._averages_gradients()],
-            "accumulate_grad_batches": self._trainer.accumulate_grad_batches,
+        groups = [group for one in self._trainer.optimizers if self._averages_gradients() for group in one.param_groups]
+        values = tree_leaves([value for group in groups for name, value in group.items() if name != "params"])
+        scalars = [value for value in values if isinstance(value, Tensor) and value.numel() == 1]
+        numbers = [value for value in values if isinstance(value, int | float)] + tensors.numbers(scalars)
+        return {"optimizer's settings": str(numbers), "accumulate_grad_batches": self._trainer.accumulate_grad_batches}
+
+    def _state(self) -> dict[str, object]:
+        """Norms, since a version counter misses a write through ``.data``, and counts one that changes nothing."""
+        norms = {
+            name: torch.linalg.vector_norm(weight.detach(), dtype=torch.promote_types(weight.dtype, torch.float32))
+            for name, weight in self.run.model.named_parameters()
+            if weight.requires_grad and tensors.is_plain(weight) and self._averages_gradients()
         }
+        return {**self._settings(), "weights": str([*norms, *tensors.numbers([*norms.values()])])}
 
     def _note(self, reason: str, leader: int) -> None:
         if reason and not self._reason:
