@@ -1,5 +1,7 @@
 """Ranks with unequal numbers of training batches."""
 
+import time
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -432,6 +434,30 @@ def test_ranks_that_wait_for_each_other_inside_their_streams_are_left_to_it(cpu)
         return trainer.global_step
 
     assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [6, 6]
+
+
+def test_a_rank_that_is_slow_after_its_last_batch_is_waited_for(cpu):
+    class Slow(Validates):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 4 and not rank():
+                time.sleep(0.5)
+            store.WAIT_SECONDS = 0.05 if self.global_step == 4 and rank() else 30
+
+        def on_validation_start(self):
+            store.WAIT_SECONDS = 30
+
+    def program():
+        cases = [(data, saves) for data in (shard, sized) for saves in (False, True)]
+        return [fit_by_steps(ddp, Slow(), data([4, 6]), enable_checkpointing=saves)[1] for data, saves in cases]
+
+    first, second = (outcome.healthy() for outcome in cpu.run_ranks(program))
+    assert first == second
+
+
+def test_a_vote_that_one_rank_has_given_up_counts_for_none(monkeypatch):
+    monkeypatch.setattr(store, "WAIT_SECONDS", 0.01)
+    keys = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    assert [store.Peers(keys, number, 2).vote("batch", 1, number) for number in range(2)] == [None, None]
 
 
 def test_votes_do_not_fill_the_store():

@@ -7,12 +7,10 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from lightning_safe import torch_internals
-from lightning_safe.distributed.store import Peers
+from lightning_safe.distributed.store import LONGEST_WAIT, Peers
 
 HARMLESS, SIGNAL = "harmless", "signal"
 _COLLECTIVE = "started a collective"
-# On stock the other ranks would wait as long, in the next step's collective.
-_LONGEST_WAIT = 1800.0
 
 
 class Trial:
@@ -48,7 +46,7 @@ class Trial:
         self.stop()
         if self.is_ahead:
             own = self._change() or own
-        elif peers.wait(lambda: peers.read(self._topic) or peers.signal, _LONGEST_WAIT):
+        elif peers.wait(lambda: peers.read(self._topic) or peers.signal, LONGEST_WAIT):
             own = SIGNAL  # Counts only if there is no result yet. The ranks ahead may be waiting to stop with this one.
         return peers.first(self._topic, own or HARMLESS).removeprefix(HARMLESS)
 

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 _SLOTS = 64
 # A rank that does not answer may be waiting for this one in a collective, so no wait for it is endless.
 WAIT_SECONDS = 30.0
+# For a rank that is known to be coming. On stock the others would wait as long, in the next step's collective.
+LONGEST_WAIT = 1800.0
 _TALLY_BITS = 20
+_VOID = 1 << 3 * _TALLY_BITS
 
 
 @dataclass(frozen=True)
@@ -143,31 +146,38 @@ class Peers:
             for topic in topics:
                 self.store.delete_key(f"{kind}/{topic}")
 
-    def all_gather(self, topic: str, value: object) -> dict[int, Any] | None:
+    def all_gather(self, topic: str, value: object, seconds: float | None = None) -> dict[int, Any] | None:
         """Every rank's value, through JSON; ``None`` if some rank gives none in time."""
         self.add_to(f"{self.run}/{topic}", json.dumps([self.rank, value]))
         key = f"gathered/{self.run}/{topic}"
         if self.store.add(key, 1) < self.world_size and not self.wait(
-            lambda: self.store.add(key, 0) >= self.world_size
+            lambda: self.store.add(key, 0) >= self.world_size, seconds
         ):
             return None
         return dict(sorted(map(json.loads, self.items_of(f"{self.run}/{topic}"))))
 
-    def vote(self, topic: str, number: int, choice: int) -> set[int] | None:
-        """Which of the choices 0, 1 and 2 the ranks made in a numbered round; ``None`` if some rank is not in time."""
-        key, votes = f"vote/{self.run}/{topic}/", [0, 0, 0]
+    def vote(self, topic: str, number: int, choice: int, is_patient: bool = False) -> set[int] | None:
+        """Which of the choices 0, 1 and 2 the ranks made in a numbered round.
 
-        def is_complete(amount: int = 0) -> bool:
+        If some rank is not in time, the answer is ``None`` on every rank, the late one included.
+        """
+        key, votes, total = f"vote/{self.run}/{topic}/", [0, 0, 0], 0
+
+        def is_over(amount: int = 0) -> bool:
+            nonlocal total
             total = self.store.add(f"{key}{number}", amount)
             votes[:] = [(total >> _TALLY_BITS * place) % 2**_TALLY_BITS for place in range(3)]
-            return sum(votes) == self.world_size
+            return sum(votes) == self.world_size or total >= _VOID
 
-        is_last = is_complete(1 << _TALLY_BITS * choice)
+        is_last = is_over(1 << _TALLY_BITS * choice)
         if sum(votes) == 1:  # The first rank has to wait anyway, and every rank has left that round.
             self.store.delete_key(f"{key}{number - 2}")
-        if not (is_last or self.wait(is_complete)):
-            return None
-        return {place for place, count in enumerate(votes) if count}
+        if not (is_last or self.wait(is_over)):
+            if is_patient:
+                self.wait(lambda: is_over() or self.signal, LONGEST_WAIT)
+            while not is_over():
+                self._swap(f"{key}{number}", str(total), str(total + _VOID))
+        return None if total >= _VOID else {place for place, count in enumerate(votes) if count}
 
     def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         """Polls, since a wait inside the store cannot be interrupted. A rank's failure ends it early."""

@@ -22,6 +22,7 @@ from lightning_safe import torch_internals
 from lightning_safe.checks.base import BuiltinRun, EndEpoch
 from lightning_safe.diagnosis import tensors
 from lightning_safe.distributed.epoch_end import SIGNAL, Trial
+from lightning_safe.distributed.store import LONGEST_WAIT
 from lightning_safe.findings import Finding, name_ranks
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.run import TrainerRun
@@ -63,6 +64,7 @@ class EvenEpochs(Repair):
         self._uncut: tuple[Any, list[Any]] | None = None
         self._votes = self._is_off = self._has_begun = self._has_backward = False
         self._has_voted = True
+        self._is_ending = False  # Only some ranks are at their epoch's last batch.
         self._round = self._timeouts = self._batches_before = 0
         self._is_apart = False  # The ranks may validate, or end an epoch, after different steps.
         self._finding: Callable[[str], Finding] | None = None
@@ -116,10 +118,8 @@ class EvenEpochs(Repair):
         self._finding = functools.partial(_finding, shortest, {rank: str(n) for rank, n in self._lengths.items()})
         epochs, steps = loop_internals.epochs_and_steps_left(trainer)
         ends_by_epochs = epochs * math.ceil(shortest / trainer.accumulate_grad_batches) < steps
-        # Under manual optimisation, a batch may make any number of steps, and need not average anything.
-        is_certain = self.run.model.automatic_optimization or (
-            math.isinf(steps) and internals.broadcasts_every_step(trainer)
-        )
+        # Under manual optimisation, a batch may make any number of steps.
+        is_certain = self._needs_others_in_each_step() and (self.run.model.automatic_optimization or math.isinf(steps))
         if not shortest:
             self._cut_loader("had no batches")
             self._warn()
@@ -128,8 +128,6 @@ class EvenEpochs(Repair):
         # Before the fit has begun, the loader is set up for estimated_stepping_batches.
         elif ends_by_epochs and not self._has_begun:
             self._cut_loader("would have got a smaller estimated_stepping_batches")
-        elif fetches_itself and shortest % trainer.accumulate_grad_batches and self._outlasts_an_epoch():
-            self._cut_loader(_MID_ACCUMULATION)
 
     def _outlasts_an_epoch(self) -> bool:
         steps = loop_internals.epochs_and_steps_left(self._trainer)[1]
@@ -155,9 +153,9 @@ class EvenEpochs(Repair):
         call, progress = self.run.call, self._loop.batch_progress
         if self._epoch_end is not None:
             call(self._end_trial)
-        if self._is_apart and self._reason and not progress.current.ready:
-            call(self._start_together)
-        self._has_voted, self._batches_before = False, progress.total.ready
+        if self._is_apart and not progress.current.ready:
+            call(self._start_epoch)
+        self._has_voted, self._is_ending, self._batches_before = False, False, progress.total.ready
         try:
             return proceed(*args, **kwargs)
         except StopIteration:  # There was no batch, or the user has ended the epoch.
@@ -187,13 +185,13 @@ class EvenEpochs(Repair):
         trainer, shortest = self._trainer, min(place.batch for place in places.values())
         ahead = [rank for rank, place in places.items() if place.batch == shortest]
         length, broadcasts = places[ahead[0]].batches + shortest, internals.broadcasts_every_step(trainer)
-        if not (broadcasts or self._averages_gradients()):
+        if not self._needs_others_in_each_step():
             self._is_off = True  # The short ranks can wait at the epoch's end while the others make their steps.
             return
         if self._finding is None:
             counts = {rank: f"{'more than ' * (rank not in ahead)}{length}" for rank in places}
             self._finding = functools.partial(_finding, length, counts)
-        self._is_apart = True
+        self._is_apart, self._is_ending = True, shortest == _Batch.LAST
         if shortest == _Batch.NONE:
             # Lightning's broadcast has already been made for the batch that one rank lacks.
             self._note("ran out of batches" if broadcasts or not length else "", ahead[0])
@@ -275,11 +273,18 @@ class EvenEpochs(Repair):
             self._epoch_end = None
             self._note(trial.result(reason), trial.leader)
 
-    def _start_together(self) -> None:
-        if self._lengths and not torch_internals.is_joining(self._trainer.model):
+    def _start_epoch(self) -> None:
+        """When the checkpoint is due shows only after the validation loaders' set-up."""
+        trainer = self._trainer
+        if not self._lengths or torch_internals.is_joining(trainer.model):
+            self._is_apart = not self._reason
+        elif self._reason:
             self._cut_loader(self._reason)
-        else:
-            self._is_apart = False
+        elif not self._round and self._needs_others_in_each_step() and self._outlasts_an_epoch():
+            if min(self._lengths.values()) % trainer.accumulate_grad_batches:
+                self._cut_loader(_MID_ACCUMULATION)
+            elif loop_internals.saves_at_epoch_end(trainer):
+                self._cut_loader(_SAVES)
 
     def _hear(self, trial: Trial) -> None:
         """Waits for the result. If the ranks ahead need the others, takes this rank to where they are."""
@@ -305,7 +310,8 @@ class EvenEpochs(Repair):
         if self._is_off or torch_internals.is_joining(trainer.model):
             return {}
         self._round += 1
-        votes = peers.vote("batch", self._round, batch if choice is None else choice)
+        is_patient = self._is_ending or bool(self._reason)  # To go on alone would be to hang.
+        votes = peers.vote("batch", self._round, batch if choice is None else choice, is_patient)
         # Ranks that are out of step every time are waiting for each other in some way of their own.
         self._timeouts = 0 if votes else self._timeouts + 1
         self._is_off = self._timeouts > 1
@@ -320,10 +326,14 @@ class EvenEpochs(Repair):
             [getattr(config.scheduler, "last_epoch", 0) for config in trainer.lr_scheduler_configs],
             self._settings(),
         )
-        return {rank: _Place(*place) for rank, place in (peers.all_gather(f"places/{self._round}", own) or {}).items()}
+        places = peers.all_gather(f"places/{self._round}", own, LONGEST_WAIT) or {}
+        return {rank: _Place(*place) for rank, place in places.items()}
 
     def _trial(self, topic: str, ahead: list[int], *settings: Any) -> Trial:
         return Trial(self.run.peers, f"{topic} trial/{self._round}", ahead, *settings)
+
+    def _needs_others_in_each_step(self) -> bool:
+        return internals.broadcasts_every_step(self._trainer) or self._averages_gradients()
 
     def _averages_gradients(self) -> bool:
         return self.run.model.automatic_optimization or self._has_backward
