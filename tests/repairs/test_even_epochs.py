@@ -313,6 +313,8 @@ RUN_ON_STOCK = {
     "accumulation that stays": lambda: (Lengths(), dict(callbacks=[GradientAccumulationScheduler({50: 2})])),
     "a collective among the ranks ahead": lambda: (ReducesInItsOwnGroup(), {}),
     "a checkpoint after the last step": lambda: (Lengths(), dict(max_steps=4, enable_checkpointing=True)),
+    "the same with two steps to a batch": lambda: (Manual(4), dict(max_steps=8, enable_checkpointing=True)),
+    "the same by should_stop": lambda: (Lengths(), dict(callbacks=[StopAt(4)], enable_checkpointing=True)),
     "epochs that the user ends": lambda: (EndsItsOwnEpochs(), dict(enable_checkpointing=True)),
 }
 

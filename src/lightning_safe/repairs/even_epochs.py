@@ -360,7 +360,8 @@ class EvenEpochs(Repair):
             self._reason, self._leader = reason, leader
 
     def _warn(self) -> None:
-        if self._finding is not None and self._reason != SIGNAL:
+        """A run that stops here anyway leaves no batch out."""
+        if self._finding is not None and self._reason != SIGNAL and not internals.is_stopping(self._trainer):
             self.run.report.warn(self._finding(f"rank {self._leader} {self._reason}."))
 
 
