@@ -456,6 +456,19 @@ def test_a_rank_that_is_slow_after_its_last_batch_is_waited_for(cpu):
     assert first == second
 
 
+@pytest.mark.parametrize(("batches", "seconds", "ids"), [(30, 0.1, []), (1, 3, ["stall"])])
+def test_a_validation_on_trial_is_a_stall_only_if_it_gets_no_further(cpu, batches, seconds, ids):
+    class Slow(Lengths):
+        def validation_step(self, batch, batch_idx):
+            time.sleep(seconds)
+
+    def program():
+        trainer = ddp({"stall_seconds": 1.5}, max_epochs=-1, max_steps=5, use_distributed_sampler=False)
+        trainer.fit(Slow(), sized([4, 6]), sized([batches] * 2))
+
+    assert cpu.run_ranks(program)[0].ids == ids
+
+
 def test_a_vote_that_one_rank_has_given_up_counts_for_none(monkeypatch):
     monkeypatch.setattr(store, "WAIT_SECONDS", 0.01)
     keys = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

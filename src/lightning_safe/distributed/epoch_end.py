@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from time import monotonic
 
 import torch.distributed as dist
 
 from lightning_safe import torch_internals
 from lightning_safe.distributed.store import LONGEST_WAIT, Peers
+from lightning_safe.distributed.watchdog import TICK, WORK
 
 HARMLESS, SIGNAL = "harmless", "signal"
 _COLLECTIVE = "started a collective"
@@ -17,14 +19,21 @@ class Trial:
     """Lets the ranks in ``ahead`` go on while the others wait. All then get the same ``result``.
 
     Args:
+        position: Changes when this rank gets further. While it does, the others' wait is no stall.
         settings: Reads what must stay the same on all ranks, by name.
     """
 
     def __init__(
-        self, peers: Peers, topic: str, ahead: Collection[int], settings: Callable[[], dict[str, object]] = dict
+        self,
+        peers: Peers,
+        topic: str,
+        ahead: Collection[int],
+        position: Callable[[], object],
+        settings: Callable[[], dict[str, object]] = dict,
     ) -> None:
         self.is_ahead, self.leader = peers.rank in ahead, min(ahead)
         self._peers, self._topic, self._ahead, self._settings = peers, topic, set(ahead), settings
+        self._position = position
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning-safe-epoch-end", daemon=True)
         self._before: dict[str, object] = {}
@@ -65,8 +74,12 @@ class Trial:
         return next((f"changed its {name}" for name, before in self._before.items() if now[name] != before), "")
 
     def _watch(self) -> None:
+        told, told_at = self._position(), monotonic()
         with suppress(RuntimeError, KeyError):  # The store, or a group, may go at any moment.
             while not self._stopped.wait(0.01):
                 if self._count_operations() != self._operations:
                     self._peers.first(self._topic, _COLLECTIVE)
                     return
+                if monotonic() - told_at > TICK and (position := self._position()) != told:
+                    told, told_at = position, monotonic()
+                    self._peers.count(WORK)

@@ -26,6 +26,8 @@ DEFAULT_STALL_SECONDS = 120.0
 _EAGER_TICKS = 20
 # An idle rank's work is judged over this long, so that a logger's brief bursts do not count.
 _WORK_SECONDS = 10.0
+# The topic on which a rank tells the others that it is worth the wait.
+WORK = "work"
 STORE_CLOSED = Ending((hang_findings.store_closed(),), finished=0)
 
 
@@ -171,7 +173,7 @@ class Watchdog:
     def _share_work(self, idle: _IdlePeriod, now: float) -> None:
         if idle.activity is not None or idle.work_heard is None:
             tell = self.peers.count if idle.activity is Activity.PREPARING else self.peers.counted
-            before, idle.work_heard, idle.activity = idle.work_heard, tell("work"), None
+            before, idle.work_heard, idle.activity = idle.work_heard, tell(WORK), None
             if before not in (None, idle.work_heard):
                 idle.last_work = now
 

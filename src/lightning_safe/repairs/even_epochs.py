@@ -330,7 +330,7 @@ class EvenEpochs(Repair):
         return {rank: _Place(*place) for rank, place in places.items()}
 
     def _trial(self, topic: str, ahead: list[int], *settings: Any) -> Trial:
-        return Trial(self.run.peers, f"{topic} trial/{self._round}", ahead, *settings)
+        return Trial(self.run.peers, f"{topic} trial/{self._round}", ahead, self.run.position, *settings)
 
     def _needs_others_in_each_step(self) -> bool:
         return internals.broadcasts_every_step(self._trainer) or self._averages_gradients()
