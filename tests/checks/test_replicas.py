@@ -137,6 +137,16 @@ class Shrunk(Net):
         self.net.bias.data *= 1 - 0.1 * rank()
 
 
+class ShrunkAndGathers(Net):
+    def __init__(self, gathered):
+        super().__init__()
+        self.gathered = gathered
+
+    def on_train_batch_end(self, *_):
+        self.all_gather(self.gathered)
+        self.net.weight.data *= 1 - 0.1 * rank()
+
+
 class Ignored(Net):
     _ddp_params_and_buffers_to_ignore = ("net.bias",)
 
@@ -176,6 +186,8 @@ CASES = [
     (OwnRate, dict(max_epochs=1), "their learning rates differ"),
     (OwnRate, {}, "their learning rates differ"),
     (Shrunk, {}, "something else changes it"),
+    (lambda: ShrunkAndGathers(torch.arange(12)), {}, "something else changes it"),
+    (lambda: ShrunkAndGathers(torch.ones(3)), {}, "something else changes it"),
     (Shrunk, dict(use_distributed_sampler=False, data=unequal_rows, max_epochs=-1, max_steps=14), "after 12 batches"),
     (Net, dict(use_distributed_sampler=False), "no sampler that divides it"),
     (AveragedByHand, {}, None),

@@ -1,7 +1,7 @@
 import json
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -108,7 +108,7 @@ class ReplicaDrift(TrainingCheck):
             return
         rank, theirs, their_rates = first
         differing = [name for name in own if name in theirs and theirs[name][0] != own[name][0]]
-        if differing and self._is_averaged_by_hand(weights.values()):
+        if differing and self._is_averaged_by_hand(weights, differing):
             self._is_off = True
             return
         if is_last and rates == their_rates and not unaveraged.issuperset(differing):
@@ -132,10 +132,15 @@ class ReplicaDrift(TrainingCheck):
         epochs, batches = self._apart_since or (self._epochs, self._batches)
         return self._epochs - epochs >= PATIENCE_EPOCHS or self._batches - batches >= PATIENCE_BATCHES
 
-    def _is_averaged_by_hand(self, weights: Iterable[Tensor]) -> bool:
-        """Whether the program has sent a tensor of the size of a parameter, or of several, to other ranks."""
-        sizes = {weight.numel() for weight in weights}
-        is_seen = any(sent > 1 and (sent in sizes or sent > max(sizes)) for sent in sizes_sent(self._operations or 0))
+    def _is_averaged_by_hand(self, weights: dict[str, Tensor], differing: list[str]) -> bool:
+        """Whether the program has sent several parameters in one tensor, or most of what differs one by one.
+
+        Not all of it, since a program may keep a bias or a head to each rank.
+        """
+        sent = sizes_sent(self._operations or 0, integers=False) - {1}
+        sizes = [weights[name].numel() for name in differing]
+        is_flattened = max(sent, default=0) > max(weight.numel() for weight in weights.values())
+        is_seen = is_flattened or 2 * sum(size for size in sizes if size in sent) >= sum(sizes)
         if is_seen:  # The flight recorder forgets, and another rank may be the one to find the next difference.
             self.run.peers.post(_BY_HAND, "")
         return is_seen or self.run.peers.read(_BY_HAND) is not None
