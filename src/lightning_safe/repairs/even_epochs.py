@@ -128,10 +128,13 @@ class EvenEpochs(Repair):
         # Before the fit has begun, the loader is set up for estimated_stepping_batches.
         elif ends_by_epochs and not self._has_begun:
             self._cut_loader("would have got a smaller estimated_stepping_batches")
+        elif shortest % trainer.accumulate_grad_batches and self._outlasts_an_epoch():
+            self._cut_loader(_MID_ACCUMULATION)
 
     def _outlasts_an_epoch(self) -> bool:
-        steps = loop_internals.epochs_and_steps_left(self._trainer)[1]
-        return min(self._lengths.values()) < steps * self._trainer.accumulate_grad_batches
+        """Whether the other ranks will need the shortest for a step after its last batch."""
+        batches = loop_internals.epochs_and_steps_left(self._trainer)[1] * self._trainer.accumulate_grad_batches
+        return min(self._lengths.values()) < batches and self._needs_others_in_each_step()
 
     def _cut_loader(self, reason: str) -> None:
         """Gives a loader the shortest rank's length, after which the ranks need not vote."""
@@ -222,7 +225,7 @@ class EvenEpochs(Repair):
         if has_ended and self._reason == _SAVES:
             self._reason = ""  # The user ends the epochs, and the ranks come to the checkpoint together.
         elif self._reason and is_exhausted and not has_ended:
-            self._warn()
+            self._warn_of_cut()
         own, choice = _Batch.LAST if ends else _Batch.NOT_LAST, 2 if ends else int(validates)
         if not (places := self._compare(own, lambda votes: votes in ({0}, {1}), choice, validates)):
             return None
@@ -265,7 +268,7 @@ class EvenEpochs(Repair):
                 self._epoch_end = None
         self._places = {}
         if self._uncut and self._loop.batch_progress.current.completed >= self._trainer.num_training_batches:
-            self._warn()
+            self._warn_of_cut()
 
     def _end_trial(self, reason: str = "") -> None:
         """For the ranks that went ahead, which are now at their next step or have no next one."""
@@ -280,11 +283,8 @@ class EvenEpochs(Repair):
             self._is_apart = not self._reason
         elif self._reason:
             self._cut_loader(self._reason)
-        elif not self._round and self._needs_others_in_each_step() and self._outlasts_an_epoch():
-            if min(self._lengths.values()) % trainer.accumulate_grad_batches:
-                self._cut_loader(_MID_ACCUMULATION)
-            elif loop_internals.saves_at_epoch_end(trainer):
-                self._cut_loader(_SAVES)
+        elif not self._round and loop_internals.saves_at_epoch_end(trainer) and self._outlasts_an_epoch():
+            self._cut_loader(_SAVES)
 
     def _hear(self, trial: Trial) -> None:
         """Waits for the result. If the ranks ahead need the others, takes this rank to where they are."""
@@ -359,9 +359,13 @@ class EvenEpochs(Repair):
         if reason and not self._reason:
             self._reason, self._leader = reason, leader
 
-    def _warn(self) -> None:
+    def _warn_of_cut(self) -> None:
         """A run that stops here anyway leaves no batch out."""
-        if self._finding is not None and self._reason != SIGNAL and not internals.is_stopping(self._trainer):
+        if not internals.is_stopping(self._trainer):
+            self._warn()
+
+    def _warn(self) -> None:
+        if self._finding is not None and self._reason != SIGNAL:
             self.run.report.warn(self._finding(f"rank {self._leader} {self._reason}."))
 
 
