@@ -1,7 +1,7 @@
 import json
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -132,7 +132,7 @@ class ReplicaDrift(TrainingCheck):
         epochs, batches = self._apart_since or (self._epochs, self._batches)
         return self._epochs - epochs >= PATIENCE_EPOCHS or self._batches - batches >= PATIENCE_BATCHES
 
-    def _is_averaged_by_hand(self, weights: dict[str, Tensor], differing: list[str]) -> bool:
+    def _is_averaged_by_hand(self, weights: Mapping[str, Tensor], differing: list[str]) -> bool:
         """Whether the program has sent several parameters in one tensor, or most of what differs one by one.
 
         Not all of it, since a program may keep a bias or a head to each rank.
