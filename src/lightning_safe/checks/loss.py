@@ -87,7 +87,8 @@ class Loss(TrainingCheck):
             return
         at = self._last = self.run.position()
         random_state = self._random.before_step()
-        if self._on_cuda and (recent := self.run.recent_batches.held) and recent[-1].at == at:
+        recent = self.run.recent_batches.held if self._on_cuda and not self._stops else None
+        if recent and recent[-1].at == at and recent[-1].is_whole():
             self._step = _Step(at, RecordedStep((None, *args[1:]), random_state, at, is_before_move=True), recent[-1])
         else:
             self._step = _Step(at, RecordedStep.of(args, random_state))
