@@ -313,10 +313,13 @@ def test_only_the_members_of_one_group_of_a_mesh_have_to_agree(standin_nccl, siz
 @pytest.mark.parametrize("when", ["in a step", "in the strategy's set-up"])
 def test_a_timeout_in_a_group_of_a_mesh_ends_the_process(standin_nccl, when):
     def time_out(mesh):
+        group = mesh.get_group("data_parallel")
+        dist.all_reduce(torch.empty(1, device="cuda"), group=group)  # On Lightning 2.4, only this connects the group.
+        torch.cuda.synchronize()
         if rank():
             wait_until_printed("[collective-failed]")
             os._exit(0)
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group := mesh.get_group("data_parallel"))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
         dist.all_reduce(torch.empty(1, device="cuda"), group=group)
         torch.cuda.synchronize()
 
