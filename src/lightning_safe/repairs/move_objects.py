@@ -28,10 +28,7 @@ _TWO_DEVICES = re.compile(r"(?i)(same|different) device|\bcpu.*\b(cuda|mps|xla)|
 
 class MoveObjects(Repair):
     """Moves and casts frozen dataclasses and other containers that Lightning cannot rebuild, and moves the tensors in
-    plain objects once a step has failed for want of that.
-
-    Only that failure shows that a program needs the move. Any other may rely on those tensors staying on the CPU.
-    """
+    plain objects once a step has failed without them."""
 
     name = "move-objects"
     _transfer: Transfer | None = None
@@ -101,7 +98,10 @@ class MoveObjects(Repair):
         return self._attempt(_AFTER_TRANSFER, hook, batch, dataloader_idx)
 
     def _attempt(self, name: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Runs a step or hook as Lightning would, and again if it failed on the tensors that Lightning left behind."""
+        """Runs a step or hook as Lightning would, and again if it failed on the tensors that Lightning left behind.
+
+        Only that failure shows that a program needs the move. Any other may rely on those tensors staying on the CPU.
+        """
         if self._loans is not None or self._transfer is None or not args:
             return proceed(*args, **kwargs)
         attempt = None
