@@ -95,7 +95,7 @@ def broken_cublaslt(is_broken=True, precision="32-true"):
     STANDIN_DRIVER_CUDA=11080,
     **WITH_FALLBACK,
 )
-@row("no-kernels-for-gpu", {"install": None}, STANDIN_CAPABILITY=87, **WITH_FALLBACK)
+@row("no-kernels-for-gpu", {"install": None}, STANDIN_CAPABILITY=101, **WITH_FALLBACK)
 def faulty_machine(precision="32-true"):
     """These causes are warned of beside a fallback. On this machine, cuBLASLt fails as long as one of them is there."""
     environment = facts.collect()
