@@ -171,7 +171,7 @@ def test_run_trains_an_unchanged_script_with_safe_child_processes():
                 self.layer = torch.nn.Linear(1, 1)
 
             def training_step(self, batch):
-                print("on", type(self.trainer.strategy).__name__)
+                print(f"on {type(self.trainer.strategy).__name__}")  # One write, as two ranks print at once.
                 return self.layer(batch).sum()
 
             def configure_optimizers(self):
