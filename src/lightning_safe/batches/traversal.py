@@ -54,9 +54,9 @@ def cast_tensors(batch: Batch, convert: Convert) -> Batch:
     return cast
 
 
-def snapshot(batch: Batch, search: ArraySearch) -> Batch:
-    """The same tensors in containers and objects of their own, which a move in place does not reach."""
-    copied: Batch = Traversal(lambda tensor: tensor, search=search, is_snapshot=True).visit(batch, {}, 0)
+def snapshot(batch: Batch, search: ArraySearch, convert: Convert = lambda tensor: tensor) -> Batch:
+    """Its tensors, converted, in containers and objects of their own, which a move in place does not reach."""
+    copied: Batch = Traversal(convert, search=search, is_snapshot=True).visit(batch, {}, 0)
     return copied
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_safe.batches import map_tensors
 from lightning_safe.batches.search import ArraySearch
 from lightning_safe.batches.shapes import is_dense_on_cpu
-from lightning_safe.batches.traversal import Traversal
+from lightning_safe.batches.traversal import snapshot
 from lightning_safe.check import Position
 from lightning_safe.cuda import pinned
 from lightning_safe.diagnosis.samples import Samples
@@ -39,7 +39,7 @@ class HeldBatch:
         self.finished: torch.cuda.Event | None = None
         self._shapes: list[int] = []
         self._most_files = files
-        self._outline = Traversal(self._stand_in, search=search, is_snapshot=True).visit(batch, {}, 0)
+        self._outline = snapshot(batch, search, self._stand_in)
 
     def batch(self) -> object:
         """A tensor that has been let go is on the meta device."""
