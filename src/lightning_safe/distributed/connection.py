@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from time import monotonic, sleep
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from lightning_safe.frames import is_from_signal_handler
 
 Result = TypeVar("Result")
 _TIMEOUT_SECONDS = 10
+# The key that rank 0 sets when it is about to exit, and how often a connection that is in use looks for it.
+CLOSING, _LOOK_SECONDS = "closing", 0.4
 
 
 class StoreLost(RuntimeError):
@@ -45,6 +48,7 @@ class Connection:
         except ConnectionRefusedError:
             raise StoreLost(closed=True) from None
         self._lock = threading.Lock()
+        self._looked = monotonic()
         try:
             self._store: dist.Store = dist.PrefixStore(prefix, torch_internals.default_store().clone())
         except RuntimeError as error:
@@ -64,13 +68,21 @@ class Connection:
     def _guarded(self, name: str, *args: Any) -> Any:
         if self._lost is None and self._is_open():
             try:
-                return getattr(self._store, name)(*args)
+                if not self._is_closing():
+                    return getattr(self._store, name)(*args)
+                self._lost = True
             except RuntimeError as error:
                 if is_from_signal_handler(error):
                     raise
         if self._lost is None:
             self._lost = self._is_refused()
         raise StoreLost(self._lost)
+
+    def _is_closing(self) -> bool:
+        if (now := monotonic()) - self._looked < _LOOK_SECONDS:
+            return False
+        self._looked = now
+        return self._store.check([CLOSING])
 
     def _is_open(self) -> bool:
         with self._lock:  # Several threads share a connection.
@@ -84,7 +96,8 @@ class Connection:
                 return False
             self._idle.close()
             self._idle = idle
-            if (store := within(_TIMEOUT_SECONDS, self._store.clone)) is None:
+            sleep(0.1)  # A store that is closing may still accept a connection, and drops it a moment later.
+            if self._has_hung_up(idle) or (store := within(_TIMEOUT_SECONDS, self._store.clone)) is None:
                 return False
             self._store = store
             return True

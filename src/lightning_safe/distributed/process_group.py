@@ -29,6 +29,7 @@ class GroupState:
         name: The store outlives groups, and under torchrun whole attempts, so each group's keys start with this.
         aborted: Why we have aborted its collectives, if we have.
         unwinding: A run has failed on this rank, and Lightning has not finished its teardown.
+        announces_exit: This is rank 0, and it will tell the others before its exit closes the store.
         threads: Stops those of our threads that watch the group, by their names.
     """
 
@@ -39,6 +40,7 @@ class GroupState:
     runs: int = 0
     aborted: Ending | None = None
     unwinding: bool = False
+    announces_exit: bool = False
     threads: dict[str, Callable[[], None]] = field(default_factory=dict)
     pid: int = field(default_factory=os.getpid)
 

@@ -19,7 +19,7 @@ from lightning_safe.checks.dispatch import Dispatcher
 from lightning_safe.diagnosis.failure import Failure
 from lightning_safe.diagnosis.loader_internals import dying_workers
 from lightning_safe.diagnosis.tensors import is_capturing
-from lightning_safe.distributed import process_group, watchdog
+from lightning_safe.distributed import process_group, store_shutdown, watchdog
 from lightning_safe.distributed.store import MemoryStore, Peers
 from lightning_safe.findings import Finding, LightningSafeError
 from lightning_safe.host import checkpoint_guard, checkpoint_internals, failure_internals, internals, rank_failure, xla
@@ -83,6 +83,8 @@ class Host:
     def close(self, failed: bool) -> None:
         try:
             self.checks.close(failed)
+            if self._group is not None and not failed:
+                store_shutdown.finish_run(self._group, self._peers)
         finally:
             self.hooks.remove()
             if not failed:

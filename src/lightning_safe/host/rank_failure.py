@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 
 from lightning_safe.diagnosis.failure import Failure
-from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings
+from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings, store_shutdown
 from lightning_safe.distributed.children import has_living_parent
 from lightning_safe.distributed.connection import within
 from lightning_safe.distributed.process_group import POST_SECONDS
@@ -86,8 +86,10 @@ def _wait_for_other_errors(run: TrainerRun) -> None:
     while (waited := time.monotonic() - start) < excepthook.HOLD_BACK_SECONDS:
         expected = peers.world_size if waited < _SECONDS_TO_FAIL_TOO else peers.counted("began to fail")
         if peers.counted("told its error") >= expected:
-            return
+            break
         time.sleep(0.02)
+    if run.rank == 0 and run.group is not None and peers.counted("began to fail") == 1:
+        store_shutdown.announce_exit(run.group)
 
 
 def _is_first_with(run: TrainerRun, error: Exception) -> bool:

@@ -24,7 +24,8 @@ def quiet_sigterm(trainer: Trainer) -> None:
     """
     handler = internals.sigterm_handler_before_run(trainer)
     if handler is not None and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler if callable(handler) else lambda *_: None)
+        # Never that handler itself: the one that a forked rank inherits from our launcher would end the process.
+        signal.signal(signal.SIGTERM, lambda *args: handler(*args) if callable(handler) else None)
 
 
 def keep_first_error(run: TrainerRun) -> None:

@@ -93,6 +93,7 @@ class SaveOnSignal(Repair):
 
     def on_failure(self) -> None:
         self._shown.close()  # Or else the error would be taken for a consequence of the signal.
+        self._agreement.close()  # Now, while the store is still there.
 
     def close(self) -> None:
         self._agreement.close()

@@ -1,0 +1,59 @@
+"""Rank 0 finishes a healthy run before another rank, and the job's store goes with it."""
+
+import os
+import signal
+import threading
+from multiprocessing.util import Finalize
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lightning_safe.distributed import store_shutdown
+from tests.support.models import Net, ddp, loader
+from tests.support.programs import wait_for, wait_until_printed
+from tests.support.spies import say
+
+pytestmark = pytest.mark.compat
+
+
+def test_rank_zero_keeps_the_store_for_a_rank_that_is_a_little_late(cpu):
+    class Model(Net):
+        def teardown(self, stage):
+            if self.global_rank:
+                self.was_left_alone = wait_for(Path("fit has returned").exists, 1)
+
+    def program():
+        store_shutdown.WAIT_SECONDS = 2.5
+        ddp().fit(model := Model(), loader())
+        Path("fit has returned").touch()
+        return getattr(model, "was_left_alone", None)
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [None, False]
+
+
+@pytest.mark.parametrize("start_method", ["popen", "fork"])
+def test_a_rank_that_is_very_late_asks_nothing_of_a_store_that_is_closing(cpu, start_method):
+    def stop_answering():
+        """As a process does for a moment when it exits, with its sockets still open."""
+        wait_until_printed("rank 1 has stopped polling")
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    class Model(Net):
+        def on_train_start(self):
+            self.first = psutil.Process(self.trainer.strategy.broadcast(os.getpid()))
+
+        def teardown(self, stage):
+            Finalize(None, self.first.resume if self.global_rank else stop_answering, exitpriority=-1)
+            if self.global_rank:
+                (poller,) = [thread for thread in threading.enumerate() if thread.name == "lightning-safe-signals"]
+                assert wait_for(lambda: not poller.is_alive())
+                say("rank 1 has stopped polling")
+                assert wait_for(lambda: self.first.status() == psutil.STATUS_STOPPED)
+
+    def program():
+        ddp({"start_method": start_method}).fit(Model(), loader())
+
+    for outcome in cpu.run_ranks(program) if start_method == "popen" else [cpu.run(program)]:
+        outcome.healthy()
+        assert "TCPStore" not in outcome.output
