@@ -81,6 +81,11 @@ class UnfrozenAndAveraged(Finetuned):
     on_train_end = average
 
 
+class UnfrozenAndBroadcast(Finetuned):
+    def on_train_epoch_end(self):
+        self.backbone.load_state_dict(self.trainer.strategy.broadcast(self.backbone.state_dict()))
+
+
 class BareAndLogged(Bare):
     def on_train_batch_end(self, *_):
         self.log("rows", 4.0, sync_dist=True, on_epoch=True)
@@ -196,6 +201,7 @@ CASES = [
     (PulledTogether, {}, None),
     (AveragedAtTheEnd, dict(max_epochs=20), None),
     (UnfrozenAndAveraged, dict(callbacks=BackboneFinetuning(1), max_epochs=4), None),
+    (UnfrozenAndBroadcast, dict(callbacks=BackboneFinetuning(1), max_epochs=36, data=lambda: loader(*rows(56))), None),
     (TwoOptimizersOneBackward, dict(max_epochs=1), None),
     *(
         (model, dict(use_distributed_sampler=False), None)

@@ -20,8 +20,7 @@ from lightning_safe.gpu_waits import reading
 FIRST_BATCH = 240
 # A part that DDP does not average gets so many epochs, or batches, to be averaged by hand.
 PATIENCE_EPOCHS, PATIENCE_BATCHES = 10, 1000
-_LAST_WAIT_SECONDS = 5.0
-_BY_HAND, _WERE_EQUAL = "replicas are averaged by hand", "replicas were equal after local steps"
+_BY_HAND, _WERE_EQUAL = "replicas are averaged by hand", "replicas were equal after steps that DDP did not average"
 SAMPLE = 2**14
 # Where no reason is known, different GPU models may round an update differently.
 TOLERANCE = 1e-4
@@ -48,6 +47,7 @@ class ReplicaDrift(TrainingCheck):
         self._is_off = self._is_due = False
         self._operations: int | None = None  # Before the first step.
         self._apart_since: tuple[int, int] | None = None
+        self._checksums: dict[str, int] = {}  # Of what DDP does not average, at the last comparison.
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -103,7 +103,9 @@ class ReplicaDrift(TrainingCheck):
         rates = [
             rate for one in run.optimizers() for group in one.param_groups if type(rate := group.get("lr")) is float
         ]
-        first = self._first_if_different(own, rates, is_last, waits=is_last and bool(unaveraged))
+        earlier, self._checksums = self._checksums, {name: own[name][0] for name in unaveraged}
+        has_moved_alone = bool(local) or any(own[name][0] != earlier[name] for name in earlier.keys() & own.keys())
+        first = self._first_if_different(own, rates, is_last, has_moved_alone)
         if first is None:
             return
         rank, theirs, their_rates = first
@@ -114,11 +116,9 @@ class ReplicaDrift(TrainingCheck):
         if is_last and rates == their_rates and not unaveraged.issuperset(differing):
             return  # After the last epoch, one rank may load other weights.
         for name in differing:
-            if id(weights[name]) in local:
-                # A step that leaves DDP out may be meant to average once, at the end.
-                if not is_last or run.peers.read(_WERE_EQUAL) is not None:
-                    continue
-            elif name in unaveraged and not (is_last or self._has_waited()):
+            # A step that leaves DDP out may be meant to average once, at the end.
+            is_due = is_last or (id(weights[name]) not in local and self._has_waited())
+            if name in unaveraged and (not is_due or run.peers.read(_WERE_EQUAL) is not None):
                 continue
             sizes = own[name][1], theirs[name][1]
             reason = self._reason(weights[name], rates, their_rates)
@@ -145,8 +145,8 @@ class ReplicaDrift(TrainingCheck):
             self.run.peers.post(_BY_HAND, "")
         return is_seen or self.run.peers.read(_BY_HAND) is not None
 
-    def _first_if_different(self, own: dict[str, Any], rates: list[float], is_last: bool, waits: bool) -> Any:
-        """What the first rank to get here has posted. The store goes with rank 0, so at the end that one may wait."""
+    def _first_if_different(self, own: dict[str, Any], rates: list[float], is_last: bool, has_moved_alone: bool) -> Any:
+        """What the first rank to get here has posted."""
         peers = self.run.peers
         topic = f"replicas/{'end' if is_last else 'step'}/{self._batches}"  # The ranks may be in different epochs.
         key = digest(str([checksum for checksum, _ in own.values()]))
@@ -154,12 +154,10 @@ class ReplicaDrift(TrainingCheck):
             peers.post(f"{topic}/{key}", json.dumps([self.run.rank, own, rates]))
         first_rank, first = peers.first(topic, f"{peers.rank} {key}").split()
         posted = None if first == key else peers.read(f"{topic}/{first}")
-        if first == key and int(first_rank) != peers.rank and self._stepped_without_backward:
+        if first == key and int(first_rank) != peers.rank and has_moved_alone:
             peers.post(_WERE_EQUAL, "")
         if peers.count(topic) == self.run.world_size:
             peers.forget([], [topic, f"{topic}/{first}"], [topic])
-        elif waits and not peers.rank:
-            peers.wait(lambda: peers.read(topic) is None, _LAST_WAIT_SECONDS)
         return posted and json.loads(posted)
 
     def _reason(self, weight: Tensor, rates: list[float], their_rates: list[float]) -> tuple[str, str] | None:
