@@ -6,7 +6,13 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from pytorch_lightning.callbacks import Callback, GradientAccumulationScheduler, ModelCheckpoint, ModelPruning
+from pytorch_lightning.callbacks import (
+    Callback,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    ModelPruning,
+)
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
@@ -212,6 +218,17 @@ class DecaysLate(Lengths):
         return [optimizer := super().configure_optimizers()], [torch.optim.lr_scheduler.StepLR(optimizer, self.epochs)]
 
 
+class DecaysInAChain(DecaysLate):
+    def configure_optimizers(self):
+        optimizers, schedules = super().configure_optimizers()
+        return optimizers, [torch.optim.lr_scheduler.ChainedScheduler(schedules)]
+
+
+class DecaysByItsHook(DecaysLate):
+    def lr_scheduler_step(self, scheduler, metric):
+        scheduler.optimizer.param_groups[0]["lr"] = 0.1 / (1 + (self.current_epoch + 1) // self.epochs)
+
+
 class StepsItsSchedule(DecaysLate):
     def __init__(self, epochs, by_batch=False):
         super().__init__(epochs)
@@ -301,6 +318,17 @@ def stock(**flags):
 # One pair of processes runs each table, since starting one takes longer than a case.
 RUN_ON_STOCK = {
     "should_stop before max_steps": lambda: (Lengths(), dict(max_epochs=9, callbacks=[StopAt(14)])),
+    "should_stop before max_epochs": lambda: (Lengths(), dict(max_epochs=9, max_steps=-1, callbacks=[StopAt(14)])),
+    "early stopping by steps": lambda: (
+        Validates(),
+        dict(
+            max_epochs=99,
+            max_steps=-1,
+            val_check_interval=5,
+            check_val_every_n_epoch=None,
+            callbacks=[EarlyStopping("val_loss", min_delta=99, patience=2)],
+        ),
+    ),
     "a write that changes no weight": lambda: (Clamps(99), {}),
     "a time limit": lambda: (Lengths(), dict(max_epochs=4, max_time="00:01:00:00", callbacks=[StopAt(14)])),
     "a schedule stepped with each batch": lambda: (StepsItsSchedule(5, by_batch=True), {}),
@@ -345,6 +373,9 @@ NEED_THE_OTHERS_LATER = {
     "a rate in a tensor": lambda: (DecaysATensor(), {}),
     "a reload": lambda: (Lengths(), dict(reload_dataloaders_every_n_epochs=4)),
     "a schedule": lambda: (DecaysLate(4), dict(max_steps=40)),
+    "a schedule with no count": lambda: (DecaysInAChain(4), dict(max_steps=40)),
+    "a schedule that is given the epoch": lambda: (DecaysByItsHook(4), dict(max_steps=40)),
+    "max_epochs where a stop is possible": lambda: (Lengths(), dict(max_epochs=4, callbacks=[StopAt(99)])),
     "a schedule stepped by hand": lambda: (StepsItsSchedule(4), dict(max_steps=40)),
     "accumulation": lambda: (Lengths(), dict(callbacks=[GradientAccumulationScheduler({4: 3})])),
     "is_last_batch": lambda: (StepsAtTheLastBatch(1), dict(max_epochs=3, enable_checkpointing=True)),
@@ -366,14 +397,41 @@ def test_ranks_in_different_epochs_join_the_one_that_needs_them(cpu, data, batch
         assert all(results[name][1] == ranks[0][name][1] for results in ranks), name
 
 
-def test_loaders_are_cut_in_advance_if_max_epochs_ends_the_run(cpu):
+@pytest.mark.parametrize("data", [shard, sized])
+def test_epochs_are_cut_in_advance_if_max_epochs_ends_the_run(cpu, data):
     def program():
         for flags in ({"max_steps": -1}, {"max_steps": 13}):
-            fit_by_steps(ddp, model := SyncsFromTheSecondEpoch(), sized([9, 4]), max_epochs=3, **flags)
+            fit_by_steps(ddp, model := SyncsFromTheSecondEpoch(), data([9, 4]), max_epochs=3, **flags)
             assert model.lengths == [4, 4, 4]
-        return fit_by_steps(ddp, Lengths(), shard([4, 6]), max_epochs=9, max_steps=-1, callbacks=[StopAt(14)])[0]
+        return fit_by_steps(ddp, Manual(1), data([5, 8]), max_epochs=3, max_steps=-1)[1]
 
-    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [[], []]
+    first, second = (outcome.healthy() for outcome in cpu.run_ranks(program))
+    assert first == second
+
+
+def test_the_warning_says_which_epochs_a_rank_has_left_out(cpu):
+    def program():
+        ddp(max_epochs=-1, max_steps=20).fit(GathersLate(), shard([4, 9]))
+
+    assert "went from epoch 1 to 3" in cpu.run_ranks(program)[0].warned_with("uneven-batches")
+
+
+@pytest.mark.parametrize("data", [shard, sized])
+def test_a_run_that_was_cut_late_resumes_as_it_was_cut(cpu, data):
+    class Model(Net):
+        validation_step = Validates.validation_step
+
+    def program():
+        results = []
+        for path in (None, "saved/step=10.ckpt"):
+            saves = ModelCheckpoint("saved", "{step}", every_n_train_steps=10, save_top_k=-1)
+            flags = dict(max_epochs=-1, max_steps=24, check_val_every_n_epoch=2, use_distributed_sampler=False)
+            trainer = ddp({"ignore": "uneven-batches"}, enable_checkpointing=True, callbacks=[saves], **flags)
+            trainer.fit(model := Model(), data([4, 6]), loader(), ckpt_path=path)
+            results.append((trainer.current_epoch, weights(model)))
+        assert results[0] == results[1]
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [None, None]
 
 
 def test_what_only_a_loader_with_a_length_allows(cpu):

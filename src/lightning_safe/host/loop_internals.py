@@ -220,11 +220,6 @@ def epochs_and_steps_left(trainer: Trainer) -> tuple[float, float]:
     return epochs - trainer.current_epoch, steps - trainer.global_step
 
 
-def has_time_limit(trainer: Trainer) -> bool:
-    callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
-    return any(inherits(callback, "Timer") and callback.time_remaining() is not None for callback in callbacks)
-
-
 def saves_at_epoch_end(trainer: Trainer) -> bool:
     """Whether Lightning's own ModelCheckpoint is due at the end of this epoch. Saving is a collective."""
     callbacks: list[Any] = trainer.checkpoint_callbacks

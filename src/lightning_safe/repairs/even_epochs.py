@@ -1,6 +1,6 @@
 """Keeps ranks with unequal numbers of training batches from waiting for each other in vain.
 
-Loaders with a length are cut in advance where stock is certain to hang. Otherwise each rank goes through its own
+Epochs are cut from the first on where stock is certain to hang. Otherwise each rank goes through its own
 epochs, as on stock, until there is a reason not to. Where only some ranks validate or end an epoch, they go ahead on
 trial. If they start a collective, the others join them, and from then on every epoch ends on all ranks together.
 """
@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_safe import torch_internals
+from lightning_safe.arguments.bytecode import instructions
 from lightning_safe.checks.base import BuiltinRun, EndEpoch
 from lightning_safe.diagnosis import tensors
 from lightning_safe.distributed.epoch_end import SIGNAL, Trial
@@ -27,8 +29,10 @@ from lightning_safe.findings import Finding, name_ranks
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.run import TrainerRun
 from lightning_safe.repairs.base import Repair
+from lightning_safe.resume import stored
 
 _SAVES = "came to the checkpoint at its epoch's end"
+_MAX_EPOCHS = "would have reached max_epochs before the others"
 _MID_ACCUMULATION = "ended its epoch in the middle of an accumulation"
 
 
@@ -39,13 +43,19 @@ class _Batch(enum.IntEnum):
 
 
 class _Place(NamedTuple):
-    """Where a rank is, and what it is about to do. ``schedules`` says how often each scheduler has been stepped."""
+    """Where a rank is, and what it is about to do.
+
+    Attributes:
+        scheduled_epochs: For how many epochs Lightning has stepped the schedulers.
+        schedules: How often each scheduler has been stepped, if it counts that.
+    """
 
     batch: int
     validates: bool
     stops: bool
     epoch: int
     batches: int
+    scheduled_epochs: int
     schedules: list[int]
     settings: dict[str, object]
 
@@ -82,6 +92,9 @@ class EvenEpochs(Repair):
         hooks.before(fit_loop, "run", lambda: setattr(self, "_has_begun", True))
         hooks.after(fit_loop, "setup_data", functools.partial(call, self._on_loader))
         hooks.before(fit_loop, "on_run_end", functools.partial(call, self._end_trial, "came to the end of the fit"))
+        connector = loop_internals.checkpoint_connector(self._trainer)
+        hooks.around(connector, "dump_checkpoint", self._save_reason)
+        hooks.before(connector, "restore_training_state", functools.partial(call, self._restore_reason))
         hooks.around(self._loop, "advance", self._advance)
         hooks.around(self._loop, "on_advance_end", self._advance_end)
 
@@ -101,6 +114,18 @@ class EvenEpochs(Repair):
         for trial in filter(None, (self._validation, self._epoch_end)):
             trial.stop()
 
+    def _save_reason(self, proceed: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """A run whose epochs have been cut must be resumed so too."""
+        checkpoint = proceed(*args, **kwargs)
+        if self._reason not in ("", SIGNAL) and isinstance(entry := checkpoint.get(stored.KEY), dict):
+            entry["cut"] = [self._reason, self._leader, self.run.world_size]
+        return checkpoint
+
+    def _restore_reason(self) -> None:
+        entry = loop_internals.loaded_checkpoint(self._trainer).get(stored.KEY)
+        if isinstance(entry, dict) and (cut := entry.get("cut")) and cut[2] == self.run.world_size:
+            self._note(*cut[:2])
+
     def _on_loader(self) -> None:
         trainer, fetcher = self._trainer, internals.training_fetcher(self._trainer)
         if fetcher is None or fetcher is self._fetcher or self._is_off:
@@ -116,20 +141,39 @@ class EvenEpochs(Repair):
             return
         shortest = min(self._lengths.values())
         self._finding = functools.partial(_finding, shortest, {rank: str(n) for rank, n in self._lengths.items()})
-        epochs, steps = loop_internals.epochs_and_steps_left(trainer)
-        ends_by_epochs = epochs * math.ceil(shortest / trainer.accumulate_grad_batches) < steps
-        # Under manual optimisation, a batch may make any number of steps.
-        is_certain = self._needs_others_in_each_step() and (self.run.model.automatic_optimization or math.isinf(steps))
         if not shortest:
             self._cut_loader("had no batches")
             self._warn()
-        elif ends_by_epochs and is_certain and not loop_internals.has_time_limit(trainer):
-            self._cut_loader("would have reached max_epochs before the others")
+        elif self._hangs_at_max_epochs(shortest) or self._reason:
+            self._cut_loader(self._reason or _MAX_EPOCHS)
         # Before the fit has begun, the loader is set up for estimated_stepping_batches.
-        elif ends_by_epochs and not self._has_begun:
+        elif self._ends_by_epochs(shortest) and not self._has_begun:
             self._cut_loader("would have got a smaller estimated_stepping_batches")
         elif shortest % trainer.accumulate_grad_batches and self._outlasts_an_epoch():
             self._cut_loader(_MID_ACCUMULATION)
+
+    def _ends_by_epochs(self, length: int, done: int = 0) -> bool:
+        """Whether max_epochs comes before max_steps, on a rank that has ``done`` so many batches of this epoch."""
+        epochs, steps = loop_internals.epochs_and_steps_left(self._trainer)
+        accumulated = self._trainer.accumulate_grad_batches
+        return epochs * math.ceil(length / accumulated) - done // accumulated < steps
+
+    def _hangs_at_max_epochs(self, shortest: int, done: int = 0) -> bool:
+        """Whether the shortest rank will leave the fit while the others need it for their steps."""
+        # Under manual optimisation, a batch may make any number of steps.
+        knows_steps = self.run.model.automatic_optimization or self._trainer.max_steps in (None, -1)
+        is_ahead = self._ends_by_epochs(shortest, done) and knows_steps and self._needs_others_in_each_step()
+        return is_ahead and not self._may_stop_early
+
+    @functools.cached_property
+    def _may_stop_early(self) -> bool:
+        """Whether some rank's model or callback names ``should_stop``, as EarlyStopping and max_time's timer do."""
+        owners = [self.run.model, *self._trainer.callbacks]  # type: ignore[attr-defined]
+        holders = [*owners, *{cls for owner in owners for cls in type(owner).__mro__}]
+        functions = [value for holder in holders for value in vars(holder).values() if type(value) is FunctionType]
+        codes = [getattr(inspect.unwrap(function), "__code__", function.__code__) for function in functions]
+        own = any(step.argval == "should_stop" for code in codes for step in instructions(code))
+        return any((self.run.peers.all_gather("may stop", own, LONGEST_WAIT) or {0: True}).values())
 
     def _outlasts_an_epoch(self) -> bool:
         """Whether the other ranks will need the shortest for a step after its last batch."""
@@ -211,6 +255,9 @@ class EvenEpochs(Repair):
         # Known before the step, so that code which asks for trainer.is_last_batch gets one answer on all ranks.
         if loop_internals.saves_at_epoch_end(trainer) and trainer.global_step + 1 != trainer.max_steps:
             self._note(_SAVES, ahead[0])
+        is_in_step = len({place.epoch for place in places.values()}) == 1  # So all ranks decide alike.
+        if is_in_step and self._hangs_at_max_epochs(length, done=length - 1):
+            self._note(_MAX_EPOCHS, ahead[0])
         if self._reason:
             self._loop.batch_progress.is_last_batch = True
 
@@ -222,8 +269,8 @@ class EvenEpochs(Repair):
         validates = not has_ended and loop_internals.validates_now(trainer)
         is_exhausted = loop_internals.epoch_is_exhausted(trainer)
         ends = has_ended or is_exhausted or internals.is_stopping(trainer)
-        if has_ended and self._reason == _SAVES:
-            self._reason = ""  # The user ends the epochs, and the ranks come to the checkpoint together.
+        if has_ended and self._reason in (_SAVES, _MAX_EPOCHS):
+            self._reason = ""  # The user ends the epochs, so the ranks stay together.
         elif self._reason and is_exhausted and not has_ended:
             self._warn_of_cut()
         own, choice = _Batch.LAST if ends else _Batch.NOT_LAST, 2 if ends else int(validates)
@@ -294,13 +341,20 @@ class EvenEpochs(Repair):
             return
         self._places, leader = {}, places[trial.leader]
         self._epoch_end = None
+        own = places[self.run.rank]
+        for epoch in range(own.scheduled_epochs, leader.scheduled_epochs):
+            loop_internals.set_epoch(self._trainer, epoch)
+            self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         loop_internals.set_epoch(self._trainer, leader.epoch)
+        # Those that the program steps itself.
         for config, count in zip(self._trainer.lr_scheduler_configs, leader.schedules, strict=False):
             for _ in range(0 if config.reduce_on_plateau else count - getattr(config.scheduler, "last_epoch", count)):
                 config.scheduler.step()  # type: ignore[call-arg]
         if any(place.batch == _Batch.LAST and not place.stops for place in places.values()):
             self._loop.batch_progress.is_last_batch = True
-        self._warn()
+        behind = min(place.epoch for place in places.values())
+        jump = f" Ranks behind it went from epoch {behind} to {leader.epoch}, and missed the hooks in between."
+        self._warn(jump * (behind < leader.epoch))
 
     def _compare(
         self, batch: _Batch, agree: Callable[[set[int]], bool], choice: int | None = None, validates: bool = False
@@ -323,6 +377,7 @@ class EvenEpochs(Repair):
             bool(internals.is_stopping(trainer)),
             trainer.current_epoch,
             self._loop.batch_progress.current.ready,
+            trainer.current_epoch + (choice is not None and loop_internals.epoch_is_exhausted(trainer)),
             [getattr(config.scheduler, "last_epoch", 0) for config in trainer.lr_scheduler_configs],
             self._settings(),
         )
@@ -364,9 +419,9 @@ class EvenEpochs(Repair):
         if not internals.is_stopping(self._trainer):
             self._warn()
 
-    def _warn(self) -> None:
+    def _warn(self, more: str = "") -> None:
         if self._finding is not None and self._reason != SIGNAL:
-            self.run.report.warn(self._finding(f"rank {self._leader} {self._reason}."))
+            self.run.report.warn(self._finding(f"rank {self._leader} {self._reason}.{more}"))
 
 
 def _finding(length: int, counts: dict[int, str], evidence: str) -> Finding:
