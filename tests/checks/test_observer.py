@@ -1,6 +1,9 @@
 """Watching a step changes nothing in it, and the end of a short run is not always proof."""
 
+import functools
 import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -112,3 +115,20 @@ def test_a_cosine_of_many_epochs_in_a_try_out():
 
     (trainer := one_cpu(max_epochs=5)).fit(Model(), loader(*rows(1000)))
     assert trainer.global_step == 1250
+
+
+@pytest.mark.parametrize("in_the_step", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name", "argument"), [(functional, "softmax", 0), (torch.Tensor, "add", 1), (torch.Tensor, "norm", 2)]
+)
+def test_a_wrapper_in_the_place_of_torchs_function_runs_once(owner, name, argument, in_the_step):
+    real, x = getattr(owner, name), torch.arange(3.0)
+    wrapper = functools.wraps(real)(lambda x, argument: real(x / 2, argument))
+
+    def step():
+        with mock.patch.object(owner, name, wrapper):
+            return getattr(owner, name)(x, argument).tolist()
+
+    with nullcontext() if in_the_step else mock.patch.object(owner, name, wrapper):
+        value, calls = observed(step)
+    assert value == step() and bool(calls) == in_the_step

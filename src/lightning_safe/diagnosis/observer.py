@@ -5,7 +5,8 @@ import threading
 import warnings
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from types import FrameType
+from pathlib import Path
+from types import BuiltinFunctionType, FrameType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from lightning_safe.frames import Line, stack, user_line
 
 # In eval mode these have fused kernels, which round differently and which torch does not use under a function mode.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+# torch hands a mode whatever these hold under the called name. A wrapper that is found there would run a second time.
+_OWNERS = (Tensor, nn.functional, nn.init, torch.functional, torch.autograd)
+_BUILT_IN = (type, BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 
 
 class Observer(TorchFunctionMode):
@@ -31,6 +35,7 @@ class Observer(TorchFunctionMode):
         self._hook: RemovableHandle | None = None
         self._first_layers: Container[int] = ()
         self._is_on = False
+        self._functions: dict[tuple[object, str], object] = {}
 
     def see(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
         """``name`` has no underscores around it."""
@@ -40,6 +45,9 @@ class Observer(TorchFunctionMode):
         # Compiled code would be compiled again, and a warning of torch's would seem to come from another module.
         raises = any(action == "error" and issubclass(UserWarning, kind) for action, _, kind, *_ in warnings.filters)
         if self._would_notice or mode_internals.may_compile() or raises:
+            return
+        self._functions = {(owner, name): getattr(owner, name, None) for owner in _OWNERS for name in dir(owner)}
+        if any(map(_is_foreign, self._functions.values())):
             return
         # A hook on the layers themselves would be copied and pickled with them.
         self._hook = nn.modules.module.register_module_forward_pre_hook(self._before_layer)
@@ -67,6 +75,9 @@ class Observer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
+        # The step itself may have replaced one of torch's functions.
+        if _is_foreign(func):
+            func = next((old for key, old in self._functions.items() if getattr(*key, None) is func), func)
         kwargs = _left_out(func, len(args), sys._getframe(2)) | (kwargs or {})  # noqa: SLF001
         result = func(*args, **kwargs)
         with suppress(Exception):  # An error here would reach the user's step.
@@ -89,6 +100,17 @@ class Observer(TorchFunctionMode):
         if not mode_internals.is_any_mode_on() and torch_internals.number_of_running_backward() < 0:
             self.__enter__()
             self._is_on = True
+
+
+def _is_foreign(value: object) -> bool:
+    """Whether it is a function that is not torch's. Its file tells, since ``functools.wraps`` copies the module."""
+    if not callable(value) or isinstance(value, _BUILT_IN):
+        return False
+    module = getattr(value, "__module__", None) or ""
+    if module in ("typing", "typing_extensions", "builtins", "collections.abc"):  # For torch's annotations.
+        return False
+    code = getattr(value, "__code__", None)
+    return not (code and Path(code.co_filename).is_relative_to(torch.__path__[0]) and module.startswith("torch"))
 
 
 def _left_out(func: Any, positional: int, caller: FrameType) -> dict[str, Any]:
