@@ -145,6 +145,14 @@ class FixedTarget(Teacher):
         pass
 
 
+class TargetActor(FixedTarget):
+    """As in DDPG, its output goes through a trained layer, but only to make a target."""
+
+    def training_step(self, batch, batch_idx):
+        target = self.net(self.teacher(batch[0]).detach()).detach()
+        return functional.mse_loss(self(batch[0]), target)
+
+
 class CriticSteps(Manual):
     def training_step(self, batch, batch_idx):
         for _ in range(5):
@@ -263,6 +271,11 @@ FAULTS = {
         "no-gradient",
         "no gradient in 16 batches",
     ),
+    "a detached sequence, then a change in place": (
+        model(TwoParts, forward=lambda self, x: self.net(self.backbone(x).detach().view(2, 2, 8)).relu_().view(4, 3)),
+        "no-gradient",
+        "backbone.0.weight",
+    ),
     "only frozen layers are held": (
         model(HeadOnly, on_fit_start=done(lambda self: (self.net.requires_grad_(False), self.eval()))),
         "no-weight-changed",
@@ -339,6 +352,7 @@ HEALTHY = {
     "softmax down the columns": with_loss(lambda out, y: functional.cross_entropy(out.softmax(0), y.long()), 4),
     "softmax, then a transpose": with_loss(lambda out, y: functional.cross_entropy(out.softmax(1).T, y.long()), 4),
     "a fixed target network": FixedTarget,
+    "a target that goes through a trained layer": TargetActor,
     "five updates in a batch": CriticSteps,
     "gradients copied in": CopiesGradients,
     "an optimizer of its own, for later": OwnOptimizer,

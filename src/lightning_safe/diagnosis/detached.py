@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Mapping
 from itertools import islice
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,8 @@ class Cuts(Observer):
     """Follows what is computed from each cut that has one of the ``idle`` weights, given by id, behind it.
 
     Attributes:
-        feeding: The cuts whose result has gone into a trained layer. Any other result is a target, or is logged.
+        feeding: The cuts whose result has gone into a trained layer, which a backward pass has then gone through. Any
+            other result is a target, or is logged.
     """
 
     def __init__(self, model: Module, idle: Mapping[int, str]) -> None:
@@ -55,10 +56,16 @@ class Cuts(Observer):
         if not cuts:
             return
         if any(type(w) is Parameter and w.requires_grad and w.dim() > 1 and id(w) not in self._idle for w in inputs):
-            self.feeding |= cuts
+            self._await_backward(results[0].grad_fn, cuts)
         for result in results:
             if type(result) is Tensor and result.is_floating_point() and result.dim():
                 self._marks[result] = cuts
+
+    def _await_backward(self, node: Any, cuts: set[Cut]) -> None:
+        if graphs.operation(node) == "View":  # A later change in place takes a view's own node out of the graph.
+            [node] = graphs.children(node)
+        if node is not None:
+            node.register_prehook(lambda _: self.feeding.update(cuts))
 
     def _cut(self, tensor: Tensor) -> Cut | None:
         nodes = list(islice(graphs.nodes(tensor.grad_fn), self._nodes_left))
