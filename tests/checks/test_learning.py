@@ -485,3 +485,22 @@ def test_the_end_of_a_long_run_is_not_waited_for(monkeypatch):
     ended = LambdaCallback(on_train_epoch_end=lambda *_: pytest.fail("the epoch has ended"))
     with pytest.raises(RuntimeError, match="not trained in 1024 batches"):
         one_cpu(stop_on="not-in-optimizer", callbacks=ended, max_epochs=1).fit(HeadOnly(), loader(*rows(4400)))
+
+
+@pytest.mark.parametrize(
+    ("base", "hook"),
+    [
+        (Net, "on_train_batch_end"),
+        (Net, "on_train_epoch_end"),
+        (scheduled(lambda o: lr_scheduler.LambdaLR(o, lambda step: step / 16), "step"), "on_train_batch_end"),
+        (model(by_hand("clear", "backward"), on_train_batch_end=update_backbone), "on_train_epoch_end"),
+    ],
+)
+def test_weights_that_are_put_back(base, hook):
+    def remember(self):
+        self.first = copy.deepcopy(self.state_dict())
+
+    def put_back(self, *_):
+        self.load_state_dict(self.first)
+
+    beside_stock(model(base, on_fit_start=remember, **{hook: put_back}))

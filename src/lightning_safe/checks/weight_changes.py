@@ -1,14 +1,16 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck, is_power_of_two
 from lightning_safe.checks.patience import FEWEST_BATCHES, is_conclusive, is_overdue
-from lightning_safe.diagnosis import graphs, tensors
+from lightning_safe.diagnosis import graphs, mode_internals, tensors
 from lightning_safe.findings import Finding
 from lightning_safe.gpu_waits import reading
 from lightning_safe.torch_internals import is_sensitive_to_mode
@@ -26,6 +28,10 @@ class WeightChanges(TrainingCheck):
         super().__init__(run)
         # Checksums by id. They are dropped once a weight has changed, and taken again if the rate has fallen to 0.
         self._before: dict[int, Tensor] = {}
+        # Those after updates 1, 2, 4, ..., since a program may put its weights back before they are compared.
+        self._between: list[dict[int, Tensor]] = []
+        self._hook: RemovableHandle | None = None
+        self._has_seen_update = False
         self._next_look = FEWEST_BATCHES
         # Whether the last loss that was looked at is not 0. It is read only when no weight has changed.
         self._has_loss: Tensor | None = None
@@ -65,9 +71,15 @@ class WeightChanges(TrainingCheck):
             self._with_rate += not self._with_rate and _has_rate([optimizer])
             if not self._with_gradients and (self._updates <= 64 or self._updates % 61 == 0):
                 self._with_gradients = any(weight.grad is not None for weight in tensors.held_by([optimizer]))
+            if is_power_of_two(self._updates) and self._with_rate:
+                self._look_after_step(optimizer)
 
     def on_batch_end(self) -> None:
         self._batches += 1
+        if self._hook is not None:
+            self._unhook()
+        if self._before and not self._updates and is_power_of_two(self._batches):  # The program may update by hand.
+            self._between.append(_checksums(self._weights().values()))
 
     def on_epoch_end(self) -> None:
         self._epochs += 1
@@ -77,7 +89,28 @@ class WeightChanges(TrainingCheck):
             self._judge(is_over=is_conclusive(self.run, self._batches))
 
     def close(self) -> None:
-        self._before = {}
+        self._before, self._between = {}, []
+        self._unhook()
+
+    def _look_after_step(self, optimizer: Optimizer) -> None:
+        """Not where the step may be compiled, which a hook would make torch do again."""
+        due = tensors.held_by([optimizer])
+
+        def look(*_: object) -> None:
+            if due and not tensors.is_capturing(self.run.device):
+                self._between.append(_checksums(due))
+                self._has_seen_update = True
+                due.clear()
+
+        self._unhook()
+        if not mode_internals.may_compile():
+            with suppress(AttributeError):  # A wrapper of an optimizer may have no hooks.
+                self._hook = optimizer.register_step_post_hook(look)
+
+    def _unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
 
     def _weights(self) -> dict[int, Tensor]:
         weights = [*tensors.held_by(self.run.optimizers()), *self.run.model.parameters()]
@@ -85,8 +118,8 @@ class WeightChanges(TrainingCheck):
 
     def _remember(self) -> None:
         if all(map(tensors.is_plain, (weights := self._weights()).values())):
-            self._before = {key: tensors.checksum(weight) for key, weight in weights.items()}
-        self._next_look, self._has_loss = FEWEST_BATCHES, None
+            self._before = _checksums(weights.values())
+        self._next_look, self._has_loss, self._has_seen_update = FEWEST_BATCHES, None, False
         self._epochs = self._batches = self._backwards = self._updates = self._with_gradients = self._with_rate = 0
         self._scale = self._read_scale()
 
@@ -97,9 +130,12 @@ class WeightChanges(TrainingCheck):
     def _judge(self, is_over: bool) -> None:
         if self._batches < FEWEST_BATCHES:
             return
-        now, before = self._weights(), self._before
+        now, before, between, self._between = self._weights(), self._before, self._between, []
+        seen = (
+            (key, checksum) for checksums in (before, *between) for key, checksum in checksums.items() if key in now
+        )
         is_late = self._epochs >= PATIENT_EPOCHS and self._batches >= PATIENT_BATCHES
-        if now.keys() != before.keys() or any(tensors.has_changed(now[key], before[key]) for key in now):
+        if now.keys() != before.keys() or any(tensors.has_changed(now[key], checksum) for key, checksum in seen):
             self._before, self._has_learnt = {}, True
         elif (is_over or is_late or is_overdue(self.run, self._batches)) and (cause := self._cause(is_over)):
             self._before, self._has_learnt = {}, False
@@ -135,10 +171,14 @@ class WeightChanges(TrainingCheck):
             return ("the learning rate is 0", fix) if self._epochs > 1 else None  # A warm-up may count epochs.
         # The loss check speaks of a scaler that skips, and of NaN.
         finite = tensors.numbers([weight.isfinite().all() for weight in self._weights().values()])
-        if has_loss and self._read_scale() == self._scale and all(finite):
+        if has_loss and self._has_seen_update and self._read_scale() == self._scale and all(finite):
             fix = "look for a step function, such as round, or a dead layer before the loss. In half precision, small "
             return "every gradient is 0, or every update too small for the weights", f"{fix}updates are lost."
         return None
+
+
+def _checksums(weights: Iterable[Tensor]) -> dict[int, Tensor]:
+    return {id(weight): tensors.checksum(weight) for weight in weights if tensors.is_plain(weight)}
 
 
 def _has_graph(loss: Tensor) -> bool:
