@@ -504,3 +504,20 @@ def test_weights_that_are_put_back(base, hook):
         self.load_state_dict(self.first)
 
     beside_stock(model(base, on_fit_start=remember, **{hook: put_back}))
+
+
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_batch_end", "on_train_epoch_end"])
+def test_a_gradient_that_is_left_over_from_a_hook(hook):
+    def saliency(self, *_):
+        TwoParts.forward(self, torch.randn(4, 4)).square().sum().backward()
+
+    def clip(self, optimizer):
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+    beside_stock(model(HeadOnly, forward=under_no_grad, on_before_optimizer_step=clip, **{hook: saliency}))
+
+
+def test_a_layer_is_left_out_under_accumulation_or_a_bare_backward():
+    assert "not-in-optimizer" in only_finding(HeadOnly(), accumulate_grad_batches=3)
+    bare = model(by_hand("clear", "bare", "step"), configure_optimizers=lambda self: sgd(self.net.parameters()))
+    assert "not-in-optimizer" in only_finding(bare())

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck, is_power_of_two
 from lightning_safe.checks.patience import FEWEST_BATCHES, is_conclusive, is_overdue
@@ -38,6 +39,10 @@ class UntrainedLayers(TrainingCheck):
         self._idle: dict[str, _Suspect] = {}
         # By name, the ids of those that have had both. Their stage may be over, but they have been trained.
         self._trained: dict[str, int] = {}
+        # The ids of the orphans that a step's backward pass has reached. Any other gradient may be left over.
+        self._reached: set[int] = set()
+        self._hooks: list[RemovableHandle] = []
+        self._arrived: set[int] = set()
         self._observer: Cuts | None = None
         self._cuts: set[Cut] | None = None
         self._batches = self._epochs = 0
@@ -56,6 +61,8 @@ class UntrainedLayers(TrainingCheck):
 
     def before_training_step(self, args: Sequence[Any]) -> None:
         """One step is observed, and only from the moment that an idle layer runs in it."""
+        if self._is_due and self.run.clears_gradients_itself:  # The step may call a bare `backward`.
+            self._await_gradients()
         if self._idle and self._cuts is None and self._batches >= FEWEST_BATCHES:
             model, idle = self.run.model, {suspect.id: name for name, suspect in self._idle.items()}
             layers = {id(layer) for layer in model.modules() if any(id(w) in idle for w in layer.parameters(False))}
@@ -65,12 +72,15 @@ class UntrainedLayers(TrainingCheck):
 
     def before_backward(self, loss: Tensor) -> None:
         if self._observer is not None:
-            self.close()
+            self._stop_observing()
+        if self._is_due:
+            self._await_gradients()
 
     def before_update(self, optimizer: Optimizer) -> None:
         if not self._is_due:
             return
-        self.close()
+        self._stop_observing()
+        self._reached |= self._arrived
         self._looked_at, held = self._batches, _ids(self.run.optimizers())
         own = {id(weight): weight.numel() for weight in tensors.held_by([optimizer]) if tensors.is_plain(weight)}
         idle = {}
@@ -88,10 +98,12 @@ class UntrainedLayers(TrainingCheck):
                 self._suspect(self._idle, name, weight)
 
     def on_batch_end(self) -> None:
-        if self._observer is not None:
+        if self._observer is not None or self._hooks:
             self.close()
         self._batches = count = self._batches + 1
-        self._is_due = (self._is_due and self._looked_at < count - 1) or is_power_of_two(count)
+        if self._is_due and self._looked_at == count - 1:  # A new orphan needs one more look.
+            self._is_due = any(suspect.since == self._looked_at for suspect in self._orphans.values())
+        self._is_due |= is_power_of_two(count)
         if count % 1024 == 0:
             since = max((suspect.since for suspect in (self._orphans | self._idle).values()), default=count)
             if is_overdue(self.run, count - since):
@@ -105,6 +117,21 @@ class UntrainedLayers(TrainingCheck):
         self.close()
 
     def close(self) -> None:
+        self._stop_observing()
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._arrived.clear()
+
+    def _await_gradients(self) -> None:
+        """A hook tells a new gradient from an old one that has been clipped or zeroed, which its values do not."""
+        if not self._hooks and (unsure := {suspect.id for suspect in self._orphans.values()} - self._reached):
+            self._hooks = [
+                weight.register_post_accumulate_grad_hook(lambda weight: self._arrived.add(id(weight)))
+                for weight in self._untrained().values()
+                if id(weight) in unsure and weight.is_leaf
+            ]
+
+    def _stop_observing(self) -> None:
         if self._observer is not None:
             self._observer.stop()
             self._observer = None
@@ -128,8 +155,8 @@ class UntrainedLayers(TrainingCheck):
         orphans, idle, self._orphans, self._idle = self._orphans, self._idle, {}, {}
         weights = self._untrained() if orphans or idle else {}
         if names := self._unchanged(orphans, weights):
-            held = _ids(_all_optimizers())
-            if names := [name for name in names if orphans[name].id not in held]:
+            lost = self._reached and self._reached - _ids(_all_optimizers())
+            if names := [name for name in names if orphans[name].id in lost]:
                 self.run.report.warn(self._not_in_optimizer(names, self._batches - orphans[names[0]].since))
         for cut in sorted(self._cuts or (), key=lambda cut: cut.place):
             names = self._unchanged({name: idle[name] for name in idle if name in cut.behind}, weights)
