@@ -521,3 +521,14 @@ def test_a_layer_is_left_out_under_accumulation_or_a_bare_backward():
     assert "not-in-optimizer" in only_finding(HeadOnly(), accumulate_grad_batches=3)
     bare = model(by_hand("clear", "bare", "step"), configure_optimizers=lambda self: sgd(self.net.parameters()))
     assert "not-in-optimizer" in only_finding(bare())
+
+
+@pytest.mark.parametrize("clear", ["clear", "zero"])
+def test_weights_and_gradients_can_be_swapped(clear):
+    def swap_twice(self, *_):
+        for tensor in self.parameters():
+            other = copy.deepcopy(tensor)
+            torch.utils.swap_tensors(tensor, other), torch.utils.swap_tensors(tensor, other)
+        assert not any(weakref.getweakrefs(weight.grad) for weight in self.parameters())
+
+    beside_stock(model(by_hand(clear, "backward", "step"), on_train_batch_end=swap_twice))

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from contextlib import nullcontext
 from unittest import mock
 
@@ -13,6 +14,8 @@ from torch.nn import functional
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
+from lightning_safe.diagnosis.detached import Cuts
+from lightning_safe.diagnosis.loss_mistakes import Notes
 from lightning_safe.diagnosis.observer import Observer
 from tests.support.models import Net, beside_stock, loader, one_cpu, only_finding, rows
 
@@ -132,3 +135,16 @@ def test_a_wrapper_in_the_place_of_torchs_function_runs_once(owner, name, argume
     with nullcontext() if in_the_step else mock.patch.object(owner, name, wrapper):
         value, calls = observed(step)
     assert value == step() and bool(calls) == in_the_step
+
+
+@pytest.mark.parametrize("make", [Notes, lambda layer: Cuts(layer, {id(layer.weight): "weight"})])
+def test_a_tensor_of_the_observed_step_can_be_swapped_and_is_freed(make):
+    (observer := make(layer := nn.Linear(4, 1))).start()
+    try:
+        column = layer(torch.ones(3, 4)).detach()[:, 0].unsqueeze(1).clone()
+        torch.utils.swap_tensors(column, other := torch.zeros(3, 1))
+        storage = weakref.ref(other.untyped_storage())
+        del other
+        assert not column.any() and storage() is None
+    finally:
+        observer.stop()

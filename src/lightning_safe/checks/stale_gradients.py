@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from lightning_safe.checks.base import BuiltinRun, TrainingCheck
 from lightning_safe.diagnosis import tensors
+from lightning_safe.diagnosis.observer import Marks
 from lightning_safe.findings import Finding
 from lightning_safe.frames import stack, user_place
 from lightning_safe.gpu_waits import reading
@@ -17,16 +18,24 @@ STEPS_IN_A_ROW = 3
 
 @dataclass
 class _Watch:
-    """One small parameter of an optimizer. Its gradient is the same tensor as at the last step, or it was cleared."""
+    """One small parameter of an optimizer. Its gradient is the same tensor as at the last step, or it was cleared.
 
-    weight: weakref.ref[Tensor]
-    gradient: weakref.ref[Tensor]
+    It has no reference to either: a strong one would keep them alive, and ``swap_tensors`` refuses a weak one.
+    """
+
+    optimizer: weakref.ref[Optimizer]
+    weight_id: int
+    gradient: Marks
     stepped_with: Tensor | None = None
     hooks: tuple[RemovableHandle, ...] = ()
     seen: bool | None = None
     # For each backward pass since the last step, whether it added to what that step had used; `None` if it was zero.
     added: tuple[bool | None, ...] = ()
     stale_steps: int = 0
+
+    def weight(self) -> Tensor | None:
+        held = [] if (optimizer := self.optimizer()) is None else tensors.held_by([optimizer])
+        return next((weight for weight in held if id(weight) == self.weight_id), None)
 
     def look(self, _: Tensor) -> None:
         """Called before the new gradient is added."""
@@ -61,17 +70,18 @@ class StaleGradients(TrainingCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        # torch refuses to swap a tensor that has a weak reference.
-        can_watch = run.device.type != "xla" and not torch.__future__.get_swap_module_params_on_conversion()
-        return run.stage == "fit" and run.layout != "sharded" and can_watch and run.clears_gradients_itself
+        return (
+            run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla" and run.clears_gradients_itself
+        )
 
     def before_update(self, optimizer: Optimizer) -> None:
         if (key := id(optimizer)) not in self._watches:
             weights = [weight for weight in tensors.held_by([optimizer]) if tensors.is_plain(weight.grad)]
             weight = min(weights, key=Tensor.numel, default=None)
-            self._watches[key] = (
-                None if weight is None or weight.grad is None else _Watch(weakref.ref(weight), weakref.ref(weight.grad))
-            )
+            self._watches[key] = None
+            if weight is not None and weight.grad is not None:
+                (gradient := Marks()).put(weight.grad, True)
+                self._watches[key] = _Watch(weakref.ref(optimizer), id(weight), gradient)
         elif (watch := self._watches[key]) is not None and not self._is_still_suspect(watch, optimizer):
             self._watches[key] = None
             watch.remove_hooks()
@@ -82,8 +92,8 @@ class StaleGradients(TrainingCheck):
         self._watches = {}
 
     def _is_still_suspect(self, watch: _Watch, optimizer: Optimizer) -> bool:
-        weight, gradient = watch.weight(), watch.gradient()
-        if weight is None or gradient is None or gradient is not weight.grad or not weight.requires_grad:
+        gradient = None if (weight := watch.weight()) is None else weight.grad
+        if weight is None or gradient is None or not watch.gradient.get(gradient) or not weight.requires_grad:
             return False
         if not watch.hooks:  # Only the values tell `zero_grad(set_to_none=False)` from none at all.
             watch.add_hooks(weight)

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_safe.diagnosis import graphs
-from lightning_safe.diagnosis.observer import Observer
+from lightning_safe.diagnosis.observer import Marks, Observer
 from lightning_safe.frames import stack, user_line
 
 _CUTS = ("detach", "data", "tensor", "new_tensor")
@@ -44,13 +43,13 @@ class Cuts(Observer):
         super().__init__(model)
         self.feeding: set[Cut] = set()
         self._idle = idle
-        self._marks = WeakIdKeyDictionary()
+        self._marks = Marks()
         self._nodes_left = _MOST_NODES
 
     def see(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
         if not torch.is_grad_enabled():
             return
-        cuts = {cut for tensor in inputs for cut in self._marks.get(tensor, ())}
+        cuts = {cut for tensor in inputs for cut in self._marks.get(tensor) or ()}
         if name in _CUTS and inputs and inputs[-1].dim() and (cut := self._cut(inputs[-1])):
             cuts.add(cut)
         if not cuts:
@@ -59,7 +58,7 @@ class Cuts(Observer):
             self._await_backward(results[0].grad_fn, cuts)
         for result in results:
             if type(result) is Tensor and result.is_floating_point() and result.dim():
-                self._marks[result] = cuts
+                self._marks.put(result, cuts)
 
     def _await_backward(self, node: Any, cuts: set[Cut]) -> None:
         if graphs.operation(node) == "View":  # A later change in place takes a view's own node out of the graph.

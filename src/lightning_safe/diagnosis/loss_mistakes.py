@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_safe import torch_internals
 from lightning_safe.diagnosis.graphs import children, nodes, operation
-from lightning_safe.diagnosis.observer import Observer
+from lightning_safe.diagnosis.observer import Marks, Observer
 from lightning_safe.findings import Finding
 
 _NEAREST = 200
@@ -91,7 +90,7 @@ class Notes(Observer):
     def __init__(self, model: Module) -> None:
         super().__init__(model)
         # The columns that the step has made of rows, which is how a pairwise loss is written.
-        self._columns = WeakIdKeyDictionary()
+        self._columns = Marks()
 
     def see(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
         if not inputs or type(result := results[0]) is not Tensor:
@@ -99,13 +98,13 @@ class Notes(Observer):
         if operation(result.grad_fn) in ("Softmax", "Sigmoid"):
             result.grad_fn.metadata.setdefault(_NOTE, self.here())  # type: ignore[union-attr]
         if (name in _ADDS_AN_AXIS and inputs[0].dim() == 1) or any(
-            tensor in self._columns and tensor.shape[:1] == result.shape[:1] for tensor in inputs
+            self._columns.get(tensor) and tensor.shape[:1] == result.shape[:1] for tensor in inputs
         ):
-            self._columns[result] = True
+            self._columns.put(result, True)
         if len(inputs) < 2:
             return
         row, column = sorted(inputs[:2], key=Tensor.dim)
-        is_meant = column in self._columns and name.endswith(("sub", "subtract"))
+        is_meant = self._columns.get(column) and name.endswith(("sub", "subtract"))
         if row.dim() == 1 and column.shape == (len(row), 1) and not is_meant:
             for node in islice(nodes(result.grad_fn, {row.grad_fn, column.grad_fn}), _NEAREST):
                 if operation(node) in _DISTANCES:

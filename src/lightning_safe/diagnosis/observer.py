@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_safe import torch_internals
 from lightning_safe.diagnosis import mode_internals
@@ -23,6 +24,25 @@ _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncod
 # torch hands a mode whatever these hold under the called name. A wrapper that is found there would run a second time.
 _OWNERS = (Tensor, nn.functional, nn.init, torch.functional, torch.autograd)
 _BUILT_IN = (type, BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
+
+
+class Marks:
+    """Values by tensor. It refers to no tensor, since ``swap_tensors`` refuses one that has a weak reference.
+
+    A tensor is known by its id and shape among those of its storage, and is forgotten with that storage.
+    """
+
+    def __init__(self) -> None:
+        self._by_storage = WeakIdKeyDictionary()
+
+    def get(self, tensor: Tensor) -> Any:
+        with suppress(RuntimeError):  # Some have no storage, as a sparse one.
+            return self._by_storage.get(tensor.untyped_storage(), {}).get((id(tensor), tensor.shape))
+        return None
+
+    def put(self, tensor: Tensor, value: object) -> None:
+        with suppress(RuntimeError):
+            self._by_storage.setdefault(tensor.untyped_storage(), {})[id(tensor), tensor.shape] = value
 
 
 class Observer(TorchFunctionMode):
