@@ -16,6 +16,10 @@ from torch.utils.data import TensorDataset
 
 from lightning_safe import LightningSafeError, move_to_device
 from lightning_safe.batches import cast_tensors, fields
+from lightning_safe.batches.checksum import checksum_of
+from lightning_safe.batches.loans import Loans
+from lightning_safe.batches.search import ArraySearch
+from lightning_safe.batches.writes import Writes
 
 META = torch.device("meta")
 Pair = collections.namedtuple("Pair", "x y")
@@ -252,6 +256,45 @@ def test_a_mock_in_a_batch_is_walked_without_growing():
     batch = {"double": double, "x": torch.ones(1)}
     assert [path for path, _ in fields(batch)] == ["batch['x']"]
     assert move_to_device(batch, META)["double"] is double
+
+
+def spied(base, calls, *names):
+    """A subclass that notes each call of these methods."""
+
+    def spy(name):
+        def method(self, *args, **kwargs):
+            calls.append(name)
+            return getattr(base, name, lambda _: None)(self, *args, **kwargs)
+
+        return method
+
+    return type("Spied", (base,), {name: spy(name) for name in names})
+
+
+READERS = ("keys", "values", "items", "__len__", "__iter__", "__getitem__")
+CONTAINERS = {
+    **dict.fromkeys([dict, collections.OrderedDict, collections.UserDict], lambda cls, x: cls(x=x)),
+    **dict.fromkeys([list, tuple, set, collections.deque, collections.UserList], lambda cls, x: cls([x])),
+}
+WALKERS = {
+    "search": lambda batch: list(ArraySearch().arrays(batch)),
+    "fields": lambda batch: list(fields(batch)),
+    "checksum": checksum_of,
+    "writes": Writes,
+    "loans": lambda batch: Loans(META).lend(batch),
+}
+
+
+@pytest.mark.parametrize("walker", WALKERS)
+@pytest.mark.parametrize("base", [*CONTAINERS, types.MappingProxyType])
+def test_no_walker_runs_the_methods_of_a_subclass(base, walker):
+    calls = []
+    if base is types.MappingProxyType:
+        container = base(spied(dict, calls, *READERS)(x=torch.ones(1)))
+    else:
+        container = CONTAINERS[base](spied(base, calls, *READERS), torch.ones(1))
+    calls.clear()
+    assert WALKERS[walker](Plain(container)) and not calls
 
 
 LEAVES = st.one_of(st.integers(), st.text(max_size=2), st.none(), st.integers(0, 3).map(torch.ones))

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, is_array, is_dense_on_cpu, shape_of
+from lightning_safe.batches.shapes import (
+    SCALARS,
+    Kind,
+    attributes,
+    contents,
+    is_array,
+    is_dense_on_cpu,
+    places,
+    shape_of,
+)
 
 _MOST_PARTS = 20_000
 _MOST_BYTES = 2**28
@@ -33,8 +42,8 @@ def checksum_of(batch: object) -> Checksum | None:
             # Step counters and constant fields are alike everywhere, as in reinforcement learning.
             if rows.numel() and (rows.dim() > 1 or (rows.dim() and rows.is_floating_point())):
                 has_samples |= bool((rows != (rows[0] if len(rows) > 1 else rows.view(-1)[0])).any())
-        elif kind is Kind.BUILTIN and len(pending) + len(value) <= _MOST_PARTS:
-            pending += [*value.keys(), *value.values()] if isinstance(value, Mapping) else value
+        elif kind is Kind.BUILTIN and len(pending) + len(items := contents(value)) <= _MOST_PARTS:
+            pending += [*(key for key, _ in places(value)), *items] if issubclass(type(value), Mapping) else items
         elif kind in (Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT) and (state := attributes(value)):
             pending.append(list(state.values()))
         else:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_safe.batches.search import LONGEST_SEARCHED, ArraySearch
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, fields, shape_of
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, fields, shape_of
+from lightning_safe.batches.shapes import base_of as base_of
+from lightning_safe.batches.shapes import places as places
 from lightning_safe.batches.traversal import MAX_DEPTH, mover, with_attributes
 from lightning_safe.torch_internals import version_of
 
@@ -102,7 +104,7 @@ class _Exchange:
             return value
         if kind is Kind.INDEXABLE and depth and not has_to:  # Inside a batch, that is taken for a dataset.
             return value
-        is_short = kind is Kind.BUILTIN and len(value) <= LONGEST_SEARCHED
+        is_short = kind is Kind.BUILTIN and len(contents(value)) <= LONGEST_SEARCHED
         if depth and (has_to or not is_short) and not self._holds_any(value, kind):
             return value
         seen[id(value)] = value
@@ -120,18 +122,6 @@ class _Exchange:
 
     def _changes(self, items: Any, seen: dict[int, Any], depth: int) -> dict[Any, Any]:
         return {key: new for key, item in items if (new := self.visit(item, seen, depth + 1)) is not item}
-
-
-def places(container: Any) -> Iterator[tuple[Any, Any]]:
-    """The keys or positions of a built-in container, with its items. No method of a subclass is run."""
-    if isinstance(container, Mapping):
-        return iter(dict.items(container) if isinstance(container, dict) else container.items())
-    return enumerate(base_of(container).__iter__(container))
-
-
-def base_of(container: Any) -> Any:
-    bases = dict, list, deque, set, tuple, frozenset, MappingProxyType
-    return next(base for base in bases if isinstance(container, base))
 
 
 def with_items(container: Any, changes: dict[Any, Any]) -> Any:

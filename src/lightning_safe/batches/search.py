@@ -2,13 +2,13 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 from torch import Tensor
 
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, is_array, shape_of
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, is_array, shape_of
 
 # Of a longer container, one item of each type among its first few hundred stands for the rest.
 LONGEST_SEARCHED = 256
@@ -65,12 +65,12 @@ class ArraySearch:
 
 
 def _has_bytes(value: object) -> bool:
-    return isinstance(value, Tensor) or is_array(value)
+    return issubclass(type(value), Tensor) or is_array(value)
 
 
 def _items(value: Any) -> Any:
     kind, has_to, _ = shape_of(value)
     if kind is Kind.BUILTIN:
-        return value.values() if isinstance(value, Mapping) else value
+        return contents(value)
     is_data = kind in (Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT) or (kind is Kind.INDEXABLE and has_to)
     return attributes(value).values() if is_data else ()

@@ -4,11 +4,12 @@ import array
 import dataclasses
 import enum
 import functools
+import gc
 import inspect
 import logging
 import types
-from collections import UserString, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections import UserDict, UserList, UserString, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
 # These may hold tensors, but are what a batch refers to rather than what it is made of.
 _REFERRED_TO = (Dataset, DataLoader, Sampler, torch.optim.Optimizer, logging.Logger, types.ModuleType, type, enum.Enum)
 _FLAT = (str, bytes, bytearray, memoryview, range, array.array, UserString, torch.Size)
+_BASES = (dict, list, tuple, deque, set, frozenset, types.MappingProxyType)
 _CODE = (types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -67,7 +69,7 @@ def _kind_of(cls: type) -> Kind:
         return Kind.MODULE
     if issubclass(cls, _FLAT + _CODE):
         return Kind.OPAQUE
-    if issubclass(cls, dict | list | tuple | set | frozenset | deque | types.MappingProxyType):
+    if issubclass(cls, _BASES):
         return Kind.BUILTIN
     if issubclass(cls, Mapping | Sequence):
         return Kind.COLLECTION
@@ -102,17 +104,50 @@ def attributes(value: object) -> dict[Any, Any]:
     return found
 
 
+def base_of(container: Any) -> Any:
+    """The built-in class of a container. Walkers use its methods, since those of a subclass may load or count."""
+    cls = type(container)
+    return cls if cls in _BASES else next(base for base in _BASES if issubclass(cls, base))
+
+
+def contents(container: Any) -> Collection[Any]:
+    """The items of a built-in container, without their keys."""
+    base = base_of(container)
+    if base is types.MappingProxyType:
+        return dict.values(_behind(container))
+    if base is dict:
+        return dict.values(container)
+    items: Collection[Any] = container if type(container) is base else list(base.__iter__(container))
+    return items
+
+
+def places(container: Any) -> Iterator[tuple[Any, Any]]:
+    """The keys or positions of a built-in container, with its items."""
+    base = base_of(container)
+    if base is types.MappingProxyType:
+        return iter(dict.items(_behind(container)))
+    return iter(dict.items(container)) if base is dict else enumerate(base.__iter__(container))
+
+
+def _behind(proxy: Any) -> dict[Any, Any]:
+    """The dict that a mapping proxy shows, whose methods the proxy's own would call."""
+    [mapping] = gc.get_referents(proxy)
+    shown = mapping if isinstance(mapping, dict) else attributes(mapping).get("data")
+    return shown if isinstance(shown, dict) else {}
+
+
 def parts(value: Any, kind: Kind) -> Iterator[tuple[str, Any]]:
-    """What a container or object holds, each with the Python syntax that reaches it."""
-    if kind is Kind.BUILTIN or kind is Kind.COLLECTION:
-        if isinstance(value, Mapping):
-            yield from ((f"[{key!r}]", item) for key, item in value.items())
-        elif names := getattr(type(value), "_fields", None):
-            yield from ((f".{name}", item) for name, item in zip(names, value, strict=False))
-        else:
-            yield from ((f"[{index}]", item) for index, item in enumerate(value) if type(item) not in SCALARS)
-    else:
+    """What a container or object holds, each with the Python syntax that reaches it. None of its methods is run."""
+    if issubclass(type(value), UserDict | UserList) and isinstance(data := attributes(value).get("data"), _BASES):
+        value, kind = data, Kind.BUILTIN
+    if kind is not Kind.BUILTIN:
         yield from ((f".{getattr(name, '__name__', name)}", item) for name, item in attributes(value).items())
+    elif issubclass(type(value), Mapping):
+        yield from ((f"[{key!r}]", item) for key, item in places(value))
+    elif names := getattr(type(value), "_fields", None):
+        yield from ((f".{name}", item) for name, item in zip(names, contents(value), strict=False))
+    else:
+        yield from ((f"[{index}]", item) for index, item in places(value) if type(item) not in SCALARS)
 
 
 def fields(batch: object, name: str = "batch", seen: dict[int, object] | None = None) -> Iterator[tuple[str, Any]]:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from lightning_safe.batches.checksum import checksum_of
-from lightning_safe.batches.loans import places, with_items
+from lightning_safe.batches.loans import with_items
 from lightning_safe.batches.search import LONGEST_SEARCHED, MOST_PARTS
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, is_array, shape_of
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, is_array, places, shape_of
 from lightning_safe.batches.traversal import with_attributes
 from lightning_safe.torch_internals import version_of
 
@@ -53,7 +53,7 @@ class Writes:
 
     @staticmethod
     def _state(holder: Any) -> tuple[int, dict[Any, Any]]:
-        length = len(holder) if shape_of(holder).kind is Kind.BUILTIN else 0
+        length = len(contents(holder)) if shape_of(holder).kind is Kind.BUILTIN else 0
         return length, {key: stamp(item) for key, item in _contents(holder).items()}
 
     def _can_undo(self, holder: Any, state: tuple[int, dict[Any, Any]]) -> bool:
