@@ -15,11 +15,13 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import TensorDataset
 
 from lightning_safe import LightningSafeError, move_to_device
-from lightning_safe.batches import cast_tensors, fields
+from lightning_safe.batches import cast_tensors, fields, map_tensors
 from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.search import ArraySearch
+from lightning_safe.batches.transfer import Transfer
 from lightning_safe.batches.writes import Writes
+from lightning_safe.diagnosis.replay.step import RecordedStep
 
 META = torch.device("meta")
 Pair = collections.namedtuple("Pair", "x y")
@@ -295,6 +297,39 @@ def test_no_walker_runs_the_methods_of_a_subclass(base, walker):
         container = CONTAINERS[base](spied(base, calls, *READERS), torch.ones(1))
     calls.clear()
     assert WALKERS[walker](Plain(container)) and not calls
+
+
+@dataclasses.dataclass
+class Record:
+    x: typing.Any
+
+
+HOLDERS = CONTAINERS | dict.fromkeys([Record, types.SimpleNamespace], lambda cls, x: cls(x=x))
+COPIERS = {
+    "map": lambda batch: map_tensors(batch, torch.clone),
+    "record": lambda batch: RecordedStep.of([batch]).kept_alive(),
+    "move in a plain object": lambda batch: move_to_device(Plain([batch]), META),
+    "loan": lambda batch: Loans(META).lend(Plain(batch)),
+}
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+@pytest.mark.parametrize("methods", [["__del__"], ["__init__", "__setattr__", "__reduce_ex__"]])
+@pytest.mark.parametrize("base", HOLDERS)
+def test_a_copy_that_only_we_make_runs_no_code_of_its_class(base, methods, copier):
+    calls = []
+    batch = HOLDERS[base](spied(base, calls, *(m for m in methods if (base, m) != (tuple, "__init__"))), torch.ones(1))
+    calls.clear()
+    COPIERS[copier](batch)
+    assert not calls
+
+
+@pytest.mark.parametrize("move", [Transfer(META), lambda batch: move_to_device(batch, META)])
+@pytest.mark.parametrize("base", [dict, list, collections.UserDict, Record])
+def test_a_container_with_a_finaliser_is_moved_as_in_lightning(base, move):
+    batch = HOLDERS[base](spied(base, [], "__del__"), torch.ones(1))
+    moved = move(batch)
+    assert type(moved) is type(batch) and repr(moved) == repr(move_data_to_device(batch, META))
 
 
 LEAVES = st.one_of(st.integers(), st.text(max_size=2), st.none(), st.integers(0, 3).map(torch.ones))

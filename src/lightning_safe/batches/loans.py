@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_safe.batches.search import LONGEST_SEARCHED, ArraySearch
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, fields, shape_of
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, fields, has_finaliser, shape_of
 from lightning_safe.batches.shapes import base_of as base_of
 from lightning_safe.batches.shapes import places as places
 from lightning_safe.batches.traversal import MAX_DEPTH, mover, with_attributes
@@ -103,6 +103,8 @@ class _Exchange:
         if type(value) in SCALARS or kind in (Kind.TENSOR, Kind.MODULE, Kind.OPAQUE) or depth >= MAX_DEPTH:
             return value
         if kind is Kind.INDEXABLE and depth and not has_to:  # Inside a batch, that is taken for a dataset.
+            return value
+        if has_finaliser(type(value)) and (has_to or isinstance(value, tuple | frozenset)):  # These need a copy.
             return value
         is_short = kind is Kind.BUILTIN and len(contents(value)) <= LONGEST_SEARCHED
         if depth and (has_to or not is_short) and not self._holds_any(value, kind):

@@ -75,10 +75,33 @@ def _kind_of(cls: type) -> Kind:
         return Kind.COLLECTION
     if dataclasses.is_dataclass(cls):
         return Kind.DATACLASS
-    # The copy of an object with a finaliser would release what the original still uses.
-    if hasattr(cls, "__del__") or hasattr(cls, "__array_interface__") or _is_from_lightning(cls):
+    if has_finaliser(cls) or hasattr(cls, "__array_interface__") or _is_from_lightning(cls):
         return Kind.OPAQUE
     return Kind.INDEXABLE if _defines(cls, "__len__") and _defines(cls, "__getitem__") else Kind.OBJECT
+
+
+def has_finaliser(cls: type) -> bool:
+    """A copy of such an object would release what the original still uses."""
+    return hasattr(cls, "__del__")
+
+
+def copies_silently(value: object) -> bool:
+    """Whether a copy of a container or object can be made and freed without running any code of its class."""
+    cls: Any = type(value)
+    return _copies_silently(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _copies_silently(cls: type) -> bool:
+    return not has_finaliser(cls) and (issubclass(cls, _BASES) or blank(cls) is not None)
+
+
+def blank(cls: Any) -> Any:
+    """An object with no attributes; ``None`` if its class extends a C type that has state of its own."""
+    try:
+        return (types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object).__new__(cls)
+    except TypeError:
+        return None
 
 
 def _defines(cls: type, name: str) -> bool:

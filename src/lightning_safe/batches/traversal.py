@@ -13,7 +13,16 @@ import torch
 from torch import Tensor
 
 from lightning_safe.batches.search import ArraySearch
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, shape_of
+from lightning_safe.batches.shapes import (
+    SCALARS,
+    Kind,
+    attributes,
+    blank,
+    copies_silently,
+    has_finaliser,
+    places,
+    shape_of,
+)
 from lightning_safe.findings import Finding, LightningSafeError
 
 MAX_DEPTH = 100
@@ -43,14 +52,17 @@ def move_to_device(batch: Batch, device: torch.device | str | int) -> Batch:
 
 
 def map_tensors(batch: Batch, convert: Convert) -> Batch:
-    """Returns the batch with ``convert(tensor)`` for every tensor, those inside objects with a ``.to`` too."""
+    """Returns the batch with ``convert(tensor)`` for every tensor, those inside objects with a ``.to`` too.
+
+    It runs none of the user's code, so a part that cannot be copied without that is left as it is.
+    """
     mapped: Batch = Traversal(convert).visit(batch, {}, 0)
     return mapped
 
 
 def cast_tensors(batch: Batch, convert: Convert) -> Batch:
     """Like `map_tensors`, but only for what Lightning's precision cast reaches: casting more would change results."""
-    cast: Batch = Traversal(convert, skips_objects=True).visit(batch, {}, 0)
+    cast: Batch = Traversal(convert, skips_objects=True, runs_users_code=True).visit(batch, {}, 0)
     return cast
 
 
@@ -65,7 +77,7 @@ def mover(target: torch.device | str | int) -> "Traversal":
     device = torch.device(target)
     # A non-blocking copy to the host can be read before it has arrived, and on MPS that holds in both directions.
     non_blocking = device.type not in ("cpu", "mps")
-    return Traversal(methodcaller("to", device, non_blocking=non_blocking), device, non_blocking)
+    return Traversal(methodcaller("to", device, non_blocking=non_blocking), device, non_blocking, runs_users_code=True)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -74,6 +86,7 @@ class Traversal:
     device: torch.device | None = None
     non_blocking: bool = False
     skips_objects: bool = False  # Plain objects and init=False fields, as Lightning does.
+    runs_users_code: bool = False  # Constructors and finalisers, where Lightning's own copy would run them.
     search: ArraySearch = _COMPLETE_SEARCH
     is_snapshot: bool = False
 
@@ -93,17 +106,17 @@ class Traversal:
             raise LightningSafeError(_too_deep(value))
         if cls is dict:
             memo[key] = rebuilt = value.copy()
-            places: Iterable[tuple[Any, Any]] = value.items()
+            items: Iterable[tuple[Any, Any]] = value.items()
         elif cls is list or cls is tuple:
             if value and type(value[0]) in SCALARS and _all_scalars(map(type, value)):
                 return memo.setdefault(key, value[:])
             rebuilt = list(value)
             if cls is list:
                 memo[key] = rebuilt
-            places = enumerate(value)
+            items = enumerate(value)
         else:
             return memo.setdefault(key, self._visit_other(value, memo, depth + 1))
-        for place, item in places:
+        for place, item in items:
             if type(item) is not Tensor:
                 rebuilt[place] = self.visit(item, memo, depth + 1)
             elif (item_key := id(item)) in memo:
@@ -120,8 +133,11 @@ class Traversal:
             return self.convert(value)
         if has_to and self.device is not None:
             # Hugging Face and PyTorch Geometric batches move in place, so they are handed a copy to move.
-            movable = value if kind in (Kind.MODULE, Kind.OPAQUE) else _detached_copy(value)
+            stays = kind in (Kind.MODULE, Kind.OPAQUE) or has_finaliser(type(value))
+            movable = value if stays else _detached_copy(value)
             return movable if (moved := movable.to(self.device)) is None else moved
+        if not (self.runs_users_code or copies_silently(value)):
+            return value
         if kind is Kind.BUILTIN:
             return self._rebuild_builtin(value, memo, depth)
         if kind is Kind.COLLECTION:
@@ -129,16 +145,18 @@ class Traversal:
         if kind is Kind.DATACLASS:
             derived = {f.name for f in dataclasses.fields(value) if self.skips_objects and not f.init}
             visited = [name for name in attributes(value) if getattr(name, "__name__", name) not in derived]
-            return self._fill(_blank(value), value, visited, memo, depth)
+            return self.fill(_blank(value), value, visited, memo, depth)
         # Inside a batch, something with a length and an index is taken for a dataset.
         is_data = kind is Kind.OBJECT or (kind is Kind.INDEXABLE and (depth == 1 or has_to))
         if is_data and not self.skips_objects:
             known = memo.setdefault(_SEARCHED, {}) if self.search is _COMPLETE_SEARCH else None
             visited = [name for name, item in attributes(value).items() if self.holds_work(item, known)]
-            return self._fill(_blank(value), value, visited, memo, depth) if visited else value
+            if visited:
+                inside = dataclasses.replace(self, runs_users_code=False) if self.runs_users_code else self
+                return inside.fill(_blank(value), value, visited, memo, depth)
         return value
 
-    def _fill(self, rebuilt: Any, value: Any, visited: Iterable[Any] | None, memo: Memo, depth: int) -> Any:
+    def fill(self, rebuilt: Any, value: Any, visited: Iterable[Any] | None, memo: Memo, depth: int) -> Any:
         """Gives ``rebuilt`` the attributes of ``value``, and visits the named ones (or all)."""
         memo[id(value)] = rebuilt
         state = attributes(value)
@@ -150,31 +168,31 @@ class Traversal:
         """A subclass may take any arguments or refuse assignment, so only its built-in base's methods are used."""
         cls = type(value)
         if cls is MappingProxyType:
-            memo[-id(value)] = items = dict(value)
-            return MappingProxyType(self.visit(items, memo, depth - 1))
+            memo[-id(value)] = items = dict(value) if self.runs_users_code else dict(places(value))
+            return MappingProxyType(self.visit(items, memo, depth - 1)) if items else value
         base: Any = next(b for b in (OrderedDict, dict, list, deque, set, tuple, frozenset) if isinstance(value, b))
         if base in (tuple, frozenset):
             visited = [self.visit(item, memo, depth) for item in base.__iter__(value)]
             # torch.return_types and their like are C structures that only their own constructor can make.
             rebuilt = cls(visited) if hasattr(cls, "n_fields") else base.__new__(cls, visited)
-            return self._fill(rebuilt, value, None, memo, depth)
+            return self.fill(rebuilt, value, None, memo, depth)
         memo[id(value)] = rebuilt = base.__new__(cls)
         if issubclass(base, dict):
             for name, item in base.items(value):
                 base.__setitem__(rebuilt, name, self.visit(item, memo, depth))
             if isinstance(value, defaultdict):
-                rebuilt.default_factory = value.default_factory
+                object.__setattr__(rebuilt, "default_factory", value.default_factory)
             if cls.__dictoffset__ and vars(value) is value:
                 object.__setattr__(rebuilt, "__dict__", rebuilt)
         else:
             visited = [self.visit(item, memo, depth) for item in base.__iter__(value)]
             base.__init__(rebuilt, visited, *([value.maxlen] if base is deque else []))
-        return self._fill(rebuilt, value, None, memo, depth)
+        return self.fill(rebuilt, value, None, memo, depth)
 
     def _rebuild_collection(self, value: Any, memo: Memo, depth: int) -> Any:
         if Traversal(self.convert, search=self.search).holds_work(value):
-            return self._fill(_blank(value), value, None, memo, depth)
-        if self.is_snapshot:  # It must not run the user's code.
+            return self.fill(_blank(value), value, None, memo, depth)
+        if not self.runs_users_code:
             return value
         # Its items are kept out of sight or made on demand, which leaves the constructor, as in Lightning.
         memo[id(value)] = value
@@ -195,15 +213,12 @@ class Traversal:
 
 
 def replace_attributes(value: Any, state: Mapping[Any, Any]) -> Any:
-    """An object of the same class with this state, made without running its code."""
+    """An object of the same class with this state. Only one that extends a C type is made by its own code."""
     return with_attributes(_blank(value), state)
 
 
 def _blank(value: Any) -> Any:
-    try:
-        return object.__new__(type(value))
-    except TypeError:  # It extends a C type, such as SimpleNamespace.
-        return copy.copy(value)
+    return copy.copy(value) if (empty := blank(type(value))) is None else empty
 
 
 def with_attributes(target: Any, state: Mapping[Any, Any]) -> Any:

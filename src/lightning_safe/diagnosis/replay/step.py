@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from lightning_safe.batches import map_tensors
+from lightning_safe.batches.shapes import attributes, copies_silently
+from lightning_safe.batches.traversal import replace_attributes
 from lightning_safe.check import Position
 from lightning_safe.diagnosis import tensors
 from lightning_safe.diagnosis.replay.random_states import RandomState
@@ -78,9 +80,9 @@ def _strong(value: Any) -> Any:
 def _rebuilt(value: Any, convert: Callable[[Any], Any], depth: int = 3) -> Any:
     if type(value) is Tensor:
         return convert(value)
-    if depth and isinstance(value, UserDict):  # As a tokenizer returns.
-        (copy := UserDict.__copy__(value)).data = _rebuilt(value.data, convert, depth)
-        return copy
+    if depth and issubclass(type(value), UserDict) and copies_silently(value):  # As a tokenizer returns.
+        state = attributes(value)
+        return replace_attributes(value, state | {"data": _rebuilt(state.get("data"), convert, depth)})
     if not depth or type(value) not in (dict, OrderedDict, list, tuple) or len(value) > _MOST_FIELDS:
         return convert(value)
     if isinstance(value, dict):
