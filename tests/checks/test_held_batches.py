@@ -1,19 +1,26 @@
 """Which batches stay alive for the replay."""
 
+import collections
+import mmap
+import types
 import weakref
 from functools import partial
+from pathlib import PurePath
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from lightning_safe.batches.outline import batch_from, missing_from, outline_of
+from lightning_safe.batches.search import ArraySearch
 from lightning_safe.cuda import recent_batches
 from tests.support import cuda_standin
 from tests.support.busy_gpu import BusyGPU
 from tests.support.models import Net, loader, one_cpu, one_gpu, rows, with_value
-from tests.test_batches import MovesInPlace
+from tests.test_batches import SHAPES, Frozen, MovesInPlace, Plain, Rows, Split
 
 
 def most_alive(trainer, device="cpu", rows=4, gpu=None):
@@ -158,3 +165,110 @@ def test_a_sparse_parameter_in_a_batch_turns_no_check_off(standin):
         one_gpu(max_steps=1).fit(Model(), iter([[*rows(4), torch.nn.Parameter(torch.eye(2).to_sparse())]]))
 
     standin.run(program).healthy()
+
+
+def outline(batch):
+    return outline_of(batch, ArraySearch(), torch.clone)
+
+
+def restored(kept):
+    return batch_from(kept, lambda tensor: tensor)
+
+
+PLACES = {
+    "itself": lambda part: part,
+    "list": lambda part: [part],
+    "tuple": lambda part: ("name", part),
+    "end of a long list": lambda part: [*range(1000), part],
+    "key": lambda part: {Plain(part): 1},
+    "set": lambda part: {Plain(part)},
+    "object": Plain,
+    "object with a tensor": lambda part: Plain(torch.ones(1), part=part),
+    "dataclass": Frozen,
+    "dataset": Rows,
+    "namespace": lambda part: types.SimpleNamespace(part=part),
+    "UserDict": lambda part: collections.UserDict(part=part),
+    "factory": lambda part: collections.defaultdict(lambda: part),
+    "array of objects": lambda part: np.array([Plain(part)]),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    "make", [lambda: np.ones(2), lambda: np.ones(2**16), lambda: mmap.mmap(-1, 8), lambda: Plain(1)]
+)
+def test_nothing_of_the_users_is_kept_alive(make, place):
+    part = make()
+    reference, kept = weakref.ref(part), outline([torch.ones(1), PLACES[place](part)])
+    del part
+    assert reference() is None and restored(kept)[0] == 1
+
+
+@pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape != "mapping made on demand"])
+def test_every_shape_is_there_after_the_batch_has_gone(shape):
+    build, read = SHAPES[shape]
+    kept = outline(build(torch.ones(1)))
+    assert read(restored(kept)) >= 1 and not missing_from(restored(kept))
+
+
+def test_values_and_small_parts_are_copied_and_a_shared_object_is_itself():
+    def values():
+        return [("a", 1), {("a", "b"): Split.TRAIN}, {1}, np.int64(1), torch.Size([1]), PurePath("a"), [*range(4000)]]
+
+    shared = Plain(dict.fromkeys(range(100_000)))
+    kept = outline([shared, np.arange(3), values()])
+    same, array, copies = restored(kept)
+    assert same is shared and array.tolist() == [0, 1, 2] and copies == values()
+
+
+def test_a_run_on_the_gpu_leaves_no_view_of_a_map(standin):
+    def program():
+        with mmap.mmap(-1, 64) as memory:
+
+            class Model(Net):
+                def training_step(self, batch, batch_idx):
+                    return self.loss(batch[:2])
+
+                def on_train_end(self):
+                    memory.close()
+
+            data = DataLoader(range(3), None, collate_fn=lambda _: [*rows(4), np.frombuffer(memory)])
+            one_gpu().fit(Model(), data)
+
+    standin.run(program).healthy()
+
+
+def ignores_the_file(labels, file):
+    assert isinstance(file, mmap.mmap) and not hasattr(file, "to")
+    return labels
+
+
+def reads_the_file(labels, file):
+    return labels * file[0]
+
+
+def hides_the_error(labels, file):
+    try:
+        return labels * file[0]
+    except Exception:
+        return labels
+
+
+@pytest.mark.parametrize("labels_from", [ignores_the_file, reads_the_file, hides_the_error])
+def test_a_bad_label_beside_a_file_is_blamed_only_if_the_step_needs_no_file(standin, labels_from):
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 7 and self.device.type == "cuda":
+                cuda_standin.kill_context()
+            return self.loss((batch[0], labels_from(*batch[1:])))
+
+    def with_a_file(samples):
+        return [*default_collate(samples), mmap.mmap(-1, 8)]
+
+    outcome = standin.run(
+        lambda: one_gpu().fit(Model(), loader(y=with_value(rows()[1], 21, 7), collate_fn=with_a_file))
+    )
+    if labels_from is ignores_the_file:
+        assert "confirmed" in outcome.stopped_with("label-out-of-range")
+    else:
+        assert "was not kept (mmap)" in outcome.stopped_with("cuda-context-dead")

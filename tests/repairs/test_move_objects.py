@@ -14,7 +14,6 @@ from lightning_safe import SafeDDPStrategy
 from lightning_safe.batches import search
 from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.transfer import Transfer
-from lightning_safe.batches.traversal import snapshot
 from lightning_safe.batches.writes import Writes
 from tests.distributed.test_nccl import on_nccl
 from tests.plugins.test_trainer import Frozen, frozen_loader
@@ -151,11 +150,11 @@ def test_a_large_object_that_rides_along_is_hardly_looked_at(monkeypatch, large,
     assert x.is_meta and kept is large and 0 < len(looks) < 30
 
 
-@pytest.mark.parametrize("container", [set, dict.fromkeys, list])
-def test_a_snapshot_shares_a_large_container_and_not_one_with_a_tensor(container):
-    batch = [{"x": torch.ones(1)}, container(range(100_000))]
-    tensors, words = snapshot(batch, search.ArraySearch())
-    assert words is batch[1] and tensors is not batch[0] and tensors["x"] is batch[0]["x"]
+def test_the_search_does_not_keep_a_large_object_alive():
+    arrays, large = search.ArraySearch().arrays, weakref.ref((batch := Plain(trie(4))).x)
+    assert not list(arrays(batch))
+    del batch
+    assert large() is None
 
 
 def test_what_a_dataclass_has_beside_its_fields_is_copied_as_lightning_does():

@@ -1,7 +1,6 @@
 """Finds the tensors in a batch, at a cost that does not grow with a large object that rides along in it."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -16,18 +15,18 @@ MOST_PARTS = 2_000
 
 
 class ArraySearch:
-    """Lasts for a run, to remember the objects that were too large to search."""
+    """Lasts for a run, to remember the objects that were too large to search. It does not keep them alive."""
 
     def __init__(self, bounded: bool = True) -> None:
         self._longest, self._most = (LONGEST_SEARCHED, MOST_PARTS) if bounded else (sys.maxsize, sys.maxsize)
-        self._too_large: deque[object] = deque(maxlen=8)
+        self._too_large: dict[int, int] = {}
 
     def holds(self, root: object, wanted: Callable[[Any], bool], known: dict[int, bool] | None = None) -> bool:
         """Whether ``root``, or anything near the top of it, is wanted.
 
         ``known`` gathers answers by id, so that what many roots share is searched once. They must outlive it.
         """
-        if any(root is large for large in self._too_large):
+        if id(root) in self._too_large and self._too_large[id(root)] == _mark(root):
             return False
         pending, seen = [root], set()
         for value in islice(pending, self._most):
@@ -44,7 +43,7 @@ class ArraySearch:
             if len(pending) <= self._most and not SCALARS.issuperset(map(type, items)):
                 pending += items
         if len(pending) > self._most:
-            self._too_large.append(root)
+            self._too_large = dict([*self._too_large.items(), (id(root), _mark(root))][-8:])
         elif known is not None:
             known.update(dict.fromkeys(seen, False))
         return False
@@ -53,18 +52,24 @@ class ArraySearch:
         """Its tensors and numpy arrays."""
         pending, seen = [batch], set()
         for value in pending:
-            if _has_bytes(value):
+            if has_bytes(value):
                 yield value
             elif type(value) not in SCALARS and id(value) not in seen:
                 seen.add(id(value))
                 items = attributes(value).values() if value is batch and not _items(value) else _items(value)
                 if shape_of(value).kind is not Kind.BUILTIN:
-                    pending += [item for item in items if self.holds(item, _has_bytes)]
-                elif len(items) <= LONGEST_SEARCHED or self.holds(value, _has_bytes):
+                    pending += [item for item in items if self.holds(item, has_bytes)]
+                elif len(items) <= LONGEST_SEARCHED or self.holds(value, has_bytes):
                     pending += items
 
 
-def _has_bytes(value: object) -> bool:
+def _mark(value: object) -> int:
+    """Tells an object from a later one at the same address."""
+    items = _items(value)
+    return hash((id(type(value)), len(items), *map(id, islice(items, LONGEST_SEARCHED))))
+
+
+def has_bytes(value: object) -> bool:
     return issubclass(type(value), Tensor) or is_array(value)
 
 

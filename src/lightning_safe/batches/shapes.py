@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from lightning_safe.batches.not_kept import NotKept
+
 SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
 # These may hold tensors, but are what a batch refers to rather than what it is made of.
 _REFERRED_TO = (Dataset, DataLoader, Sampler, torch.optim.Optimizer, logging.Logger, types.ModuleType, type, enum.Enum)
@@ -67,7 +69,7 @@ def _shape_of_class(cls: type) -> Shape:
 def _kind_of(cls: type) -> Kind:
     if issubclass(cls, torch.nn.Module):
         return Kind.MODULE
-    if issubclass(cls, _FLAT + _CODE):
+    if issubclass(cls, (*_FLAT, *_CODE, NotKept)):
         return Kind.OPAQUE
     if issubclass(cls, _BASES):
         return Kind.BUILTIN

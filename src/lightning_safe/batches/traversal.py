@@ -66,12 +66,6 @@ def cast_tensors(batch: Batch, convert: Convert) -> Batch:
     return cast
 
 
-def snapshot(batch: Batch, search: ArraySearch, convert: Convert = lambda tensor: tensor) -> Batch:
-    """Its tensors, converted, in containers and objects of their own, which a move in place does not reach."""
-    copied: Batch = Traversal(convert, search=search, is_snapshot=True).visit(batch, {}, 0)
-    return copied
-
-
 @functools.lru_cache(maxsize=64)
 def mover(target: torch.device | str | int) -> "Traversal":
     device = torch.device(target)
@@ -88,7 +82,6 @@ class Traversal:
     skips_objects: bool = False  # Plain objects and init=False fields, as Lightning does.
     runs_users_code: bool = False  # Constructors and finalisers, where Lightning's own copy would run them.
     search: ArraySearch = _COMPLETE_SEARCH
-    is_snapshot: bool = False
 
     def visit(self, value: Any, memo: Memo, depth: int) -> Any:
         """The hot path: exact dicts, lists and tuples, with their tensors converted in line to save a call each."""
@@ -100,8 +93,6 @@ class Traversal:
         if cls is Tensor:
             memo[key] = converted = self.convert(value)
             return converted
-        if self.is_snapshot and not self.holds_work(value):
-            return value
         if depth >= MAX_DEPTH:
             raise LightningSafeError(_too_deep(value))
         if cls is dict:
@@ -181,7 +172,7 @@ class Traversal:
             for name, item in base.items(value):
                 base.__setitem__(rebuilt, name, self.visit(item, memo, depth))
             if isinstance(value, defaultdict):
-                object.__setattr__(rebuilt, "default_factory", value.default_factory)
+                object.__setattr__(rebuilt, "default_factory", self.visit(value.default_factory, memo, depth))
             if cls.__dictoffset__ and vars(value) is value:
                 object.__setattr__(rebuilt, "__dict__", rebuilt)
         else:
@@ -190,7 +181,7 @@ class Traversal:
         return self.fill(rebuilt, value, None, memo, depth)
 
     def _rebuild_collection(self, value: Any, memo: Memo, depth: int) -> Any:
-        if Traversal(self.convert, search=self.search).holds_work(value):
+        if dataclasses.replace(self, device=None).holds_work(value):
             return self.fill(_blank(value), value, None, memo, depth)
         if not self.runs_users_code:
             return value

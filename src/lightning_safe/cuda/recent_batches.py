@@ -7,10 +7,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from lightning_safe.batches import map_tensors
+from lightning_safe.batches.outline import COPIED_BYTES, LARGEST_COPY, batch_from, outline_of
 from lightning_safe.batches.search import ArraySearch
 from lightning_safe.batches.shapes import is_dense_on_cpu
-from lightning_safe.batches.traversal import snapshot
 from lightning_safe.check import Position
 from lightning_safe.cuda import pinned
 from lightning_safe.diagnosis.samples import Samples
@@ -18,8 +17,6 @@ from lightning_safe.findings import LightningSafeError
 
 MOST_FINISHED, MOST_BATCHES = 4, 32
 MOST_BYTES = 2**29
-# Labels and tokens mostly fit, and copying this much takes less time than receiving one tensor from a worker.
-LARGEST_COPY, COPIED_BYTES = 2**18, 2**20
 # A tensor from a loader's worker keeps a file open, and the usual limit is 1,024.
 MOST_FILES = 16
 
@@ -39,11 +36,11 @@ class HeldBatch:
         self.finished: torch.cuda.Event | None = None
         self._shapes: list[int] = []
         self._most_files = files
-        self._outline = snapshot(batch, search, self._stand_in)
+        self._outline = outline_of(batch, search, self._stand_in)
 
     def batch(self) -> object:
-        """A tensor that has been let go is on the meta device."""
-        return map_tensors(self._outline, lambda t: self.originals.get(id(t), t) if t.is_meta else t)
+        """A tensor that has been let go is on the meta device, and any other part that has gone is a `NotKept`."""
+        return batch_from(self._outline, lambda t: self.originals.get(id(t), t) if t.is_meta else t)
 
     def is_whole(self) -> bool:
         return all(key in self.originals for key in self._shapes)
@@ -80,14 +77,12 @@ class RecentBatches:
     def add(self, batch: object, at: Position, samples: Samples | None) -> None:
         self.end_step()
         self.let_go()
-        arrays = list(self._search.arrays(batch))
         # A batch on the GPU would cost its memory, and cannot be read once the context has died.
-        if any(isinstance(array, Tensor) and not array.is_cpu for array in arrays):
+        if any(isinstance(array, Tensor) and not array.is_cpu for array in self._search.arrays(batch)):
             return
         with suppress(LightningSafeError):  # It is nested too deeply to copy.
-            held = HeldBatch(batch, at, samples, self._search, MOST_FILES - sum(held.files for held in self.held))
-            held.size += sum(array.nbytes for array in arrays if not isinstance(array, Tensor))
-            self.held.append(held)
+            files = MOST_FILES - sum(held.files for held in self.held)
+            self.held.append(HeldBatch(batch, at, samples, self._search, files))
         while self._holds_too_much() and pinned.can_be_freed(self._device):
             self.held.popleft()
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_safe import torch_internals
 from lightning_safe.batches import fields, map_tensors
+from lightning_safe.batches.outline import missing_from, refusal_of
 from lightning_safe.diagnosis import ranges
 from lightning_safe.diagnosis.failure import Failure
 from lightning_safe.diagnosis.replay import no_gpu, sandbox
@@ -73,6 +74,7 @@ def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[S
             # A copy for each step, or a counter on the model would run on to values that it never had.
             cpu_model = cpu_copy_of(model, stand_in)
             batch = map_tensors(step.batch, functools.partial(_private, stand_in))
+            missing = missing_from(batch)
             calls = _OnTheCPU(stand_in, origins, deadline)
             origins.start_step()
             try:
@@ -80,10 +82,12 @@ def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[S
                     step.run(cpu_model, batch)
             except Exception as error:
                 failure = Failure(error, cpu_model, step.batch, step.position, samples=step.samples)
-                outcome = _judge(failure, calls.culprit, origins.steered)
+                outcome = refusal_of(missing) or _judge(failure, calls.culprit, origins.steered)
                 if isinstance(outcome, Finding) and outcome.evidence == _CONFIRMED:
                     return outcome
                 best = best if isinstance(best, Finding) else outcome
+            if isinstance(best, str):
+                best = refusal_of(missing) or best
         if isinstance(best, Finding):
             break
     return best

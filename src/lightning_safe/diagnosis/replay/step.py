@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from lightning_safe.batches import map_tensors
+from lightning_safe.batches.outline import missing_from, refusal_of
 from lightning_safe.batches.shapes import attributes, copies_silently
 from lightning_safe.batches.traversal import replace_attributes
 from lightning_safe.check import Position
@@ -149,7 +150,9 @@ def replay(
                     stack.enter_context(no_gpu.answering(answers))
                 if "torch._dynamo" in sys.modules:
                     torch.compiler.set_stance("force_eager")
-                return analyse(Replay(model, args[0], run_with, deadline, args[0]))
+                missing = missing_from(args[0])
+                result = analyse(Replay(model, args[0], run_with, deadline, args[0]))
+                return refusal_of(missing) or result
             except Exception as error:
                 if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
                     return OverLimit(f"it needs more than the {in_units(MEMORY)} that a replay may use")

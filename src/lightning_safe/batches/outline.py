@@ -1,0 +1,133 @@
+"""Keeps a batch for later without keeping any object of the user's alive, which may be a file or a pooled buffer."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_safe.batches.not_kept import NotKept
+from lightning_safe.batches.search import ArraySearch, has_bytes
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, fields, places, shape_of
+from lightning_safe.batches.traversal import Convert, Memo, Traversal
+
+# Labels and tokens mostly fit, and copying this much takes less time than receiving one tensor from a worker.
+LARGEST_COPY, COPIED_BYTES = 2**18, 2**20
+# These bound the copying of what holds no tensor or array, so that a vocabulary in every batch costs little.
+_MOST_PARTS, _SCALARS_IN_A_PART, _DEEPEST = 512, 16, 16
+# They cannot change, and hold nothing else.
+_VALUES = SCALARS | {object, range, torch.Size, torch.dtype, torch.device, decimal.Decimal}
+_VALUES |= {datetime.date, datetime.datetime, datetime.timedelta}
+_VALUE_BASES = (enum.Enum, np.number, np.bool_, np.character, np.datetime64)
+
+
+def outline_of(batch: object, search: ArraySearch, convert: Convert) -> object:
+    """A copy with its tensors converted and its small arrays copied. It refers weakly to what it cannot copy."""
+    return _Outline(convert, search=search).visit(batch, {}, 0)
+
+
+def batch_from(outline: object, convert: Convert) -> object:
+    """The batch with its tensors converted, and a `NotKept` for each part that has been freed."""
+    return _Restoration(convert).visit(outline, {}, 0)
+
+
+def missing_from(batch: object) -> list[NotKept]:
+    return [part for _, part in fields(batch) if type(part) is NotKept]
+
+
+def refusal_of(missing: Iterable[NotKept]) -> str:
+    """Says why a replay shows nothing, if it has used one of these parts."""
+    return next((part.refusal for part in missing if part.refusal), "")
+
+
+class _Reference:
+    """Stands for an object while that lives, and then for its copy, if it has one."""
+
+    def __init__(self, value: object, copy: object = None) -> None:
+        self.cls, self.copy = type(value), copy
+        self.names = frozenset(attributes(value))
+        self.original = weakref.ref(value) if self.cls.__weakrefoffset__ else lambda: None
+
+
+@dataclasses.dataclass
+class _Room:
+    parts: int = _MOST_PARTS
+    size: int = COPIED_BYTES
+
+
+class _Whole(Traversal):
+    """Copies every object that it can, with or without a tensor."""
+
+    def holds_work(self, root: object, known: dict[int, bool] | None = None) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outline(_Whole):
+    room: _Room = dataclasses.field(default_factory=_Room)
+
+    def visit(self, value: Any, memo: Memo, depth: int) -> Any:
+        if id(value) in memo or issubclass(type(value), Tensor):
+            return super().visit(value, memo, depth)
+        if type(value) is not tuple and _is_value(value):
+            return value
+        memo[id(value)] = kept = self._kept(value, memo, depth)
+        return kept
+
+    def _kept(self, value: Any, memo: Memo, depth: int) -> Any:
+        if type(value) in (np.ndarray, np.memmap):
+            if value.dtype.hasobject or value.nbytes > min(LARGEST_COPY, self.room.size):
+                return _Reference(value)
+            self.room.size -= value.nbytes
+            return np.array(value)
+        if (kind := shape_of(value).kind) in (Kind.OPAQUE, Kind.MODULE):
+            return _Reference(value)
+        is_builtin, has_data = kind is Kind.BUILTIN, self.search.holds(value, has_bytes)
+        if not (has_data or self._takes_room(contents(value) if is_builtin else attributes(value).values(), depth)):
+            return _Reference(value)
+        if is_builtin and not _has_plain_keys(value):
+            return _Reference(value)
+        if (copy := super().visit(value, memo, depth)) is value and type(value) is not tuple:
+            return _Reference(value)
+        # An object without data is often shared by all batches, and the step may compare it by identity.
+        return copy if is_builtin or has_data or not depth else _Reference(value, copy)
+
+    def _takes_room(self, items: Any, depth: int) -> bool:
+        is_flat = len(items) <= self.room.parts * _SCALARS_IN_A_PART and SCALARS.issuperset(map(type, items))
+        cost = len(items) // _SCALARS_IN_A_PART if is_flat else len(items)
+        fits = cost <= self.room.parts and depth < _DEEPEST
+        self.room.parts -= cost * fits
+        return fits
+
+
+class _Restoration(_Whole):
+    def visit(self, value: Any, memo: Memo, depth: int) -> Any:
+        if type(value) is not _Reference:
+            return super().visit(value, memo, depth)
+        if (original := value.original()) is not None:
+            return original
+        if value.copy is not None:
+            return self.visit(value.copy, memo, depth)
+        return memo.setdefault(id(value), NotKept(value.cls, value.names))
+
+
+def _is_value(value: Any) -> bool:
+    cls = type(value)
+    if cls is tuple:
+        return all(map(_is_value, value))
+    return cls in _VALUES or issubclass(cls, _VALUE_BASES)
+
+
+def _has_plain_keys(container: Any) -> bool:
+    """A copy shares the keys of a dict, and would call the ``__hash__`` of a set's items."""
+    if type(container) is dict and SCALARS.issuperset(map(type, container)):
+        return True
+    if issubclass(type(container), set | frozenset):
+        return all(type(item) is Tensor or _is_value(item) for item in contents(container))
+    return not issubclass(type(container), Mapping) or all(_is_value(key) for key, _ in places(container))
