@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import functools
+import random
 import weakref
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_safe.batches import search
 from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.transfer import Transfer
 from lightning_safe.batches.writes import Writes
+from lightning_safe.repairs.first_attempt import FirstAttempt
 from tests.distributed.test_nccl import on_nccl
 from tests.plugins.test_trainer import Frozen, frozen_loader
 from tests.support.models import Net, findings_warned, notes, one_cpu, one_gpu, rows
@@ -250,6 +252,46 @@ def test_a_second_run_that_may_show_is_named_and_the_fix_works(standin):
 
     [said], seen = standin.run(program).healthy()
     assert "[moved-by-us]: validation_step failed with batch.x" in said and "run twice" in said and seen == 3
+
+
+class OwnRandom(random.Random):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: {"n": 0}, lambda seen: seen.update(n=1)),
+        (lambda: {"losses": [[]]}, lambda seen: seen["losses"][0].append(1)),
+        (lambda: [torch.zeros(1)], lambda seen: seen[0].add_(1)),
+        (collections.deque, lambda seen: seen.append(1)),
+        (lambda: Plain(0), lambda seen: setattr(seen, "x", 1)),
+        (OwnRandom, OwnRandom.random),
+    ],
+)
+def test_a_change_inside_an_attribute_of_the_model_is_noticed(make, change):
+    (model := Net()).seen = make()
+    attempt = FirstAttempt(batch := Plain(torch.ones(1)), model, torch.device("cpu"))
+    change(model.seen)
+    assert attempt.undo(batch) == (batch, False)
+
+
+@pytest.mark.parametrize("is_in_batch", [False, True])
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (torch.Generator, lambda generator: torch.rand((), generator=generator).item()),
+        (random.Random, lambda generator: generator.gauss()),
+        (np.random.default_rng, lambda generator: generator.random()),
+        (np.random.RandomState, lambda generator: generator.random()),
+    ],
+)
+def test_a_draw_from_a_generator_of_the_model_or_batch_is_undone(make, draw, is_in_batch):
+    model, batch, generator = Net(), Plain(torch.ones(1)), make()
+    (batch if is_in_batch else model).noise = Plain(generator)
+    attempt = FirstAttempt(batch, model, torch.device("cpu"))
+    first = draw(generator)
+    assert attempt.undo(batch) == (batch, True) and draw(generator) == first
 
 
 def test_the_hook_after_the_transfer_gets_them_too(standin):

@@ -29,11 +29,11 @@ class Writes:
     """Remembers a batch as it is now."""
 
     def __init__(self, batch: object) -> None:
-        self._before = {id(holder): self._state(holder) for holder in _holders(batch)}
+        self._before = {id(holder): state_of(holder) for holder in holders_in(batch)}
 
     def undo(self, batch: object) -> bool:
         """Resets numbers and strings, and removes what was added. Does nothing unless that restores the batch."""
-        holders = [(holder, self._before[id(holder)]) for holder in _holders(batch) if id(holder) in self._before]
+        holders = [(holder, self._before[id(holder)]) for holder in holders_in(batch) if id(holder) in self._before]
         if len(holders) < len(self._before) or not all(self._can_undo(*pair) for pair in holders):
             return False
         for holder, (length, before) in holders:
@@ -52,14 +52,16 @@ class Writes:
         return True
 
     @staticmethod
-    def _state(holder: Any) -> tuple[int, dict[Any, Any]]:
-        length = len(contents(holder)) if shape_of(holder).kind is Kind.BUILTIN else 0
-        return length, {key: stamp(item) for key, item in _contents(holder).items()}
-
-    def _can_undo(self, holder: Any, state: tuple[int, dict[Any, Any]]) -> bool:
-        (length, before), (new_length, now) = state, self._state(holder)
+    def _can_undo(holder: Any, state: tuple[int, dict[Any, Any]]) -> bool:
+        (length, before), (new_length, now) = state, state_of(holder)
         fits = new_length >= length if type(holder) in (list, dict) else new_length == length
         return fits and all(key in now and (type(old) in SCALARS or now[key] == old) for key, old in before.items())
+
+
+def state_of(holder: Any) -> tuple[int, dict[Any, Any]]:
+    """The length of a container, and a stamp of each of its first items or of an object's attributes."""
+    length = len(contents(holder)) if shape_of(holder).kind is Kind.BUILTIN else 0
+    return length, {key: stamp(item) for key, item in _contents(holder).items()}
 
 
 def _contents(holder: Any) -> dict[Any, Any]:
@@ -67,8 +69,9 @@ def _contents(holder: Any) -> dict[Any, Any]:
     return dict(islice(places(holder), LONGEST_SEARCHED)) if is_builtin else attributes(holder)
 
 
-def _holders(batch: object) -> Iterator[Any]:
-    pending, seen = [batch], set()
+def holders_in(batch: object, seen: set[int] | None = None) -> Iterator[Any]:
+    """Its containers and objects, near the top. Calls that share ``seen`` give none twice."""
+    pending, seen = [batch], set() if seen is None else seen
     for value in islice(pending, MOST_PARTS):
         kind = shape_of(value).kind
         if kind in _HOLDERS and id(value) not in seen and (kind is not Kind.INDEXABLE or value is batch):

@@ -1,15 +1,20 @@
 """Lets ``move-objects`` run a failed step again without a trace of its first attempt."""
 
+import random
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from lightning_safe.batches.search import ArraySearch
-from lightning_safe.batches.writes import Writes, stamp
+from lightning_safe.batches.writes import Writes, holders_in, stamp, state_of
 from lightning_safe.diagnosis.replay.step import RecordedStep
 from lightning_safe.resume import generators
+
+# Not their subclasses, whose methods are the user's code.
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class FirstAttempt:
@@ -19,7 +24,10 @@ class FirstAttempt:
         self._writes, self._model, self._model_before = Writes(batch), model, _stamps(model)
         self._containers = RecordedStep.of([batch])
         self._needs_gradient = [weight.requires_grad for weight in model.parameters()]
+        own = [part for part in [*holders_in(batch), *_holders_of(model)] if generators.is_generator(part)]
+        self._knows_all_draws = all(type(part) in _GENERATORS for part in own)
         self._generators = generators.global_generators(device)
+        self._generators |= {str(id(part)): part for part in own if type(part) in _GENERATORS}
         self._draws = generators.capture(self._generators)
 
     @classmethod
@@ -35,11 +43,16 @@ class FirstAttempt:
         if not self._writes.undo(batch):  # The step may have popped or replaced a field.
             return earlier.args[0] if (earlier := self._containers.kept_alive()) else batch, False
         generators.restore(self._draws, self._generators)
-        return batch, _stamps(self._model) == self._model_before
+        return batch, self._knows_all_draws and _stamps(self._model) == self._model_before
+
+
+def _holders_of(model: Module) -> list[Any]:
+    seen: set[int] = set()
+    return [part for layer in model.modules() for value in vars(layer).values() for part in holders_in(value, seen)]
 
 
 def _stamps(model: Module) -> list[Any]:
     values = [value for layer in model.modules() for value in vars(layer).values() if not callable(value)]
     weights = list(model.parameters())
     tensors = [*weights, *(weight.grad for weight in weights if weight.is_leaf), *model.buffers()]
-    return [*map(stamp, [*values, *tensors]), *(len(value) for value in values if type(value) in (list, dict))]
+    return [*map(stamp, [*values, *tensors]), *map(state_of, _holders_of(model))]
