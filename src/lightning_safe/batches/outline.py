@@ -6,6 +6,7 @@ import decimal
 import enum
 import weakref
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_safe.batches.not_kept import NotKept
-from lightning_safe.batches.search import ArraySearch, has_bytes
+from lightning_safe.batches.search import LONGEST_SEARCHED, ArraySearch, has_bytes
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, fields, places, shape_of
 from lightning_safe.batches.traversal import Convert, Memo, Traversal
 
@@ -73,9 +74,10 @@ class _Outline(_Whole):
     room: _Room = dataclasses.field(default_factory=_Room)
 
     def visit(self, value: Any, memo: Memo, depth: int) -> Any:
-        if id(value) in memo or issubclass(type(value), Tensor):
+        cls = type(value)
+        if id(value) in memo or issubclass(cls, Tensor) or _is_usual(value):
             return super().visit(value, memo, depth)
-        if type(value) is not tuple and _is_value(value):
+        if cls is not tuple and _is_value(value):
             return value
         memo[id(value)] = kept = self._kept(value, memo, depth)
         return kept
@@ -115,6 +117,14 @@ class _Restoration(_Whole):
         if value.copy is not None:
             return self.visit(value.copy, memo, depth)
         return memo.setdefault(id(value), NotKept(value.cls, value.names))
+
+
+def _is_usual(value: Any) -> bool:
+    """Whether it is a plain container that needs no search: it holds a tensor itself."""
+    cls = type(value)
+    if cls is dict:
+        return Tensor in map(type, islice(value.values(), LONGEST_SEARCHED)) and _has_plain_keys(value)
+    return (cls is list or cls is tuple) and Tensor in map(type, value[:LONGEST_SEARCHED])
 
 
 def _is_value(value: Any) -> bool:
