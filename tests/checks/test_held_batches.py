@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_safe.batches.outline import batch_from, missing_from, outline_of
 from lightning_safe.batches.search import ArraySearch
 from lightning_safe.cuda import recent_batches
+from lightning_safe.diagnosis.replay import sandbox
+from lightning_safe.diagnosis.replay.step import RecordedStep, replay
 from tests.support import cuda_standin
 from tests.support.busy_gpu import BusyGPU
 from tests.support.models import Net, loader, one_cpu, one_gpu, rows, with_value
@@ -272,3 +274,16 @@ def test_a_bad_label_beside_a_file_is_blamed_only_if_the_step_needs_no_file(stan
         assert "confirmed" in outcome.stopped_with("label-out-of-range")
     else:
         assert "was not kept (mmap)" in outcome.stopped_with("cuda-context-dead")
+
+
+@pytest.mark.skipif(not sandbox.can_fork(), reason="needs Linux")
+@pytest.mark.parametrize(("labels_from", "said"), [(ignores_the_file, "the origin"), (hides_the_error, "not kept")])
+def test_the_replay_of_a_nan_has_no_answer_if_the_step_needs_a_file(labels_from, said):
+    def run(model, args, on_loss):
+        labels_from(*args[0])
+
+    def analyse(again):
+        return again.run(print) or "the origin"
+
+    kept = outline([torch.ones(1), mmap.mmap(-1, 8)])
+    assert said in replay(RecordedStep([restored(kept)]), Net(), torch.device("cpu"), run, analyse)
