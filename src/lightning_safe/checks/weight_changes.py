@@ -28,8 +28,8 @@ class WeightChanges(TrainingCheck):
         super().__init__(run)
         # Checksums by id. They are dropped once a weight has changed, and taken again if the rate has fallen to 0.
         self._before: dict[int, Tensor] = {}
-        # Those after updates 1, 2, 4, ..., since a program may put its weights back before they are compared.
-        self._between: list[dict[int, Tensor]] = []
+        # The latest after updates 1, 2, 4, ..., since a program may put its weights back before they are compared.
+        self._between: dict[int, Tensor] = {}
         self._hook: RemovableHandle | None = None
         self._has_seen_update = False
         self._next_look = FEWEST_BATCHES
@@ -79,7 +79,7 @@ class WeightChanges(TrainingCheck):
         if self._hook is not None:
             self._unhook()
         if self._before and not self._updates and is_power_of_two(self._batches):  # The program may update by hand.
-            self._between.append(_checksums(self._weights().values()))
+            self._between |= _checksums(self._weights().values())
 
     def on_epoch_end(self) -> None:
         self._epochs += 1
@@ -89,7 +89,7 @@ class WeightChanges(TrainingCheck):
             self._judge(is_over=is_conclusive(self.run, self._batches))
 
     def close(self) -> None:
-        self._before, self._between = {}, []
+        self._before, self._between = {}, {}
         self._unhook()
 
     def _look_after_step(self, optimizer: Optimizer) -> None:
@@ -98,7 +98,7 @@ class WeightChanges(TrainingCheck):
 
         def look(*_: object) -> None:
             if due and not tensors.is_capturing(self.run.device):
-                self._between.append(_checksums(due))
+                self._between |= _checksums(due)
                 self._has_seen_update = True
                 due.clear()
 
@@ -130,10 +130,8 @@ class WeightChanges(TrainingCheck):
     def _judge(self, is_over: bool) -> None:
         if self._batches < FEWEST_BATCHES:
             return
-        now, before, between, self._between = self._weights(), self._before, self._between, []
-        seen = (
-            (key, checksum) for checksums in (before, *between) for key, checksum in checksums.items() if key in now
-        )
+        now, before, between, self._between = self._weights(), self._before, self._between, {}
+        seen = [(key, checksum) for key, checksum in (*before.items(), *between.items()) if key in now]
         is_late = self._epochs >= PATIENT_EPOCHS and self._batches >= PATIENT_BATCHES
         if now.keys() != before.keys() or any(tensors.has_changed(now[key], checksum) for key, checksum in seen):
             self._before, self._has_learnt = {}, True
