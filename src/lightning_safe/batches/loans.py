@@ -12,9 +12,17 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_safe.batches.search import LONGEST_SEARCHED, ArraySearch
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, fields, has_finaliser, shape_of
-from lightning_safe.batches.shapes import base_of as base_of
-from lightning_safe.batches.shapes import places as places
+from lightning_safe.batches.shapes import (
+    SCALARS,
+    Kind,
+    attributes,
+    base_of,
+    contents,
+    fields,
+    has_finaliser,
+    places,
+    shape_of,
+)
 from lightning_safe.batches.traversal import MAX_DEPTH, mover, with_attributes
 from lightning_safe.torch_internals import version_of
 

@@ -142,7 +142,9 @@ def contents(container: Any) -> Collection[Any]:
         return dict.values(_behind(container))
     if base is dict:
         return dict.values(container)
-    items: Collection[Any] = container if type(container) is base else list(base.__iter__(container))
+    cls = type(container)
+    is_plain = cls is base or (cls.__iter__ is base.__iter__ and cls.__len__ is base.__len__)
+    items: Collection[Any] = container if is_plain else list(base.__iter__(container))
     return items
 
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from lightning_safe.batches.loans import base_of, places
-from lightning_safe.batches.shapes import SCALARS, Kind, shape_of
+from lightning_safe.batches.shapes import SCALARS, Kind, base_of, places, shape_of
 from lightning_safe.diagnosis.failure import own_attributes
 from lightning_safe.findings import Finding, listed
 

@@ -1,14 +1,14 @@
 """Facts about the training loaders and their batches, read without running any of the user's code."""
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, is_array, shape_of
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, is_array, shape_of
 from lightning_safe.diagnosis.loader_internals import latest_samples
 from lightning_safe.host import loop_internals
 from lightning_safe.resume.attributes import checksum_of_sample, digest, sample_of
@@ -69,7 +69,7 @@ class Fingerprint:
             elif is_array(value) or type(value) in SCALARS:
                 self._parts.append(digest(value))
             elif kind is Kind.BUILTIN and not isinstance(value, set | frozenset):
-                pending += islice(value.values() if isinstance(value, Mapping) else value, _MOST_PARTS // 4)
+                pending += islice(contents(value), _MOST_PARTS // 4)
             elif kind is not Kind.OPAQUE:
                 pending += islice(attributes(value).values(), _MOST_PARTS // 4)
 
