@@ -223,6 +223,26 @@ def test_values_and_small_parts_are_copied_and_a_shared_object_is_itself():
     assert same is shared and array.tolist() == [0, 1, 2] and copies == values()
 
 
+def test_many_paths_a_slice_and_an_array_of_strings_are_kept():
+    def values():
+        return [[PurePath(str(number)) for number in range(200)], slice(1, 2), np.dtype("int8")]
+
+    copies, names = restored(outline([values(), np.array(["a", "b"], dtype=object)]))
+    assert copies == values() and names.tolist() == ["a", "b"]
+
+
+def test_a_part_that_refers_weakly_to_its_parent_still_reaches_it():
+    class Node:
+        pass
+
+    graph = Node()
+    graph.store = Node()
+    graph.store.x, graph.store.parent = torch.ones(1), weakref.ref(graph)
+    kept = outline(graph)
+    del graph
+    assert (copy := restored(kept)).store.parent() is copy
+
+
 def test_a_run_on_the_gpu_leaves_no_view_of_a_map(standin):
     def program():
         with mmap.mmap(-1, 64) as memory:

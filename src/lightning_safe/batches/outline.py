@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import pathlib
 import weakref
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -25,7 +26,8 @@ _MOST_PARTS, _SCALARS_IN_A_PART, _DEEPEST = 512, 16, 16
 # They cannot change, and hold nothing else.
 _VALUES = SCALARS | {object, range, torch.Size, torch.dtype, torch.device, decimal.Decimal}
 _VALUES |= {datetime.date, datetime.datetime, datetime.timedelta}
-_VALUE_BASES = (enum.Enum, np.number, np.bool_, np.character, np.datetime64)
+_VALUES |= {pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath}
+_VALUE_BASES = (enum.Enum, np.number, np.bool_, np.character, np.datetime64, np.dtype)
 
 
 def outline_of(batch: object, search: ArraySearch, convert: Convert) -> object:
@@ -60,10 +62,15 @@ class _Reference:
 class _Room:
     parts: int = _MOST_PARTS
     size: int = COPIED_BYTES
+    may_find_data: bool = True  # False inside a part that holds none.
 
 
 class _Whole(Traversal):
     """Copies every object that it can, with or without a tensor."""
+
+    def visit(self, value: Any, memo: Memo, depth: int) -> Any:
+        """A weak reference to a part that is copied, as PyTorch Geometric has to a parent, leads to the copy."""
+        return weakref.ref(memo[id(value())]) if _leads_to_a_copy(value, memo) else super().visit(value, memo, depth)
 
     def holds_work(self, root: object, known: dict[int, bool] | None = None) -> bool:
         return True
@@ -75,7 +82,7 @@ class _Outline(_Whole):
 
     def visit(self, value: Any, memo: Memo, depth: int) -> Any:
         cls = type(value)
-        if id(value) in memo or issubclass(cls, Tensor) or _is_usual(value):
+        if id(value) in memo or issubclass(cls, Tensor) or _is_usual(value) or _leads_to_a_copy(value, memo):
             return super().visit(value, memo, depth)
         if cls is not tuple and _is_value(value):
             return value
@@ -84,18 +91,24 @@ class _Outline(_Whole):
 
     def _kept(self, value: Any, memo: Memo, depth: int) -> Any:
         if type(value) in (np.ndarray, np.memmap):
-            if value.dtype.hasobject or value.nbytes > min(LARGEST_COPY, self.room.size):
+            if value.nbytes > min(LARGEST_COPY, self.room.size):
+                return _Reference(value)
+            if value.dtype.hasobject and not SCALARS.issuperset(map(type, value.flat)):
                 return _Reference(value)
             self.room.size -= value.nbytes
             return np.array(value)
         if (kind := shape_of(value).kind) in (Kind.OPAQUE, Kind.MODULE):
             return _Reference(value)
-        is_builtin, has_data = kind is Kind.BUILTIN, self.search.holds(value, has_bytes)
+        is_builtin, may_find_data = kind is Kind.BUILTIN, self.room.may_find_data
+        has_data = may_find_data and self.search.holds(value, has_bytes)
         if not (has_data or self._takes_room(contents(value) if is_builtin else attributes(value).values(), depth)):
             return _Reference(value)
         if is_builtin and not _has_plain_keys(value):
             return _Reference(value)
-        if (copy := super().visit(value, memo, depth)) is value and type(value) is not tuple:
+        self.room.may_find_data = has_data
+        copy = super().visit(value, memo, depth)
+        self.room.may_find_data = may_find_data
+        if copy is value and type(value) is not tuple:
             return _Reference(value)
         # An object without data is often shared by all batches, and the step may compare it by identity.
         return copy if is_builtin or has_data or not depth else _Reference(value, copy)
@@ -119,6 +132,11 @@ class _Restoration(_Whole):
         return memo.setdefault(id(value), NotKept(value.cls, value.names))
 
 
+def _leads_to_a_copy(value: Any, memo: Memo) -> bool:
+    target = value() if type(value) is weakref.ref else None
+    return target is not None and type(memo.get(id(target))) is type(target)
+
+
 def _is_usual(value: Any) -> bool:
     """Whether it is a plain container that needs no search: it holds a tensor itself."""
     cls = type(value)
@@ -131,6 +149,8 @@ def _is_value(value: Any) -> bool:
     cls = type(value)
     if cls is tuple:
         return all(map(_is_value, value))
+    if cls is slice:
+        return _is_value((value.start, value.stop, value.step))
     return cls in _VALUES or issubclass(cls, _VALUE_BASES)
 
 
