@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import os
+import pickle
 import weakref
 from types import SimpleNamespace
 
@@ -128,6 +129,11 @@ class Experts(Net):
     def forward(self, x):
         self.net(x)  # As BERT computes its pooler, whether or not it is used.
         return self.experts[self.gate(x).mean(0).argmax()](x)
+
+
+class WholeState(torch.optim.SGD):
+    def __getstate__(self):
+        return vars(self)
 
 
 class LoRA(Net):
@@ -359,6 +365,10 @@ HEALTHY = {
     "only buffers are fitted": Centroids,
     "backbone detached until a branch returns": model(TwoParts, forward=returns_early),
     "a new zero as the loss": with_loss(lambda out, y: torch.tensor(0.0, requires_grad=True)),
+    "an optimizer that is pickled whole": model(
+        configure_optimizers=lambda self: WholeState(self.parameters(), 0.1),
+        on_train_batch_end=done(lambda self, *_: pickle.dumps(self.trainer.optimizers)),
+    ),
     "LoRA": LoRA,
     "teacher": Teacher,
     "experts and a spare head": Experts,

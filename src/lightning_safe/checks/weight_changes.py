@@ -93,7 +93,7 @@ class WeightChanges(TrainingCheck):
         self._unhook()
 
     def _look_after_step(self, optimizer: Optimizer) -> None:
-        """Not where the step may be compiled, which a hook would make torch do again."""
+        """Not where a hook would make torch compile the step again, or would be saved with the optimizer."""
         due = tensors.held_by([optimizer])
 
         def look(*_: object) -> None:
@@ -103,7 +103,9 @@ class WeightChanges(TrainingCheck):
                 due.clear()
 
         self._unhook()
-        if not mode_internals.may_compile():
+        cls = type(optimizer)
+        leaves_out_hooks = cls.__getstate__ is Optimizer.__getstate__ and cls.state_dict is Optimizer.state_dict
+        if leaves_out_hooks and not mode_internals.may_compile():
             with suppress(AttributeError):  # A wrapper of an optimizer may have no hooks.
                 self._hook = optimizer.register_step_post_hook(look)
 
