@@ -10,26 +10,40 @@ import psutil
 import pytest
 
 from lightning_safe.distributed import store_shutdown
+from lightning_safe.distributed.connection import Connection
 from tests.support.models import Net, ddp, loader
 from tests.support.programs import wait_for, wait_until_printed
-from tests.support.spies import say
+from tests.support.spies import say, spy
 
 pytestmark = pytest.mark.compat
 
 
-def test_rank_zero_keeps_the_store_for_a_rank_that_is_a_little_late(cpu):
+def test_rank_zero_goes_on_at_once_but_keeps_the_store_for_a_late_rank(cpu):
     class Model(Net):
         def teardown(self, stage):
             if self.global_rank:
-                self.was_left_alone = wait_for(Path("fit has returned").exists, 1)
+                wait_until_printed("fit has returned")
+                self.was_left_alone = wait_for(Path("gone").exists, 1)
 
     def program():
-        store_shutdown.WAIT_SECONDS = 2.5
+        store_shutdown.WAIT_SECONDS = 600
+        Finalize(None, Path("gone").touch, exitpriority=-1)
         ddp().fit(model := Model(), loader())
-        Path("fit has returned").touch()
+        say("fit has returned")
         return getattr(model, "was_left_alone", None)
 
     assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [None, False]
+
+
+def test_runs_in_a_row_make_no_new_connection(cpu):
+    def program():
+        made = []
+        ddp().fit(Net(), loader())
+        spy(Connection, "__init__", lambda *_: made.append(1))
+        ddp().fit(Net(), loader())
+        return len(made)
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [0, 0]
 
 
 @pytest.mark.parametrize("start_method", ["popen", "fork"])

@@ -29,7 +29,8 @@ class GroupState:
         name: The store outlives groups, and under torchrun whole attempts, so each group's keys start with this.
         aborted: Why we have aborted its collectives, if we have.
         unwinding: A run has failed on this rank, and Lightning has not finished its teardown.
-        announces_exit: This is rank 0, and it will tell the others before its exit closes the store.
+        waits_at_exit: This is rank 0, and it will wait for the others before its exit closes the store.
+        spare_connection: Left by a run for the next, since a new one can take seconds.
         threads: Stops those of our threads that watch the group, by their names.
     """
 
@@ -40,7 +41,8 @@ class GroupState:
     runs: int = 0
     aborted: Ending | None = None
     unwinding: bool = False
-    announces_exit: bool = False
+    waits_at_exit: bool = False
+    spare_connection: Connection | None = None
     threads: dict[str, Callable[[], None]] = field(default_factory=dict)
     pid: int = field(default_factory=os.getpid)
 
@@ -55,11 +57,11 @@ class GroupState:
             self.name = peers.drawn_name() if after_barrier else peers.draw_name()
         return self.name is not None
 
-    def connect(self, run: int | None = None) -> Peers:
+    def connect(self, run: int | None = None, spare: Connection | None = None) -> Peers:
         """For the latest run, unless another is given."""
         if self.name is None or not self.is_current:
             raise StoreLost(closed=False)
-        store = Connection(f"{PREFIX}/{self.name}")
+        store = spare or Connection(f"{PREFIX}/{self.name}")
         return Peers(store, dist.get_rank(), dist.get_world_size(), self.runs if run is None else run)
 
     def collectives(self) -> list[Collective]:

@@ -7,26 +7,31 @@ request would fail, and torch would print a stack trace in a healthy run.
 import time
 from multiprocessing.util import Finalize
 
-from lightning_safe.distributed.connection import CLOSING, within
+from lightning_safe.distributed.connection import CLOSING, Connection, within
 from lightning_safe.distributed.process_group import POST_SECONDS, GroupState
 from lightning_safe.distributed.store import Peers
 
 # Longer than the time between two requests of any thread that polls the store.
 WAIT_SECONDS = 1.25
+# For ranks that end together, in case the script destroys the process group straight after the run.
+_BRIEF_SECONDS = 0.02
 _FINISHED = "finished the run"
 
 
 def finish_run(group: GroupState, peers: Peers) -> None:
-    """Makes a run's last request. Rank 0 waits a moment for the others' last requests."""
+    """Makes a run's last request. If some rank has yet to make its own, rank 0 will wait for it before it exits."""
 
     def all_finish() -> bool:
         peers.count(_FINISHED)
-        return peers.rank != 0 or peers.wait(lambda: _all_have_finished(peers), WAIT_SECONDS)
+        return peers.rank != 0 or _wait_for_all(peers, _BRIEF_SECONDS)
 
-    if within(POST_SECONDS, all_finish) is False and not group.announces_exit:
-        group.announces_exit = True
+    have_finished = within(POST_SECONDS, all_finish)
+    if have_finished is not None and isinstance(peers.store, Connection):
+        group.spare_connection = peers.store
+    if have_finished is False and not group.waits_at_exit:
+        group.waits_at_exit = True
         # A forked rank runs no atexit handler before Python 3.12, but it runs these.
-        Finalize(None, within, (POST_SECONDS, lambda: _at_exit(group)), exitpriority=0)
+        Finalize(None, within, (POST_SECONDS + 2 * WAIT_SECONDS, lambda: _at_exit(group)), exitpriority=0)
 
 
 def announce_exit(group: GroupState) -> None:
@@ -37,9 +42,9 @@ def announce_exit(group: GroupState) -> None:
 
 
 def _at_exit(group: GroupState) -> None:
-    if not _all_have_finished(group.connect()):
+    if not _wait_for_all(group.connect(spare=group.spare_connection), WAIT_SECONDS):
         announce_exit(group)
 
 
-def _all_have_finished(peers: Peers) -> bool:
-    return peers.counted(_FINISHED) >= peers.world_size
+def _wait_for_all(peers: Peers, seconds: float) -> bool:
+    return peers.wait(lambda: peers.counted(_FINISHED) >= peers.world_size, seconds)

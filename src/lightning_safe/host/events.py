@@ -153,7 +153,8 @@ class Host:
             return True
         group = process_group.current()
         group.runs, group.unwinding = group.runs + 1, False
-        self._peers, self._group = group.connect(), group
+        spare, group.spare_connection = group.spare_connection, None
+        self._peers, self._group = group.connect(spare=spare), group
         self.report.claim = self._peers.claim
         if run.children is not None:
             run.children.running, run.children.handling = True, False

@@ -1,5 +1,6 @@
 """Keeps Lightning's clean-up after an error from replacing that error."""
 
+import functools
 import logging
 import signal
 import threading
@@ -24,8 +25,10 @@ def quiet_sigterm(trainer: Trainer) -> None:
     """
     handler = internals.sigterm_handler_before_run(trainer)
     if handler is not None and threading.current_thread() is threading.main_thread():
-        # Never that handler itself: the one that a forked rank inherits from our launcher would end the process.
-        signal.signal(signal.SIGTERM, lambda *args: handler(*args) if callable(handler) else None)
+        own = handler if callable(handler) else lambda *_: None
+        # Installed as it is, the one that a forked rank inherits from our launcher ends the process. Rank 0 must stay
+        # for a moment, with the store.
+        signal.signal(signal.SIGTERM, own if trainer.global_rank else functools.partial(own))
 
 
 def keep_first_error(run: TrainerRun) -> None:
