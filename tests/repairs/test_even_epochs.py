@@ -397,16 +397,31 @@ def test_ranks_in_different_epochs_join_the_one_that_needs_them(cpu, data, batch
         assert all(results[name][1] == ranks[0][name][1] for results in ranks), name
 
 
-@pytest.mark.parametrize("data", [shard, sized])
-def test_epochs_are_cut_in_advance_if_max_epochs_ends_the_run(cpu, data):
+def test_loaders_are_cut_in_advance_if_max_epochs_ends_the_run(cpu):
     def program():
         for flags in ({"max_steps": -1}, {"max_steps": 13}):
-            fit_by_steps(ddp, model := SyncsFromTheSecondEpoch(), data([9, 4]), max_epochs=3, **flags)
+            fit_by_steps(ddp, model := SyncsFromTheSecondEpoch(), sized([9, 4]), max_epochs=3, **flags)
             assert model.lengths == [4, 4, 4]
-        return fit_by_steps(ddp, Manual(1), data([5, 8]), max_epochs=3, max_steps=-1)[1]
+        return fit_by_steps(ddp, Manual(1), sized([5, 8]), max_epochs=3, max_steps=-1)[1]
 
     first, second = (outcome.healthy() for outcome in cpu.run_ranks(program))
     assert first == second
+
+
+def test_streams_whose_shards_change_ranks_keep_all_their_batches(cpu):
+    def program():
+        model = Lengths()
+        data = DataLoader(Stream(lambda: range(rank(), 32 + 16 * ((rank() + model.current_epoch) % 2), 2)), 4)
+        return fit_by_steps(ddp, model, data, max_epochs=4, max_steps=-1)[0], model.lengths
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [([], [4, 6, 4, 6]), ([], [6, 4, 6, 4])]
+
+
+def test_ranks_that_step_on_other_batches_of_their_streams_are_told_so(cpu):
+    def program():
+        ddp(max_epochs=3).fit(Manual(1), shard([5, 8]))
+
+    assert "optimizer steps" in cpu.run_ranks(program)[0].finding("replicas-differ")
 
 
 def test_the_warning_says_which_epochs_a_rank_has_left_out(cpu):

@@ -105,15 +105,16 @@ class ReplicaDrift(TrainingCheck):
         ]
         earlier, self._checksums = self._checksums, {name: own[name][0] for name in unaveraged}
         has_moved_alone = bool(local) or any(own[name][0] != earlier[name] for name in earlier.keys() & own.keys())
-        first = self._first_if_different(own, rates, is_last, has_moved_alone)
+        steps = run.position().step
+        first = self._first_if_different(own, [rates, steps], is_last, has_moved_alone)
         if first is None:
             return
-        rank, theirs, their_rates = first
+        rank, theirs, (their_rates, their_steps) = first
         differing = [name for name in own if name in theirs and theirs[name][0] != own[name][0]]
         if differing and self._is_averaged_by_hand(weights, differing):
             self._is_off = True
             return
-        if is_last and rates == their_rates and not unaveraged.issuperset(differing):
+        if is_last and (rates, steps) == (their_rates, their_steps) and not unaveraged.issuperset(differing):
             return  # After the last epoch, one rank may load other weights.
         for name in differing:
             # A step that leaves DDP out may be meant to average once, at the end.
@@ -121,7 +122,7 @@ class ReplicaDrift(TrainingCheck):
             if name in unaveraged and (not is_due or run.peers.read(_WERE_EQUAL) is not None):
                 continue
             sizes = own[name][1], theirs[name][1]
-            reason = self._reason(weights[name], rates, their_rates)
+            reason = self._reason(weights[name], rates, their_rates) or _unequal_steps(steps, their_steps)
             if all(map(math.isfinite, sizes)) and (reason or not math.isclose(*sizes, rel_tol=TOLERANCE)):
                 self._is_off = True
                 when = f"after {self._batches} batches" + ", at the end of fit" * is_last
@@ -145,13 +146,13 @@ class ReplicaDrift(TrainingCheck):
             self.run.peers.post(_BY_HAND, "")
         return is_seen or self.run.peers.read(_BY_HAND) is not None
 
-    def _first_if_different(self, own: dict[str, Any], rates: list[float], is_last: bool, has_moved_alone: bool) -> Any:
+    def _first_if_different(self, own: dict[str, Any], progress: object, is_last: bool, has_moved_alone: bool) -> Any:
         """What the first rank to get here has posted."""
         peers = self.run.peers
         topic = f"replicas/{'end' if is_last else 'step'}/{self._batches}"  # The ranks may be in different epochs.
         key = digest(str([checksum for checksum, _ in own.values()]))
         if peers.read(topic) is None:
-            peers.post(f"{topic}/{key}", json.dumps([self.run.rank, own, rates]))
+            peers.post(f"{topic}/{key}", json.dumps([self.run.rank, own, progress]))
         first_rank, first = peers.first(topic, f"{peers.rank} {key}").split()
         posted = None if first == key else peers.read(f"{topic}/{first}")
         if first == key and int(first_rank) != peers.rank and has_moved_alone:
@@ -178,6 +179,11 @@ class ReplicaDrift(TrainingCheck):
                 "call self.manual_backward(loss) instead of loss.backward().",
             )
         return None
+
+
+def _unequal_steps(steps: int, their_steps: int) -> tuple[str, str] | None:
+    fix = "step on the same batches on every rank; if batch_idx decides that, give the ranks epochs of equal length."
+    return None if steps == their_steps else (f"they have made {steps} and {their_steps} optimizer steps", fix)
 
 
 def _summary(weight: Tensor) -> tuple[int, float]:

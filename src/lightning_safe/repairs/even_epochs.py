@@ -1,6 +1,6 @@
 """Keeps ranks with unequal numbers of training batches from waiting for each other in vain.
 
-Epochs are cut from the first on where stock is certain to hang. Otherwise each rank goes through its own
+Loaders with a length are cut in advance where stock is certain to hang. Otherwise each rank goes through its own
 epochs, as on stock, until there is a reason not to. Where only some ranks validate or end an epoch, they go ahead on
 trial. If they start a collective, the others join them, and from then on every epoch ends on all ranks together.
 """
@@ -32,7 +32,6 @@ from lightning_safe.repairs.base import Repair
 from lightning_safe.resume import stored
 
 _SAVES = "came to the checkpoint at its epoch's end"
-_MAX_EPOCHS = "would have reached max_epochs before the others"
 _MID_ACCUMULATION = "ended its epoch in the middle of an accumulation"
 
 
@@ -145,24 +144,22 @@ class EvenEpochs(Repair):
             self._cut_loader("had no batches")
             self._warn()
         elif self._hangs_at_max_epochs(shortest) or self._reason:
-            self._cut_loader(self._reason or _MAX_EPOCHS)
+            self._cut_loader(self._reason or "would have reached max_epochs before the others")
         # Before the fit has begun, the loader is set up for estimated_stepping_batches.
         elif self._ends_by_epochs(shortest) and not self._has_begun:
             self._cut_loader("would have got a smaller estimated_stepping_batches")
         elif shortest % trainer.accumulate_grad_batches and self._outlasts_an_epoch():
             self._cut_loader(_MID_ACCUMULATION)
 
-    def _ends_by_epochs(self, length: int, done: int = 0) -> bool:
-        """Whether max_epochs comes before max_steps, on a rank that has ``done`` so many batches of this epoch."""
+    def _ends_by_epochs(self, length: int) -> bool:
         epochs, steps = loop_internals.epochs_and_steps_left(self._trainer)
-        accumulated = self._trainer.accumulate_grad_batches
-        return epochs * math.ceil(length / accumulated) - done // accumulated < steps
+        return epochs * math.ceil(length / self._trainer.accumulate_grad_batches) < steps
 
-    def _hangs_at_max_epochs(self, shortest: int, done: int = 0) -> bool:
+    def _hangs_at_max_epochs(self, shortest: int) -> bool:
         """Whether the shortest rank will leave the fit while the others need it for their steps."""
         # Under manual optimisation, a batch may make any number of steps.
         knows_steps = self.run.model.automatic_optimization or self._trainer.max_steps in (None, -1)
-        is_ahead = self._ends_by_epochs(shortest, done) and knows_steps and self._needs_others_in_each_step()
+        is_ahead = self._ends_by_epochs(shortest) and knows_steps and self._needs_others_in_each_step()
         return is_ahead and not self._may_stop_early
 
     @functools.cached_property
@@ -255,9 +252,6 @@ class EvenEpochs(Repair):
         # Known before the step, so that code which asks for trainer.is_last_batch gets one answer on all ranks.
         if loop_internals.saves_at_epoch_end(trainer) and trainer.global_step + 1 != trainer.max_steps:
             self._note(_SAVES, ahead[0])
-        is_in_step = len({place.epoch for place in places.values()}) == 1  # So all ranks decide alike.
-        if is_in_step and self._hangs_at_max_epochs(length, done=length - 1):
-            self._note(_MAX_EPOCHS, ahead[0])
         if self._reason:
             self._loop.batch_progress.is_last_batch = True
 
@@ -269,8 +263,8 @@ class EvenEpochs(Repair):
         validates = not has_ended and loop_internals.validates_now(trainer)
         is_exhausted = loop_internals.epoch_is_exhausted(trainer)
         ends = has_ended or is_exhausted or internals.is_stopping(trainer)
-        if has_ended and self._reason in (_SAVES, _MAX_EPOCHS):
-            self._reason = ""  # The user ends the epochs, so the ranks stay together.
+        if has_ended and self._reason == _SAVES:
+            self._reason = ""  # The user ends the epochs, and the ranks come to the checkpoint together.
         elif self._reason and is_exhausted and not has_ended:
             self._warn_of_cut()
         own, choice = _Batch.LAST if ends else _Batch.NOT_LAST, 2 if ends else int(validates)
