@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch.distributed as dist
 
 from lightning_safe.distributed import store_shutdown
 from lightning_safe.distributed.connection import Connection
@@ -18,7 +19,8 @@ from tests.support.spies import say, spy
 pytestmark = pytest.mark.compat
 
 
-def test_rank_zero_goes_on_at_once_but_keeps_the_store_for_a_late_rank(cpu):
+@pytest.mark.parametrize("destroys", [False, True])
+def test_rank_zero_goes_on_at_once_but_keeps_the_store_for_a_late_rank(cpu, destroys):
     class Model(Net):
         def teardown(self, stage):
             if self.global_rank:
@@ -29,6 +31,9 @@ def test_rank_zero_goes_on_at_once_but_keeps_the_store_for_a_late_rank(cpu):
         store_shutdown.WAIT_SECONDS = 600
         Finalize(None, Path("gone").touch, exitpriority=-1)
         ddp().fit(model := Model(), loader())
+        if destroys:
+            Finalize(None, id, [dist.group.WORLD], exitpriority=-2)  # It lives on, as in a cycle of references.
+            dist.destroy_process_group()
         say("fit has returned")
         return getattr(model, "was_left_alone", None)
 

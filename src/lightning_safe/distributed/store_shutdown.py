@@ -29,21 +29,24 @@ def finish_run(group: GroupState, peers: Peers) -> None:
     if have_finished is not None and isinstance(peers.store, Connection):
         group.spare_connection = peers.store
     if have_finished is False and not group.waits_at_exit:
-        group.waits_at_exit = True
+        group.waits_at_exit, world_size = True, peers.world_size
         # A forked rank runs no atexit handler before Python 3.12, but it runs these.
-        Finalize(None, within, (POST_SECONDS + 2 * WAIT_SECONDS, lambda: _at_exit(group)), exitpriority=0)
+        Finalize(None, within, (POST_SECONDS + 2 * WAIT_SECONDS, lambda: _at_exit(group, world_size)), exitpriority=0)
 
 
-def announce_exit(group: GroupState) -> None:
+def announce_exit(group: GroupState, peers: Peers) -> None:
     """Has the other ranks make no more requests. Not on NCCL, where only the store tells them that rank 0 has left."""
     if not group.uses_nccl:
-        group.connect().store.set(CLOSING, "")
+        peers.store.set(CLOSING, "")
         time.sleep(WAIT_SECONDS)
 
 
-def _at_exit(group: GroupState) -> None:
-    if not _wait_for_all(group.connect(spare=group.spare_connection), WAIT_SECONDS):
-        announce_exit(group)
+def _at_exit(group: GroupState, world_size: int) -> None:
+    """Also if the group has been destroyed, since its store often lives on."""
+    if group.spare_connection is not None:  # Or else a later run has failed.
+        peers = Peers(group.spare_connection, 0, world_size, group.runs)
+        if not _wait_for_all(peers, WAIT_SECONDS):
+            announce_exit(group, peers)
 
 
 def _wait_for_all(peers: Peers, seconds: float) -> bool:

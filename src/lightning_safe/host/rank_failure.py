@@ -89,7 +89,7 @@ def _wait_for_other_errors(run: TrainerRun) -> None:
             break
         time.sleep(0.02)
     if run.rank == 0 and run.group is not None and peers.counted("began to fail") == 1:
-        store_shutdown.announce_exit(run.group)
+        store_shutdown.announce_exit(run.group, peers)
 
 
 def _is_first_with(run: TrainerRun, error: Exception) -> bool:
