@@ -1,5 +1,6 @@
 """Rank 0 finishes a healthy run before another rank, and the job's store goes with it."""
 
+import gc
 import os
 import signal
 import threading
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from lightning_safe.distributed import store_shutdown
 from lightning_safe.distributed.connection import Connection
-from tests.support.models import Net, ddp, loader
+from tests.support.models import Net, ddp, loader, rank
 from tests.support.programs import wait_for, wait_until_printed
 from tests.support.spies import say, spy
 
@@ -76,3 +77,18 @@ def test_a_rank_that_is_very_late_asks_nothing_of_a_store_that_is_closing(cpu, s
     for outcome in cpu.run_ranks(program) if start_method == "popen" else [cpu.run(program)]:
         outcome.healthy()
         assert "TCPStore" not in outcome.output
+
+
+def test_the_file_of_a_store_goes_with_its_group(cpu):
+    def program():
+        dist.init_process_group("gloo", Path("store").absolute().as_uri(), rank=rank(), world_size=2)
+        ddp().fit(Net(), loader())
+        dist.destroy_process_group()
+
+        def is_gone():
+            gc.collect()
+            return not Path("store").exists()
+
+        return wait_for(is_gone, 20)
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [True, True]
