@@ -1,6 +1,7 @@
 """Programs that are correct on stock Lightning: identical results, no finding, nothing left behind."""
 
 import collections
+import gc
 import math
 import os
 import signal
@@ -252,7 +253,13 @@ def test_a_model_inside_join_keeps_its_uneven_batches(cpu):
     assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [2, 4]
 
 
-def test_several_stages_and_trainers_leave_no_socket_of_ours_and_one_thread_until_the_groups_end(cpu):
+def test_several_stages_and_trainers_leave_one_connection_and_one_thread_until_the_groups_end(cpu):
+    def sockets(most):
+        """The store's server closes its side of a connection a moment after the client has."""
+        gc.collect()
+        wait_for(lambda: len(psutil.Process().net_connections()) <= most, 10)
+        return len(psutil.Process().net_connections())
+
     def leftovers(make, most):
         def program():
             for _ in range(2):
@@ -261,19 +268,21 @@ def test_several_stages_and_trainers_leave_no_socket_of_ours_and_one_thread_unti
                 for stage in (trainer.validate, trainer.validate, trainer.test, trainer.predict):
                     stage(model, loader())
             trainer.strategy.barrier()
-            # The store's server closes its side of a connection a moment after the client has.
-            wait_for(lambda: len(psutil.Process().net_connections()) <= most[rank()], 10)
-            sockets = len(psutil.Process().net_connections())
+            between_runs = sockets(most[rank()][0])
             assert wait_for(lambda: threading.active_count() <= 2, 10)
             trainer.strategy.barrier()
+            del trainer, model, stage
             dist.destroy_process_group()
             wait_for(lambda: threading.active_count() == 1, 10)
-            return ([thread.name for thread in threading.enumerate()], sockets), sorted(os.environ)
+            counts = between_runs, sockets(most[rank()][1])
+            return counts, [thread.name for thread in threading.enumerate()], sorted(os.environ)
 
         return [outcome.healthy() for outcome in cpu.run_ranks(program)]
 
-    on_stock = leftovers(stock, [math.inf] * 2)
-    assert leftovers(ddp, [left[1] for left, _ in on_stock]) == on_stock
+    on_stock = leftovers(stock, [(math.inf, math.inf)] * 2)
+    # A connection has two sockets, and rank 0 also has the server's side of both ranks'.
+    wanted = [((left[0] + ours, left[1]), *rest) for (left, *rest), ours in zip(on_stock, [6, 2], strict=True)]
+    assert leftovers(ddp, [counts for counts, *_ in wanted]) == wanted
 
 
 def test_an_error_that_every_rank_catches_allows_another_run(cpu):

@@ -42,7 +42,7 @@ class Connection:
     def __init__(self, prefix: str) -> None:
         self._lost: bool | None = None
         self._idle: socket.socket | None = None
-        self.address = torch_internals.store_address()
+        self._address = torch_internals.store_address()
         try:
             self._idle = self._dial()
         except ConnectionRefusedError:
@@ -120,10 +120,10 @@ class Connection:
         return False
 
     def _dial(self) -> socket.socket | None:
-        if self.address is None:  # A file, say.
+        if self._address is None:  # A file, say.
             return None
         try:
-            connection = socket.create_connection(self.address, _TIMEOUT_SECONDS)
+            connection = socket.create_connection(self._address, _TIMEOUT_SECONDS)
         except ConnectionRefusedError:
             raise
         except OSError:

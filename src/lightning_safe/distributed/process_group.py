@@ -93,8 +93,14 @@ def is_initialised() -> bool:
 def current() -> GroupState:
     world = dist.group.WORLD
     if world not in _states:
-        _states[world] = GroupState()
+        _remember(GroupState())
     return _states[world]
+
+
+def _remember(state: GroupState) -> None:
+    """The state may outlive its group, but its connection must not: it holds sockets, or the store's file."""
+    _states[world := dist.group.WORLD] = state
+    weakref.finalize(world, setattr, state, "spare_connection", None).atexit = False
 
 
 @contextmanager
@@ -105,4 +111,4 @@ def creating_group() -> Iterator[None]:
         yield
         if is_initialised():
             with suppress(AttributeError, TypeError):  # The first check that needs the recorder will say so.
-                _states[dist.group.WORLD] = GroupState(made_by_trainer=True)
+                _remember(GroupState(made_by_trainer=True))

@@ -20,16 +20,14 @@ _FINISHED = "finished the run"
 
 def finish_run(group: GroupState, peers: Peers) -> None:
     """Makes a run's last request. If some rank has yet to make its own, rank 0 will wait for it before it exits."""
-    if not isinstance(connection := peers.store, Connection) or connection.address is None:
-        return  # A store in a file does not go with rank 0, and a connection would keep that file.
 
     def all_finish() -> bool:
         peers.count(_FINISHED)
         return peers.rank != 0 or _wait_for_all(peers, _BRIEF_SECONDS)
 
     have_finished = within(POST_SECONDS, all_finish)
-    if have_finished is not None:
-        group.spare_connection = connection
+    if have_finished is not None and isinstance(peers.store, Connection):
+        group.spare_connection = peers.store
     if have_finished is False and not group.waits_at_exit:
         group.waits_at_exit, world_size = True, peers.world_size
         # A forked rank runs no atexit handler before Python 3.12, but it runs these.
@@ -45,7 +43,7 @@ def announce_exit(group: GroupState, peers: Peers) -> None:
 
 def _at_exit(group: GroupState, world_size: int) -> None:
     """Also if the group has been destroyed, since its store often lives on."""
-    if group.spare_connection is not None:  # Or else a later run has failed.
+    if group.spare_connection is not None:  # Or else the store has gone, or a later run has failed.
         peers = Peers(group.spare_connection, 0, world_size, group.runs)
         if not _wait_for_all(peers, WAIT_SECONDS):
             announce_exit(group, peers)
