@@ -32,6 +32,7 @@ from lightning_safe.repairs.base import Repair
 from lightning_safe.resume import stored
 
 _SAVES = "came to the checkpoint at its epoch's end"
+_MAX_EPOCHS = "would have reached max_epochs before the others"
 _MID_ACCUMULATION = "ended its epoch in the middle of an accumulation"
 
 
@@ -144,7 +145,7 @@ class EvenEpochs(Repair):
             self._cut_loader("had no batches")
             self._warn()
         elif self._hangs_at_max_epochs(shortest) or self._reason:
-            self._cut_loader(self._reason or "would have reached max_epochs before the others")
+            self._cut_loader(self._reason or _MAX_EPOCHS)
         # Before the fit has begun, the loader is set up for estimated_stepping_batches.
         elif self._ends_by_epochs(shortest) and not self._has_begun:
             self._cut_loader("would have got a smaller estimated_stepping_batches")
@@ -252,6 +253,10 @@ class EvenEpochs(Repair):
         # Known before the step, so that code which asks for trainer.is_last_batch gets one answer on all ranks.
         if loop_internals.saves_at_epoch_end(trainer) and trainer.global_step + 1 != trainer.max_steps:
             self._note(_SAVES, ahead[0])
+        # Without Lightning's broadcast, only a backward pass has shown that such steps need the other ranks.
+        is_manual = not (broadcasts or self.run.model.automatic_optimization)
+        if self._lengths and is_manual and self._hangs_at_max_epochs(length):
+            self._note(_MAX_EPOCHS, ahead[0])
         if self._reason:
             self._loop.batch_progress.is_last_batch = True
 
