@@ -10,6 +10,7 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
+from torch.backends import mha
 from torch.nn import functional
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
@@ -55,6 +56,32 @@ def test_nothing_is_observed_where_torch_would_notice():
         assert not observed(add)[1]
     torch.compile(add, backend="eager")
     assert not observed(add)[1]
+
+
+@pytest.mark.parametrize("call", [nn.Module.__call__, lambda layer, *args, **named: layer.forward(*args, **named)])
+@pytest.mark.parametrize("training", [False, True])
+def test_attention_from_outside_the_model_keeps_its_kernels(call, training):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+    encoder, x, before = nn.TransformerEncoder(layer, 1).train(training), torch.randn(1, 4, 4), dict(vars(mha))
+    (observer := Counts(Net())).start()
+
+    @torch.no_grad()
+    def step():
+        return call(encoder, x, src_key_padding_mask=torch.arange(4)[None] > 2)
+
+    try:
+        value, calls = step(), observer.calls
+        assert (x + 1).numel() and (observer.calls > calls) == training
+    finally:
+        observer.stop()
+    assert torch.equal(value, step()) and vars(mha) == before
+
+
+@pytest.mark.parametrize("convert", [torch.jit.script, functools.partial(torch.compile, backend="eager")])
+def test_attention_can_be_converted_in_the_observed_step(convert):
+    layer, x = nn.MultiheadAttention(4, 2), torch.randn(3, 4)
+    value, calls = observed(lambda: convert(layer)(x + 0, x, x)[0])
+    assert calls and torch.equal(value, layer(x + 0, x, x)[0])
 
 
 def test_no_hook_is_left_when_a_layer_first_runs_in_the_backward_pass():

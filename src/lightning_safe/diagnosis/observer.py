@@ -3,19 +3,19 @@
 import sys
 import threading
 import warnings
-from collections.abc import Container, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import BuiltinFunctionType, FrameType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_safe import torch_internals
+from lightning_safe import scoped, torch_internals
 from lightning_safe.diagnosis import mode_internals
 from lightning_safe.frames import Line, stack, user_line
 
@@ -52,7 +52,7 @@ class Observer(TorchFunctionMode):
         self._layers = {id(module): path for path, module in model.named_modules() if path}
         self._would_notice = any(isinstance(layer, _FUSED) and not layer.training for layer in model.modules())
         self._thread = threading.get_ident()
-        self._hook: RemovableHandle | None = None
+        self._hooks = ExitStack()
         self._first_layers: Container[int] = ()
         self._is_on = False
         self._functions: dict[tuple[object, str], object] = {}
@@ -69,23 +69,25 @@ class Observer(TorchFunctionMode):
         self._functions = {(owner, name): getattr(owner, name, None) for owner in _OWNERS for name in dir(owner)}
         if any(map(_is_foreign, self._functions.values())):
             return
-        # A hook on the layers themselves would be copied and pickled with them.
-        self._hook = nn.modules.module.register_module_forward_pre_hook(self._before_layer)
+        asks = mha.get_fastpath_enabled
+        self._hooks.enter_context(scoped.wrapped(mha, "get_fastpath_enabled", self._before_attention))
+        vars(mha.get_fastpath_enabled).setdefault("__prepare_scriptable__", lambda: asks)  # For TorchScript.
         if at_layers is None:
             self._enter()
         else:
             self._first_layers = at_layers
+            # A hook on the layers themselves would be copied and pickled with them.
+            self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_layer))
 
     def stop(self) -> None:
         self._first_layers = ()
         self._is_on = self._is_on and not mode_internals.leave(self)
-        if self._hook is not None and not self._is_on:
-            self._hook.remove()
+        if not self._is_on:
+            self._hooks.close()
 
     def place(self, lines: list[Line]) -> str:
-        """The user's line and the innermost layer. Only torch's own frames are asked for their variables."""
-        calls = (line for line in lines if line.function == "_call_impl" and line.in_framework)
-        owners = (id(line.frame.f_locals.get("self")) for line in calls)
+        """The user's line and the innermost layer."""
+        owners = map(id, _receivers(lines, "_call_impl"))
         layer = next((self._layers[owner] for owner in owners if owner in self._layers), "")
         return ", ".join(filter(None, [str(user_line(lines) or ""), layer and f"layer {layer}"]))
 
@@ -107,12 +109,19 @@ class Observer(TorchFunctionMode):
         return result
 
     def _before_layer(self, layer: nn.Module, _: object) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
-            return
-        if isinstance(layer, _FUSED) and not layer.training:
-            self.stop()
-        elif id(layer) in self._first_layers and torch.is_grad_enabled():
+        if self._is_own_call() and id(layer) in self._first_layers and torch.is_grad_enabled():
             self._enter()
+
+    def _before_attention(self, asks: Callable[[], bool]) -> bool:
+        """Each fused layer asks this before it chooses its kernels, also where it is called without its hooks."""
+        if self._is_own_call():
+            layer = next(_receivers(stack(), "forward"), None)
+            if isinstance(layer, _FUSED) and not layer.training:
+                self.stop()
+        return asks()
+
+    def _is_own_call(self) -> bool:
+        return not torch.compiler.is_compiling() and threading.get_ident() == self._thread
 
     def _enter(self) -> None:
         """Not above another mode, whose ``with`` block would take this one off, nor in a backward pass, which would."""
@@ -120,6 +129,11 @@ class Observer(TorchFunctionMode):
         if not mode_internals.is_any_mode_on() and torch_internals.number_of_running_backward() < 0:
             self.__enter__()
             self._is_on = True
+
+
+def _receivers(lines: list[Line], method: str) -> Iterator[object]:
+    """The objects whose method is running, innermost first. Only torch's own frames are asked for their variables."""
+    return (line.frame.f_locals.get("self") for line in lines if line.function == method and line.in_framework)
 
 
 def _is_foreign(value: object) -> bool:
