@@ -424,6 +424,30 @@ def test_ranks_that_step_on_other_batches_of_their_streams_are_told_so(cpu):
     assert "optimizer steps" in cpu.run_ranks(program)[0].finding("replicas-differ")
 
 
+def test_the_steps_of_one_ranks_own_optimizer_are_not_held_against_shared_weights(cpu):
+    class Model(Manual):
+        def configure_optimizers(self):
+            return super().configure_optimizers(), torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+
+        def training_step(self, batch, batch_idx):
+            shared, own = self.optimizers()
+            shared.zero_grad()
+            self.manual_backward(self.loss(batch))
+            shared.step()
+            if self.global_rank == 0:
+                own.step()
+
+        def on_train_end(self):
+            if self.global_rank == 0:  # As for a moving average.
+                next(self.parameters()).data.mul_(0.5)
+
+    def program():
+        (trainer := ddp(max_epochs=1)).fit(Model(1), loader())
+        return trainer.global_step
+
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [8, 4]
+
+
 def test_the_warning_says_which_epochs_a_rank_has_left_out(cpu):
     def program():
         ddp(max_epochs=-1, max_steps=20).fit(GathersLate(), shard([4, 9]))

@@ -1,6 +1,7 @@
 import json
 import math
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ class ReplicaDrift(TrainingCheck):
         self._wrapper = run.wrapper
         self._batches = self._epochs = self._compared_at = 0
         self._backward: bool | None = None  # Whether the last one since an update was averaged.
+        self._updates: Counter[int] = Counter()  # By the optimizer's id.
         self._stepped_without_backward: dict[int, Optimizer] = {}
         self._is_off = self._is_due = False
         self._operations: int | None = None  # Before the first step.
@@ -67,6 +69,7 @@ class ReplicaDrift(TrainingCheck):
         self._backward = self._wrapper is not None and self._wrapper.require_backward_grad_sync
 
     def before_update(self, optimizer: Optimizer) -> None:
+        self._updates[id(optimizer)] += 1
         self._is_off |= self._backward is False  # Local steps, under `no_sync`.
         if self._backward is None:
             self._stepped_without_backward[id(optimizer)] = optimizer
@@ -105,7 +108,7 @@ class ReplicaDrift(TrainingCheck):
         ]
         earlier, self._checksums = self._checksums, {name: own[name][0] for name in unaveraged}
         has_moved_alone = bool(local) or any(own[name][0] != earlier[name] for name in earlier.keys() & own.keys())
-        steps = run.position().step
+        steps = self._steps_of(weights)
         first = self._first_if_different(own, [rates, steps], is_last, has_moved_alone)
         if first is None:
             return
@@ -114,7 +117,8 @@ class ReplicaDrift(TrainingCheck):
         if differing and self._is_averaged_by_hand(weights, differing):
             self._is_off = True
             return
-        if is_last and (rates, steps) == (their_rates, their_steps) and not unaveraged.issuperset(differing):
+        is_in_step = rates == their_rates and all(steps[name] == their_steps[name] for name in differing)
+        if is_last and is_in_step and not unaveraged.issuperset(differing):
             return  # After the last epoch, one rank may load other weights.
         for name in differing:
             # A step that leaves DDP out may be meant to average once, at the end.
@@ -122,12 +126,19 @@ class ReplicaDrift(TrainingCheck):
             if name in unaveraged and (not is_due or run.peers.read(_WERE_EQUAL) is not None):
                 continue
             sizes = own[name][1], theirs[name][1]
-            reason = self._reason(weights[name], rates, their_rates) or _unequal_steps(steps, their_steps)
+            reason = self._reason(weights[name], rates, their_rates) or _unequal_steps(steps[name], their_steps[name])
             if all(map(math.isfinite, sizes)) and (reason or not math.isclose(*sizes, rel_tol=TOLERANCE)):
                 self._is_off = True
                 when = f"after {self._batches} batches" + ", at the end of fit" * is_last
                 where = "" if is_last else str(run.position())
                 return run.report.warn(_finding(name, sorted([rank, run.rank]), when, where, reason or _UNKNOWN))
+
+    def _steps_of(self, weights: Mapping[str, Tensor]) -> dict[str, int]:
+        """Not ``global_step``, which also counts an optimizer that one rank has to itself."""
+        steps: Counter[int] = Counter()
+        for optimizer in self.run.optimizers():
+            steps.update(dict.fromkeys(map(id, tensors.held_by([optimizer])), self._updates[id(optimizer)]))
+        return {name: steps[id(weight)] for name, weight in weights.items()}
 
     def _has_waited(self) -> bool:
         epochs, batches = self._apart_since or (self._epochs, self._batches)
