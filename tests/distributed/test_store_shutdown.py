@@ -92,3 +92,27 @@ def test_the_file_of_a_store_goes_with_its_group(cpu):
         return wait_for(is_gone, 20)
 
     assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [True, True]
+
+
+def test_the_file_of_a_store_that_the_script_has_removed_does_not_come_back(cpu):
+    class Model(Net):
+        def teardown(self, stage):
+            if self.global_rank:
+                wait_until_printed("fit has returned")
+
+    def program():
+        dist.init_process_group("gloo", Path("store").absolute().as_uri(), rank=rank(), world_size=2)
+        (trainer := ddp()).fit(Model(), loader())
+        say("fit has returned")
+        Finalize(None, id, [dist.group.WORLD], exitpriority=-2)  # It lives on, as in a Trainer that is kept.
+        dist.barrier()
+        dist.destroy_process_group()
+        if trainer.global_rank:
+            say("rank 1 is done")
+            wait_until_printed("the file is there")
+        else:
+            wait_until_printed("rank 1 is done")
+            Path("store").unlink()
+            Finalize(None, lambda: say(f"the file is there: {Path('store').exists()}"), exitpriority=-1)
+
+    assert "the file is there: False" in cpu.run_ranks(program)[0].output

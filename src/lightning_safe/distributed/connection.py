@@ -37,12 +37,15 @@ class Connection:
 
     A second connection, which carries nothing, shows without a request whether the other end has closed. A proxy or a
     firewall may also close idle connections to a store that lives on, so both are then made again.
+
+    Attributes:
+        address: Where a process serves the store. None if none does, as for a file.
     """
 
     def __init__(self, prefix: str) -> None:
         self._lost: bool | None = None
         self._idle: socket.socket | None = None
-        self._address = torch_internals.store_address()
+        self.address = torch_internals.store_address()
         try:
             self._idle = self._dial()
         except ConnectionRefusedError:
@@ -120,10 +123,10 @@ class Connection:
         return False
 
     def _dial(self) -> socket.socket | None:
-        if self._address is None:  # A file, say.
+        if self.address is None:
             return None
         try:
-            connection = socket.create_connection(self._address, _TIMEOUT_SECONDS)
+            connection = socket.create_connection(self.address, _TIMEOUT_SECONDS)
         except ConnectionRefusedError:
             raise
         except OSError:

@@ -20,14 +20,16 @@ _FINISHED = "finished the run"
 
 def finish_run(group: GroupState, peers: Peers) -> None:
     """Makes a run's last request. If some rank has yet to make its own, rank 0 will wait for it before it exits."""
+    connection = peers.store if isinstance(peers.store, Connection) else None
+    may_serve_store = peers.rank == 0 and connection is not None and connection.address is not None
 
     def all_finish() -> bool:
         peers.count(_FINISHED)
-        return peers.rank != 0 or _wait_for_all(peers, _BRIEF_SECONDS)
+        return not may_serve_store or _wait_for_all(peers, _BRIEF_SECONDS)
 
     have_finished = within(POST_SECONDS, all_finish)
-    if have_finished is not None and isinstance(peers.store, Connection):
-        group.spare_connection = peers.store
+    if have_finished is not None:
+        group.spare_connection = connection
     if have_finished is False and not group.waits_at_exit:
         group.waits_at_exit, world_size = True, peers.world_size
         # A forked rank runs no atexit handler before Python 3.12, but it runs these.
