@@ -67,8 +67,13 @@ RISING = dict(monitor="rises", mode="max")
     ],
 )
 def test_the_good_file_stays_beside_the_new_ones(options, files, best, io):
+    class Model(Diverges):
+        def on_train_epoch_start(self):
+            if io and self.current_epoch == 2:  # Lightning 2.4 would write the weights that this epoch spoils.
+                self.trainer.strategy.checkpoint_io._executor.submit(int).result(60)
+
     saver = ModelCheckpoint("saved", **{"filename": "{step}", **options})
-    _, (finding,) = diverge(saver, plugins=io and [io()])
+    _, (finding,) = diverge(saver, model=Model(), plugins=io and [io()])
     assert steps() == files and Path(saver.best_model_path).stem == best
     assert finding.id == "non-finite-checkpoint" and "net.weight holds nan" in finding.evidence
     assert described(re.search(r"kept as (\S+ckpt)", str(finding))[1]) == 16
@@ -77,6 +82,27 @@ def test_the_good_file_stays_beside_the_new_ones(options, files, best, io):
     newest = next(name for name, step in files.items() if step == -32)
     (state,) = torch.load(f"saved/{newest}.ckpt")["callbacks"].values()
     assert state["best_model_path"] == saver.best_model_path
+
+
+@pytest.mark.parametrize("is_spoilt", [True, False])
+def test_a_file_that_is_written_late_is_judged_by_what_it_holds(is_spoilt):
+    has_diverged = threading.Event()
+
+    class Late(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            assert has_diverged.wait(60)
+            weights = model.state_dict() if is_spoilt else Net().state_dict()  # Live ones, as on 2.4, or a copy.
+            super().save_checkpoint(checkpoint | {"state_dict": weights}, path)
+
+    class Model(Diverges):
+        def on_train_batch_end(self, *_):
+            if self.current_epoch == 2:
+                has_diverged.set()
+
+    model = Model()
+    _, said = diverge(saver := ModelCheckpoint("saved", "model"), 3, model, plugins=[AsyncCheckpointIO(Late())])
+    assert steps().get("good-model") == (None if is_spoilt else 16)
+    assert (Path(saver.best_model_path).stem, len(said)) == (("model", 0) if is_spoilt else ("good-model", 1))
 
 
 def test_the_other_namespace():

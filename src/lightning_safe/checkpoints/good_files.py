@@ -29,11 +29,12 @@ class GoodFiles:
     Args:
         earlier: The files of the run that this one continues. They are read only if a save has faults.
         scales_gradients: Whether a GradScaler skips the steps whose gradients overflow.
-        wait_for_saves: Returns once every file that was reported as written is there.
+        wait_for_saves: Returns once every file that was reported as written is there, and says whether they are
+            written in the background.
     """
 
     def __init__(
-        self, model: nn.Module, earlier: Iterable[str], scales_gradients: bool, wait_for_saves: Callable[[], None]
+        self, model: nn.Module, earlier: Iterable[str], scales_gradients: bool, wait_for_saves: Callable[[], bool]
     ) -> None:
         self._wait_for_saves = wait_for_saves
         self._model, self._unread, self._scales_gradients = model, set(earlier), scales_gradients
@@ -64,13 +65,14 @@ class GoodFiles:
         """Whether the latest save has faults, and this file has none."""
         if self._latest and name in self._unread:
             self._unread.remove(name)
-            self._files[name] = self._read(name)
+            self._files[name] = self._read(name, if_unreadable=self._at_start)
             self._always = self._always & self._files[name]
         if name not in self._files or not self._files[name] <= self._always < self._latest:
             return False
-        if name not in self._kept:
-            self._wait_for_saves()
-        return _exists(name)
+        if name not in self._kept and self._wait_for_saves():
+            # Before 2.5.4, Lightning writes the live weights, which may have changed since we examined them.
+            self._files[name] = self._files[name] | self._read(name, if_unreadable=set())
+        return self._files[name] <= self._always and _exists(name)
 
     def spare(self, name: str, saves: int) -> bool:
         """Decides to keep a file, unless that leaves no room for so many saves, which must not fail for it."""
@@ -110,14 +112,14 @@ class GoodFiles:
             or (with_gradients and ((name, value) in self._latest or contents.gradient_overflowed(weights[name])))
         }
 
-    def _read(self, name: str) -> Faults:
+    def _read(self, name: str, if_unreadable: Faults) -> Faults:
         try:
             if folders.local_path(name):
                 return self._faults_in(torch.load(name, "cpu", weights_only=True, mmap=True))
             with fsspec.open(name) as file:
                 return self._faults_in(torch.load(file, "cpu", weights_only=True))
-        except Exception:  # A file that cannot be read is taken to be like the weights that this run began with.
-            return self._at_start
+        except Exception:  # Such as a file with objects that `weights_only` refuses.
+            return if_unreadable
 
 
 def _exists(name: str) -> bool:

@@ -188,6 +188,7 @@ class KeepGoodCheckpoint(Repair):
             self._queued.append(queued)
         return queued is not None
 
-    def _wait_for_saves(self) -> None:
+    def _wait_for_saves(self) -> bool:
         if queued := checkpoint_internals.after_pending_saves(self.run.trainer, lambda: None):
             queued.result()
+        return queued is not None
