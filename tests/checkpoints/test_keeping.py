@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import fsspec
 import pytest
@@ -15,6 +16,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_safe import LightningSafeError, SafeTrainer
+from lightning_safe.checkpoints.good_files import GoodFiles
 from tests.checkpoints.test_writing import saving, small_disk, with_ballast
 from tests.support import spies
 from tests.support.models import QUIET, Net, Steps, findings_warned, loader
@@ -84,25 +86,46 @@ def test_the_good_file_stays_beside_the_new_ones(options, files, best, io):
     assert state["best_model_path"] == saver.best_model_path
 
 
-@pytest.mark.parametrize("is_spoilt", [True, False])
-def test_a_file_that_is_written_late_is_judged_by_what_it_holds(is_spoilt):
-    has_diverged = threading.Event()
+def test_a_file_that_is_written_late_is_judged_by_what_it_holds(monkeypatch):
+    """Lightning 2.4 writes the live weights, and later releases a copy."""
+    has_diverged, written = threading.Event(), []
 
     class Late(TorchCheckpointIO):
         def save_checkpoint(self, checkpoint, path, storage_options=None):
             assert has_diverged.wait(60)
-            weights = model.state_dict() if is_spoilt else Net().state_dict()  # Live ones, as on 2.4, or a copy.
-            super().save_checkpoint(checkpoint | {"state_dict": weights}, path)
+            super().save_checkpoint(checkpoint, path)
+            written.append(all(weight.isfinite().all() for weight in checkpoint["state_dict"].values()))
 
     class Model(Diverges):
         def on_train_batch_end(self, *_):
             if self.current_epoch == 2:
                 has_diverged.set()
 
-    model = Model()
-    _, said = diverge(saver := ModelCheckpoint("saved", "model"), 3, model, plugins=[AsyncCheckpointIO(Late())])
-    assert steps().get("good-model") == (None if is_spoilt else 16)
-    assert (Path(saver.best_model_path).stem, len(said)) == (("model", 0) if is_spoilt else ("good-model", 1))
+    monkeypatch.setattr(torch, "load", load := Mock(wraps=torch.load))
+    _, said = diverge(saver := ModelCheckpoint("saved", "model"), 3, Model(), plugins=[AsyncCheckpointIO(Late())])
+    seen = load.call_count, steps().get("good-model"), Path(saver.best_model_path).stem, len(said)
+    assert seen == ((0, 16, "good-model", 1) if written[1] else (1, None, "model", 0))
+
+
+def test_a_file_that_weights_only_refuses_leaves_nothing_for_the_next_load():
+    class Model(Diverges):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint.update(graph=torch.eye(2).to_sparse(), folder=Path("data"))
+
+    class Trusting(TorchCheckpointIO):
+        def load_checkpoint(self, path, *args, **kwargs):
+            return torch.load(path, weights_only=False)
+
+    diverge(epochs=2, model=Model())
+    _, said = diverge(epochs=3, model=Model(), resume="last", plugins=[Trusting()])
+    assert "non-finite-checkpoint" in [finding.id for finding in said] and not torch._utils._sparse_tensors_to_validate
+
+
+def test_a_pipe_is_not_read():
+    os.mkfifo("pipe")
+    files = GoodFiles(model := Net(), ["pipe"], False, lambda: None)
+    model.net.bias.data[0] = math.nan
+    assert files.examine({"state_dict": model.state_dict()}) and files.is_good("pipe")
 
 
 def test_the_other_namespace():

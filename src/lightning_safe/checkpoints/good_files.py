@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-import fsspec
 import torch
 from fsspec.core import url_to_fs
 from torch import nn
@@ -29,12 +28,11 @@ class GoodFiles:
     Args:
         earlier: The files of the run that this one continues. They are read only if a save has faults.
         scales_gradients: Whether a GradScaler skips the steps whose gradients overflow.
-        wait_for_saves: Returns once every file that was reported as written is there, and says whether they are
-            written in the background.
+        wait_for_saves: Returns once every file that was reported as written is there.
     """
 
     def __init__(
-        self, model: nn.Module, earlier: Iterable[str], scales_gradients: bool, wait_for_saves: Callable[[], bool]
+        self, model: nn.Module, earlier: Iterable[str], scales_gradients: bool, wait_for_saves: Callable[[], None]
     ) -> None:
         self._wait_for_saves = wait_for_saves
         self._model, self._unread, self._scales_gradients = model, set(earlier), scales_gradients
@@ -42,6 +40,7 @@ class GoodFiles:
         self._at_start = self._always = self._faults_in({"state_dict": contents.weights_of(model)})
         self._files: dict[str, Faults] = {}
         self._kept: set[str] = set()
+        self._unchecked: set[str] = set()
 
     def examine(self, checkpoint: object) -> bool:
         """Reads the weights that are about to be saved, and returns whether they have a fault."""
@@ -49,13 +48,17 @@ class GoodFiles:
         self._always = self._always & self._latest
         return bool(self._latest)
 
-    def written(self, name: str) -> None:
+    def written(self, name: str, from_live_weights: bool) -> None:
+        """Records a save. Live weights may change before they reach the file, which is then read if it matters."""
         self.forget(name)
         self._files[name] = self._latest
+        if from_live_weights:
+            self._unchecked.add(name)
 
     def forget(self, name: str) -> None:
         self._unread.discard(name)
         self._kept.discard(name)
+        self._unchecked.discard(name)
         self._files.pop(name, None)
 
     def new_faults(self) -> list[tuple[str, str]]:
@@ -69,8 +72,10 @@ class GoodFiles:
             self._always = self._always & self._files[name]
         if name not in self._files or not self._files[name] <= self._always < self._latest:
             return False
-        if name not in self._kept and self._wait_for_saves():
-            # Before 2.5.4, Lightning writes the live weights, which may have changed since we examined them.
+        if name not in self._kept:
+            self._wait_for_saves()
+        if name in self._unchecked:
+            self._unchecked.remove(name)
             self._files[name] = self._files[name] | self._read(name, if_unreadable=set())
         return self._files[name] <= self._always and _exists(name)
 
@@ -113,13 +118,17 @@ class GoodFiles:
         }
 
     def _read(self, name: str, if_unreadable: Faults) -> Faults:
-        try:
-            if folders.local_path(name):
-                return self._faults_in(torch.load(name, "cpu", weights_only=True, mmap=True))
-            with fsspec.open(name) as file:
-                return self._faults_in(torch.load(file, "cpu", weights_only=True))
-        except Exception:  # Such as a file with objects that `weights_only` refuses.
-            return if_unreadable
+        with suppress(Exception):
+            system, path = url_to_fs(name)
+            if not system.isfile(path):  # Opening a pipe would block.
+                return if_unreadable
+            with system.open(path) as file:
+                # A load that is refused halfway leaves its sparse tensors for the user's next load to validate.
+                if not torch.serialization.get_unsafe_globals_in_checkpoint(file):
+                    file.seek(0)
+                    source, mmap = (name, True) if folders.local_path(name) else (file, False)
+                    return self._faults_in(torch.load(source, "cpu", weights_only=True, mmap=mmap))
+        return if_unreadable
 
 
 def _exists(name: str) -> bool:

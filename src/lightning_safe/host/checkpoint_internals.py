@@ -53,6 +53,12 @@ def _saves_in_background(trainer: Trainer) -> bool:
     return _defined_as(trainer.strategy.checkpoint_io.save_checkpoint, "AsyncCheckpointIO.save_checkpoint")
 
 
+def saves_live_weights(trainer: Trainer) -> bool:
+    """Whether training goes on while the weights are written. AsyncCheckpointIO copies them since Lightning 2.5.4."""
+    save = unhooked(trainer.strategy.checkpoint_io.save_checkpoint)
+    return _saves_in_background(trainer) and "_clone_tensor" not in save.__globals__
+
+
 def reads_with_torch(trainer: Trainer) -> bool:
     is_plain = _defined_as(trainer.strategy.load_checkpoint, "Strategy.load_checkpoint")
     return is_plain and torch_io(trainer, "load_checkpoint") is not None

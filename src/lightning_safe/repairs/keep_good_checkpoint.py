@@ -86,7 +86,7 @@ class KeepGoodCheckpoint(Repair):
         result = proceed(*args, **kwargs)
         self._postponed.pop(name, None)
         if self._files:
-            self._files.written(name)
+            self._files.written(name, checkpoint_internals.saves_live_weights(self.run.trainer))
         if finding:  # Only now, since `stop_on` makes it an error.
             self.run.report.warn(finding)
         return result
@@ -188,7 +188,6 @@ class KeepGoodCheckpoint(Repair):
             self._queued.append(queued)
         return queued is not None
 
-    def _wait_for_saves(self) -> bool:
+    def _wait_for_saves(self) -> None:
         if queued := checkpoint_internals.after_pending_saves(self.run.trainer, lambda: None):
             queued.result()
-        return queued is not None
