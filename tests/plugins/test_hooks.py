@@ -169,3 +169,21 @@ def test_trainers_that_release_0_1_0_pickled_still_train(cpu):
         return weights(model) != weights(Net())
 
     assert cpu.run(program).healthy()
+
+
+@pytest.mark.skipif(pl.__version__ != "2.6.6", reason="the pickle holds the objects of Lightning 2.6.6")
+def test_trainers_that_f6de0cf_pickled_still_train(cpu):
+    def program():
+        trainers = pickle.loads((ROOT / "tests/fixtures/trainers-f6de0cf.pickle").read_bytes())
+        for trainer in trainers.values():
+            options = trainer._run.options
+            assert (options.ignore, options.stop_on, options.disable) == ({"stall"}, {"no-gradient"}, {"schedules"})
+        assert isinstance(strategy := trainers["script"].strategy, SafeDDPStrategy) and strategy.stall_seconds == 7
+        assert type(trainers["unified fork"].strategy.launcher).__name__ == "SafeProcessLauncher"
+        assert [check.__name__ for check in trainers["old code"]._run.options.checks] == ["TerminateOnNaN"]
+        for name in "SafeTrainer", "old code":
+            trainers[name].fit(model := Net(), loader())
+            trainers[name].save_checkpoint("saved.ckpt")
+            assert weights(model) != weights(Net()) and "lightning_safe" in torch.load("saved.ckpt")
+
+    cpu.run(program).healthy()
