@@ -50,7 +50,7 @@ def replay():
     import torch
     import transformers
 
-    from lightning_safe.diagnosis.replay.search import Step, replay
+    from lightning_safe.cuda.cpu_replay import Step, replay
 
     config = transformers.RobertaConfig(vocab_size=50265, max_position_embeddings=514)
     model = transformers.RobertaForSequenceClassification(config)
@@ -65,8 +65,8 @@ def replay():
 def large_batch():
     import torch
 
-    from lightning_safe.diagnosis.causes import find_cause
-    from lightning_safe.diagnosis.failure import Failure
+    from lightning_safe.errors.causes import find_cause
+    from lightning_safe.errors.failure import Failure
 
     model = torch.nn.Linear(4, 3)
     for count in 10_000, 100_000:

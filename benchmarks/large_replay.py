@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_safe import SafeTrainer
-from lightning_safe.diagnosis.replay import rows
+from lightning_safe.training.nan import rows
 from tests.cuda.networks import LARGE, ScaledByRow
 
 

@@ -16,10 +16,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_safe import SafeTrainer
+from lightning_safe.checkpoints.resume import stored
+from lightning_safe.checkpoints.resume.exact_resume import ExactResume
+from lightning_safe.checkpoints.resume.exchange import Exchange
 from lightning_safe.distributed.store import Peers
-from lightning_safe.repairs.exact_resume import ExactResume
-from lightning_safe.resume import stored
-from lightning_safe.resume.exchange import Exchange
 
 ROUNDS, RANKS = 21, 1024
 

@@ -7,13 +7,12 @@ from types import SimpleNamespace
 
 import torch
 
-from lightning_safe.checks import CHECKS
-from lightning_safe.repairs.listing import REPAIRS
+from lightning_safe.plugins.builtin import CHECKS, REPAIRS
 
 PAGE = Path(__file__).with_name("checks.md")
 _ONE = {"world_size": 1, "layout": "single", "group": None, "wraps_whole_model": False, "splits_data": False}
 _DDP = {"world_size": 2, "layout": "replicated", "group": object(), "wraps_whole_model": True, "splits_data": True}
-# The facts that the host reads from each. tests/checks/test_strategies.py compares these with real runs.
+# The facts that the host reads from each. tests/plugins/test_strategies.py compares these with real runs.
 STRATEGIES = {
     "One device": _ONE,
     "DDP": _DDP,

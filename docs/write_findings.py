@@ -3,7 +3,7 @@
 from itertools import groupby
 from pathlib import Path
 
-from lightning_safe import catalogue
+from lightning_safe.core import catalogue
 
 INTRODUCTION = """\
 # Findings

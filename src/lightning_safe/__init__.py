@@ -8,8 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from lightning_safe.check import Check, Position, Run
+from lightning_safe.core import moved
+from lightning_safe.core.import_hook import when_imported
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, LightningSafeWarning
-from lightning_safe.import_hook import when_imported
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,7 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Failure": "diagnosis.failure",
+    "Failure": "errors.failure",
     "SafeCUDAAccelerator": "plugins.accelerators",
     "SafeXLAAccelerator": "plugins.accelerators",
     "SafeDDPStrategy": "plugins.ddp",
@@ -41,7 +42,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from lightning_safe.batches import move_to_device
-    from lightning_safe.diagnosis.failure import Failure
+    from lightning_safe.errors.failure import Failure
     from lightning_safe.plugins.accelerators import SafeCUDAAccelerator, SafeXLAAccelerator
     from lightning_safe.plugins.ddp import SafeDDPStrategy
     from lightning_safe.plugins.trainer import SafeTrainer
@@ -60,9 +61,10 @@ def __dir__() -> list[str]:
 
 
 def _install(namespace: str) -> None:
-    import_module(f"{__name__}.host.install").install(namespace)
+    import_module(f"{__name__}.plugins.install").install(namespace)
 
 
+moved.install()
 when_imported("torch", lambda _: import_module(f"{__name__}.cuda.initialisation").watch())
 when_imported("pytorch_lightning", _install)
 when_imported("lightning.pytorch", _install)

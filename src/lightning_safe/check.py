@@ -10,10 +10,10 @@ from typing_extensions import TypeVar
 if TYPE_CHECKING:
     import torch
 
-    from lightning_safe.diagnosis.failure import Failure
+    from lightning_safe.core.reporting import Reporter
     from lightning_safe.distributed.store import Peers
+    from lightning_safe.errors.failure import Failure
     from lightning_safe.findings import Finding
-    from lightning_safe.reporting import Reporter
 
 Stage = Literal["fit", "validate", "test", "predict"]
 Layout = Literal["single", "replicated", "sharded"]

@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader, get_worker_info, random_split
 
-from lightning_safe.checks import memory_growth
-from lightning_safe.diagnosis import holders
+from lightning_safe.errors import holders
+from lightning_safe.training import memory_growth
 from tests.advice.table import row
 from tests.support.models import Net, Stream, loader, one_cpu, rows
 

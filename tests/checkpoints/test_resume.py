@@ -11,7 +11,7 @@ import torchmetrics
 from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader, RandomSampler
 
-from lightning_safe.resume import exchange
+from lightning_safe.checkpoints.resume import exchange
 from tests.support.models import Net, findings_warned, loader, one_gpu, rank, weights
 from tests.support.resumable import (
     EVERY_EPOCH,

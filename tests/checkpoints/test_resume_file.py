@@ -11,8 +11,8 @@ import torchmetrics
 from hypothesis import given, strategies
 from pytorch_lightning.callbacks import LambdaCallback
 
+from lightning_safe.checkpoints.resume import stored
 from lightning_safe.distributed.store import Peers
-from lightning_safe.resume import stored
 from tests.support.models import findings_warned, rank
 from tests.support.programs import ROOT
 from tests.support.resumable import (

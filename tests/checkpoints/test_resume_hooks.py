@@ -17,7 +17,7 @@ import torch
 from pytorch_lightning.callbacks import BackboneFinetuning, EarlyStopping, LambdaCallback, ModelPruning
 from torch import nn
 
-from lightning_safe.checks import CHECKS
+from lightning_safe.plugins.builtin import CHECKS
 from tests.support.models import findings_warned, weights
 from tests.support.resumable import (
     EVERY_EPOCH,

@@ -21,10 +21,9 @@ from pytorch_lightning.strategies import ModelParallelStrategy
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lightning_safe import SafeTrainer
+from lightning_safe.checkpoints.signals import agreement, save_on_signal, workers
+from lightning_safe.checkpoints.signals.save_on_signal import SaveOnSignal
 from lightning_safe.host import loop_internals
-from lightning_safe.repairs import save_on_signal
-from lightning_safe.repairs.save_on_signal import SaveOnSignal
-from lightning_safe.resume import agreement, workers
 from tests.support.models import Net, findings_warned, loader, one_cpu, rank, weights
 from tests.support.programs import wait_for, wait_until_printed
 from tests.support.resumable import Counting, Learner, Noisy, assert_continues, fit, shuffled, stateful

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from lightning_safe import catalogue
 from lightning_safe.cli import main
-from lightning_safe.diagnosis import log_text, logs
-from lightning_safe.diagnosis.signatures import recognise, signatures, squash
+from lightning_safe.core import catalogue
+from lightning_safe.core.signatures import recognise, signatures, squash
+from lightning_safe.errors import log_text, logs
 
 LOG = """\
 Epoch 0:  40%|████      | 4/10

@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-from lightning_safe.diagnosis import log_text
-from lightning_safe.diagnosis.logs import read_log
+from lightning_safe.errors import log_text
+from lightning_safe.errors.logs import read_log
 
 ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4711"
 TIMEOUT = "RuntimeError: Timed out waiting 1800000ms for recv operation to complete"

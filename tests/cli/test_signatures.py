@@ -16,8 +16,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate
 
-from lightning_safe.diagnosis.logs import read_log
-from lightning_safe.diagnosis.signatures import candidates, recognise, signatures, text_of
+from lightning_safe.core.signatures import candidates, recognise, signatures, text_of
+from lightning_safe.errors.logs import read_log
 
 
 def leaf():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lightning_safe.diagnosis.replay import sandbox
+from lightning_safe.replay import sandbox
 from tests.cuda import replay_cases as cases
 from tests.support.cuda_standin import kill_context
 from tests.support.models import Net, rows

@@ -13,7 +13,8 @@ from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from pytorch_lightning.strategies import ModelParallelStrategy
 from torch import nn
 
-from lightning_safe import LightningSafeError, SafeTrainer, torch_internals
+from lightning_safe import LightningSafeError, SafeTrainer
+from lightning_safe.core import torch_internals
 from lightning_safe.distributed import nccl_errors, process_group
 from lightning_safe.distributed.between_runs import BetweenRuns
 from lightning_safe.distributed.watchdog import Watchdog

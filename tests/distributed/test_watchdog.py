@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from lightning_safe import torch_internals
+from lightning_safe.core import torch_internals
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.distributed import flight_recorder, watchdog
 from lightning_safe.distributed import store as store_module
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.store import Peers
-from lightning_safe.reporting import Reporter
 from tests.support.models import findings_warned
 
 

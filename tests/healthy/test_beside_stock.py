@@ -12,8 +12,9 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
+import lightning_safe
 from lightning_safe import Check, SafeTrainer
-from lightning_safe.host.options import Options
+from lightning_safe.core.options import Options
 from tests.healthy.programs import PROGRAMS
 from tests.support import spies
 from tests.support.models import Net, loader, rank, weights
@@ -27,12 +28,16 @@ _BY_THE_CLOCK = re.compile(r"it/s|s/it|\d+%\||━")
 
 def discovered():
     """Every check and repair in the source, whether or not it has been listed."""
-    packages = [importlib.import_module(f"lightning_safe.{name}") for name in ("checks", "repairs")]
-    names = [module.name for p in packages for module in pkgutil.iter_modules(p.__path__, f"{p.__name__}.")]
+    modules = pkgutil.walk_packages(lightning_safe.__path__, "lightning_safe.")
+    # The first two need torch-xla or run a command. The last is a check only for the Trainers that ask for it.
+    names = [one.name for one in modules if not one.name.endswith(("xla.loader", "__main__", "terminate_on_nan"))]
     members = {
         member for name in names for member in vars(importlib.import_module(name)).values() if isinstance(member, type)
     }
-    return sorted((cls for cls in members if issubclass(cls, Check) and "name" in vars(cls)), key=lambda cls: cls.name)
+    return sorted(
+        (cls for cls in members if issubclass(cls, Check) and cls.__module__ in names and "name" in vars(cls)),
+        key=lambda cls: cls.name,
+    )
 
 
 def observe(server, program, ranks, safe, **hardware):

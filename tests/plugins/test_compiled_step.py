@@ -5,7 +5,7 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_safe import SafeTrainer
-from lightning_safe.checks.dispatch import Dispatcher
+from lightning_safe.core.dispatch import Dispatcher
 from tests.support.models import QUIET, Net, loader, weights
 from tests.support.spies import spy
 

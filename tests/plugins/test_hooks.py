@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import default_collate
 
 from lightning_safe import Check, SafeDDPStrategy
-from lightning_safe.host.hooks import Hook, Hooks
-from lightning_safe.host.options import Options
+from lightning_safe.core.hooks import Hook, Hooks
+from lightning_safe.core.options import Options
 from tests.support.models import AllStages, Net, ddp, loader, one_cpu, weights
 from tests.support.programs import ROOT, run_script
 

@@ -16,10 +16,11 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import _utils, dataloader
 
-from lightning_safe import SafeTrainer, scoped
+from lightning_safe import SafeTrainer
+from lightning_safe.checkpoints.resume.tripwires import Tripwire
+from lightning_safe.core import scoped
+from lightning_safe.core.hooks import Hooks
 from lightning_safe.cuda import warmup
-from lightning_safe.host.hooks import Hooks
-from lightning_safe.resume.tripwires import Tripwire
 from tests.support.models import Net, loader, weights
 
 pytestmark = pytest.mark.compat

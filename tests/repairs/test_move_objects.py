@@ -17,10 +17,10 @@ from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.transfer import Transfer
 from lightning_safe.batches.writes import Writes
 from lightning_safe.repairs.first_attempt import FirstAttempt
+from tests.batches.test_batches import BATCHES, META, SHAPES, Derived, MovesInPlace, Plain, Rows
 from tests.distributed.test_nccl import on_nccl
 from tests.plugins.test_trainer import Frozen, frozen_loader
 from tests.support.models import Net, findings_warned, notes, one_cpu, one_gpu, rows
-from tests.test_batches import BATCHES, META, SHAPES, Derived, MovesInPlace, Plain, Rows
 
 
 @given(BATCHES)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import lightning_safe
-from lightning_safe import catalogue
+from lightning_safe.core import catalogue
 
 QUIET = dict(
     max_epochs=2,

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from lightning_safe import torch_internals
-from lightning_safe.checks.dispatch import Dispatcher
+from lightning_safe.core import torch_internals
+from lightning_safe.core.dispatch import Dispatcher
 from lightning_safe.distributed import watchdog
 from tests.support.programs import wait_for
 

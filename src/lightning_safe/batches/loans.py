@@ -24,7 +24,7 @@ from lightning_safe.batches.shapes import (
     shape_of,
 )
 from lightning_safe.batches.traversal import MAX_DEPTH, mover, with_attributes
-from lightning_safe.torch_internals import version_of
+from lightning_safe.core.torch_internals import version_of
 
 
 class Loans:

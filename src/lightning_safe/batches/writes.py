@@ -11,7 +11,7 @@ from lightning_safe.batches.loans import with_items
 from lightning_safe.batches.search import LONGEST_SEARCHED, MOST_PARTS
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, is_array, places, shape_of
 from lightning_safe.batches.traversal import with_attributes
-from lightning_safe.torch_internals import version_of
+from lightning_safe.core.torch_internals import version_of
 
 _HOLDERS = (Kind.BUILTIN, Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT, Kind.INDEXABLE)
 

@@ -1,1 +1,3 @@
-"""Facts and pure rules about checkpoint files: writing them, what they hold, and why one does not load."""
+"""Saving, keeping and loading checkpoints, saving on a signal, and resuming exactly."""
+
+import lightning_safe.host  # noqa: F401  (it imports Lightning, which has to come first)

@@ -7,10 +7,10 @@ import zlib
 from dataclasses import asdict
 from typing import Any
 
-from lightning_safe import catalogue
 from lightning_safe.cli.output import UsageError, say, say_json
-from lightning_safe.diagnosis.logs import Reading, read_log
-from lightning_safe.diagnosis.signatures import Signature
+from lightning_safe.core import catalogue
+from lightning_safe.core.signatures import Signature
+from lightning_safe.errors.logs import Reading, read_log
 from lightning_safe.findings import did_you_mean
 
 

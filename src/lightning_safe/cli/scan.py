@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lightning_safe.cli.output import UsageError, say, say_json
-from lightning_safe.diagnosis.scan import scan
 from lightning_safe.findings import one_line
+from lightning_safe.migration.scan import scan
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

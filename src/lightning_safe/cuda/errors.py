@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_safe.batches import fields
+from lightning_safe.core.signatures import Allocation, allocation_in, squash
 from lightning_safe.cuda import environment_rules, facts, warmup
-from lightning_safe.diagnosis.failure import Failure
-from lightning_safe.diagnosis.signatures import Allocation, allocation_in, squash
+from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, in_units, summarise
 
 _LOW_MEMORY = 512 * 2**20

@@ -97,7 +97,7 @@ def hardware() -> Environment:
 def collect() -> Environment:
     import torch
 
-    from lightning_safe import torch_internals
+    from lightning_safe.core import torch_internals
 
     return replace(
         hardware(),

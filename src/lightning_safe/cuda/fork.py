@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from lightning_safe import torch_internals
+from lightning_safe.core import torch_internals
 from lightning_safe.cuda import initialisation
-from lightning_safe.diagnosis.replay import sandbox
 from lightning_safe.findings import Finding
+from lightning_safe.replay import sandbox
 
 _NOT_INITIALIZED = 3
 

@@ -5,7 +5,7 @@ This runs at the end of ``import torch``, when any module of ours that imports t
 
 from contextlib import suppress
 
-from lightning_safe.frames import stack, user_line
+from lightning_safe.core.frames import stack, user_line
 
 lines: list[str] = []
 
@@ -13,7 +13,7 @@ lines: list[str] = []
 def watch() -> None:
     import torch
 
-    from lightning_safe import torch_internals
+    from lightning_safe.core import torch_internals
 
     if not torch.cuda.is_initialized():
         with suppress(AttributeError):  # Without it, the warning lists the usual causes instead.

@@ -11,8 +11,8 @@ from lightning_safe.batches.outline import COPIED_BYTES, LARGEST_COPY, batch_fro
 from lightning_safe.batches.search import ArraySearch
 from lightning_safe.batches.shapes import is_dense_on_cpu
 from lightning_safe.check import Position
+from lightning_safe.core.samples import Samples
 from lightning_safe.cuda import pinned
-from lightning_safe.diagnosis.samples import Samples
 from lightning_safe.findings import LightningSafeError
 
 MOST_FINISHED, MOST_BATCHES = 4, 32

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_safe import gpu_waits, scoped, torch_internals
+from lightning_safe.core import gpu_waits, scoped, torch_internals
 from lightning_safe.cuda import environment_rules, facts
 from lightning_safe.findings import Finding, in_units, summarise
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from lightning_safe import torch_internals
+from lightning_safe.core import torch_internals
 
 # gloo has a set of connections for each network interface, and chooses one by the tag.
 _UNUSED_TAGS = range(0x5AFE_0000, 0x5AFE_0004)

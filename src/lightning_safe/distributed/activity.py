@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from enum import IntEnum
 from time import monotonic, process_time, thread_time
 
-from lightning_safe import torch_internals
-from lightning_safe.diagnosis import loader_internals
+from lightning_safe.core import loader_internals, torch_internals
+from lightning_safe.core.frames import Line, stack
 from lightning_safe.distributed import processes
-from lightning_safe.frames import Line, stack
 
 # The share of one core above which a process is computing rather than waiting; less if the cores are overbooked.
 _BUSY, _BUSY_AT_LEAST = 0.1, 0.025

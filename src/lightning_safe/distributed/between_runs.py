@@ -8,7 +8,9 @@ from time import monotonic
 
 import torch.distributed as dist
 
-from lightning_safe import torch_internals
+from lightning_safe.core import torch_internals
+from lightning_safe.core.frames import stack, unwound, user_place
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.distributed import echo, excepthook, flight_recorder, group_thread, hang_findings, watchdog
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.children import Children, exit_with
@@ -17,8 +19,6 @@ from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.process_group import POST_SECONDS, GroupState
 from lightning_safe.distributed.store import Ending, MemoryStore, Peers
 from lightning_safe.findings import Finding, summarise
-from lightning_safe.frames import stack, unwound, user_place
-from lightning_safe.reporting import Reporter
 
 _NAME = "between-runs"
 # No run has this number. An error that ended a run may have been caught, and is no reason to end a later wait.

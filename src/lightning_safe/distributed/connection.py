@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_safe import torch_internals
-from lightning_safe.frames import is_from_signal_handler
+from lightning_safe.core import torch_internals
+from lightning_safe.core.frames import is_from_signal_handler
 
 Result = TypeVar("Result")
 _TIMEOUT_SECONDS = 10

@@ -2,7 +2,7 @@
 
 import dis
 
-from lightning_safe.diagnosis import signatures
+from lightning_safe.core import signatures
 from lightning_safe.distributed import hang_findings
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.store import Ending, Peers

@@ -7,7 +7,7 @@ from time import monotonic
 
 import torch.distributed as dist
 
-from lightning_safe import torch_internals
+from lightning_safe.core import torch_internals
 from lightning_safe.distributed.store import LONGEST_WAIT, Peers
 from lightning_safe.distributed.watchdog import TICK, WORK
 

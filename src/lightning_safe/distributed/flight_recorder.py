@@ -10,9 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_safe import torch_internals
+from lightning_safe.core import torch_internals
+from lightning_safe.core.frames import Line, handled_signals, recorded, user_line
 from lightning_safe.findings import name_ranks
-from lightning_safe.frames import Line, handled_signals, recorded, user_line
 
 # In the others (gather, scatter, all_to_all) ranks may rightly pass different amounts.
 _EQUAL_SIZES = {"all_reduce", "broadcast", "reduce"}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from lightning_safe import scoped, torch_internals
+from lightning_safe.core import scoped, torch_internals
 from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.process_group import GroupState

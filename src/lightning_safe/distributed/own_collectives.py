@@ -2,7 +2,7 @@
 
 import math
 
-from lightning_safe import torch_internals
+from lightning_safe.core import torch_internals
 from lightning_safe.distributed.flight_recorder import operations_started, uses_nccl
 
 # The functions from which DDP, logged values, torchmetrics and Lightning's loops start theirs.

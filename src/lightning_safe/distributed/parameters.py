@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from lightning_safe import torch_internals
+from lightning_safe.core import torch_internals
 from lightning_safe.distributed.store import Peers, digest
 from lightning_safe.findings import Finding, listed
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_safe import scoped
+from lightning_safe.core import scoped
 from lightning_safe.distributed import abort, flight_recorder
 from lightning_safe.distributed.connection import Connection, StoreLost, within
 from lightning_safe.distributed.flight_recorder import Collective

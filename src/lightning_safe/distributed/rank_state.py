@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterable
 
 from torch.nn import Module
 
-from lightning_safe import torch_internals
-from lightning_safe.diagnosis import worker_stacks
-from lightning_safe.distributed import flight_recorder, hang_findings, parameters
+from lightning_safe.core import torch_internals
+from lightning_safe.core.frames import Line, stack
+from lightning_safe.distributed import flight_recorder, hang_findings, parameters, worker_stacks
 from lightning_safe.distributed.activity import Activity, Meter
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending, Peers
 from lightning_safe.findings import listed
-from lightning_safe.frames import Line, stack
 
 
 class LoneRank:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol
 
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.distributed import hang_findings
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.store import Ending, Peers, digest
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
-from lightning_safe.reporting import Reporter
 
 TICK = 0.25
 _LONGEST_TICK = 2.0

@@ -11,32 +11,34 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning import Trainer
 
-from lightning_safe import torch_internals
-from lightning_safe.check import Position
+from lightning_safe.check import Check, Position
+from lightning_safe.checkpoints import checkpoint_internals
 from lightning_safe.checkpoints.folders import local_path
-from lightning_safe.checks.base import TrainingCheck
-from lightning_safe.checks.dispatch import Dispatcher
-from lightning_safe.diagnosis.failure import Failure
-from lightning_safe.diagnosis.loader_internals import dying_workers
-from lightning_safe.diagnosis.tensors import is_capturing
+from lightning_safe.core import torch_internals
+from lightning_safe.core.builtin import TrainingCheck
+from lightning_safe.core.dispatch import Dispatcher
+from lightning_safe.core.hooks import Hooks, hide_from_compiler
+from lightning_safe.core.loader_internals import dying_workers
+from lightning_safe.core.tensors import is_capturing
 from lightning_safe.distributed import process_group, store_shutdown, watchdog
 from lightning_safe.distributed.store import MemoryStore, Peers
+from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, LightningSafeError
-from lightning_safe.host import checkpoint_guard, checkpoint_internals, failure_internals, internals, rank_failure, xla
-from lightning_safe.host.hooks import Hooks, hide_from_compiler
-from lightning_safe.host.options import Options, reporter_for
+from lightning_safe.host import checkpoint_guard, failure_internals, internals, rank_failure
+from lightning_safe.host.internals import reporter_for
 from lightning_safe.host.run import TrainerRun
 from lightning_safe.host.teardown import keep_first_error, quiet_sigterm
+from lightning_safe.plugins import xla_hooks
 
 log = logging.getLogger("lightning_safe")
 
 
 class Host:
-    def __init__(self, trainer: Trainer, options: Options) -> None:
+    def __init__(self, trainer: Trainer, checks: list[type[Check[Any]]]) -> None:
         self.trainer = trainer
         self.report = reporter_for(trainer)
         self.hooks = Hooks()
-        self.checks = Dispatcher(options.enabled(), self._describe, self.report)
+        self.checks = Dispatcher(checks, self._describe, self.report)
         self._peers = Peers(MemoryStore(), 0, 1)
         self._group: process_group.GroupState | None = None
         self._on_xla = internals.inherits(trainer.strategy, "XLAStrategy", "SingleDeviceXLAStrategy")
@@ -50,7 +52,7 @@ class Host:
         strategy = self.trainer.strategy
         watchdog.stall_seconds(getattr(strategy, "stall_seconds", None))  # A bad value is refused before any work.
         checkpoint_guard.remove(strategy)
-        xla.attach(self.trainer, self.hooks, self.report)
+        xla_hooks.attach(self.trainer, self.hooks, self.report)
         with self.report.optional("every check"):
             if hasattr(strategy, "cluster_environment") and dist.is_available() and not self._on_xla:
                 makes_group = "setup_distributed" if hasattr(strategy, "setup_distributed") else "setup_environment"

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pytorch_lightning import Trainer
 
 from lightning_safe.check import Position
-from lightning_safe.diagnosis.failure import Failure
-from lightning_safe.frames import Line, definition, stack, unwound, user_line
+from lightning_safe.core.frames import Line, definition, stack, unwound, user_line
+from lightning_safe.errors.failure import Failure
 from lightning_safe.host import internals, sample_internals
 
 

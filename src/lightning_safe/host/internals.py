@@ -1,4 +1,4 @@
-"""Lightning's private names. tests/test_internals.py fails when one of them changes.
+"""Lightning's private names. tests/core/test_internals.py fails when one of them changes.
 
 Each is looked up when it is used, so one that has gone costs only the check that needs it. The only others that we use
 are the launchers' bases, in launch/ddp.py, and what our strategies and launchers inherit.
@@ -17,11 +17,13 @@ from lightning_fabric.utilities import seed
 from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import Strategy
 
-from lightning_safe import scoped
 from lightning_safe.check import Position
-from lightning_safe.checks.base import SyncedMetric
-from lightning_safe.frames import Line, stack
-from lightning_safe.host.hooks import unhooked
+from lightning_safe.core import scoped
+from lightning_safe.core.builtin import SyncedMetric
+from lightning_safe.core.frames import Line, stack
+from lightning_safe.core.hooks import unhooked
+from lightning_safe.core.options import Options
+from lightning_safe.core.reporting import Reporter
 
 _LOOPS: dict[str | None, Any] = {
     "train": "training",
@@ -248,3 +250,13 @@ def _synced(key: str, item: Any) -> SyncedMetric | None:
 
 def has_process_launcher(trainer: Trainer) -> bool:
     return inherits(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def options_of(trainer: Trainer | None) -> Options:
+    return getattr(guard_of(trainer), "options", Options())
+
+
+def reporter_for(trainer: Trainer | None) -> Reporter:
+    options = options_of(trainer)
+    # The global rank is not known until the ranks have met.
+    return Reporter(options.ignore, options.stop_on, trainer is None or not (trainer.local_rank or trainer.node_rank))

@@ -5,14 +5,14 @@ import time
 import traceback
 from collections.abc import Callable
 
-from lightning_safe.diagnosis.failure import Failure
+from lightning_safe.core.frames import unwound
 from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings, store_shutdown
 from lightning_safe.distributed.children import has_living_parent
 from lightning_safe.distributed.connection import within
 from lightning_safe.distributed.process_group import POST_SECONDS
 from lightning_safe.distributed.store import Ending, digest
+from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, LightningSafeError, summarise
-from lightning_safe.frames import unwound
 from lightning_safe.host import internals
 from lightning_safe.host.run import TrainerRun
 

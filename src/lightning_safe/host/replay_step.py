@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lightning_safe.batches import map_tensors
 from lightning_safe.check import Position
-from lightning_safe.diagnosis.replay.step import RunStep
 from lightning_safe.host import internals
+from lightning_safe.replay.step import RunStep
 
 _STEPS = {"training": "training_step", "test": "test_step", "prediction": "predict_step"}
 # The Trainer's other attributes may log, save or start a collective just by being read.

@@ -10,20 +10,21 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_safe import torch_internals
 from lightning_safe.check import Layout, Position, Stage
-from lightning_safe.checks.base import BuiltinRun, Length
+from lightning_safe.checkpoints import checkpoint_internals
+from lightning_safe.core import torch_internals
+from lightning_safe.core.builtin import BuiltinRun, Length
+from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.cuda.recent_batches import RecentBatches
-from lightning_safe.diagnosis.replay.step import SECONDS, RecordedStep, Replay, replay
 from lightning_safe.distributed import process_group, watchdog
 from lightning_safe.distributed.children import Children
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.rendezvous import Rendezvous
 from lightning_safe.distributed.store import Peers
-from lightning_safe.host import checkpoint_internals, internals, sample_internals
-from lightning_safe.host.hooks import Hooks
+from lightning_safe.host import internals, sample_internals
 from lightning_safe.host.replay_step import replay_step, step_in_a_fork
-from lightning_safe.reporting import Reporter
+from lightning_safe.replay.step import SECONDS, RecordedStep, Replay, replay
 
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
 _SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")

@@ -5,8 +5,8 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_safe.diagnosis.loader_internals import latest_samples
-from lightning_safe.diagnosis.samples import Samples
+from lightning_safe.core.loader_internals import latest_samples
+from lightning_safe.core.samples import Samples
 from lightning_safe.host import internals
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")

@@ -9,10 +9,10 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_safe.diagnosis.signatures import Role, recognise, text_of
+from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.signatures import Role, recognise, text_of
 from lightning_safe.distributed.hang_findings import NCCL_ABORTED
 from lightning_safe.host import internals
-from lightning_safe.host.hooks import Hooks
 from lightning_safe.host.run import TrainerRun
 
 log = logging.getLogger("lightning_safe")

@@ -23,14 +23,14 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from typing_extensions import override
 
-from lightning_safe import scoped
-from lightning_safe.checks.rendezvous import RendezvousCheck
+from lightning_safe.core import scoped
 from lightning_safe.cuda.fork import fork_hazard
 from lightning_safe.distributed import hang_findings, parent, rendezvous, slurm
 from lightning_safe.distributed.children import Children
+from lightning_safe.distributed.rendezvous_check import RendezvousCheck
 from lightning_safe.host import loop_internals
+from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.host.namespaces import Portable
-from lightning_safe.host.options import options_of, reporter_for
 from lightning_safe.launch import sigterm, spawn
 
 _STOCK_OBSERVER_SECONDS = 5

@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 from pytorch_lightning import Trainer
 from typing_extensions import override
 
-from lightning_safe import scoped
 from lightning_safe.batches import move_to_device
+from lightning_safe.core import scoped
+from lightning_safe.core.frames import unwound, user_place
 from lightning_safe.cuda.fork import fork_hazard
 from lightning_safe.distributed import hang_findings
 from lightning_safe.findings import LightningSafeError, summarise
-from lightning_safe.frames import unwound, user_place
-from lightning_safe.host.options import options_of, reporter_for
+from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.launch import spawn
 from lightning_safe.launch.ddp import SafeProcessLauncher
 from lightning_safe.xla import internals as xla_internals

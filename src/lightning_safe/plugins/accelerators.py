@@ -7,11 +7,12 @@ import torch
 from pytorch_lightning.accelerators import CUDAAccelerator, XLAAccelerator
 from typing_extensions import override
 
-from lightning_safe.arguments import parse_devices
 from lightning_safe.check import Check
+from lightning_safe.core.options import Names
 from lightning_safe.findings import ArgumentError, LightningSafeError
-from lightning_safe.host.options import Names, checked_options
+from lightning_safe.migration import parse_devices
 from lightning_safe.plugins.base import SafePlugin
+from lightning_safe.plugins.builtin import checked_options
 from lightning_safe.xla import runtime
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from lightning_safe.arguments import unknown_arguments
+from lightning_safe.core.frames import stack, user_place
+from lightning_safe.core.options import Options
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import ArgumentError
-from lightning_safe.frames import stack, user_place
 from lightning_safe.host.namespaces import Portable
-from lightning_safe.host.options import Options
-from lightning_safe.reporting import Reporter
+from lightning_safe.migration import unknown_arguments
 
 
 class SafePlugin(Portable):

@@ -7,13 +7,14 @@ from pytorch_lightning.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from lightning_safe.arguments.activation_checkpointing import uses_activation_checkpointing
 from lightning_safe.check import Check
+from lightning_safe.core.options import Names
 from lightning_safe.distributed import watchdog
 from lightning_safe.findings import ArgumentError, Finding, did_you_mean, listed
 from lightning_safe.host import internals
-from lightning_safe.host.options import Names, checked_options
+from lightning_safe.migration.activation_checkpointing import uses_activation_checkpointing
 from lightning_safe.plugins.base import SafeStrategy
+from lightning_safe.plugins.builtin import checked_options
 
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 

@@ -10,12 +10,13 @@ from pytorch_lightning.strategies import XLAStrategy
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_safe import scoped
 from lightning_safe.check import Check
+from lightning_safe.core import scoped
+from lightning_safe.core.options import Names
 from lightning_safe.host.namespaces import UNIFIED, class_for, home_of, namespace_among
-from lightning_safe.host.options import Names, checked_options
 from lightning_safe.plugins.accelerators import require_xla
 from lightning_safe.plugins.base import SafeStrategy
+from lightning_safe.plugins.builtin import checked_options
 from lightning_safe.xla import thread_rank
 from lightning_safe.xla.threads import HostCollectives
 

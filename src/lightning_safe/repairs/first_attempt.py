@@ -10,8 +10,8 @@ from torch.nn import Module
 
 from lightning_safe.batches.search import ArraySearch
 from lightning_safe.batches.writes import Writes, holders_in, stamp, state_of
-from lightning_safe.diagnosis.replay.step import RecordedStep
-from lightning_safe.resume import generators
+from lightning_safe.core import rng
+from lightning_safe.replay.step import RecordedStep
 
 # Not their subclasses, whose methods are the user's code.
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -24,11 +24,11 @@ class FirstAttempt:
         self._writes, self._model, self._model_before = Writes(batch), model, _stamps(model)
         self._containers = RecordedStep.of([batch])
         self._needs_gradient = [weight.requires_grad for weight in model.parameters()]
-        own = [part for part in [*holders_in(batch), *_holders_of(model)] if generators.is_generator(part)]
+        own = [part for part in [*holders_in(batch), *_holders_of(model)] if rng.is_generator(part)]
         self._knows_all_draws = all(type(part) in _GENERATORS for part in own)
-        self._generators = generators.global_generators(device)
+        self._generators = rng.global_generators(device)
         self._generators |= {str(id(part)): part for part in own if type(part) in _GENERATORS}
-        self._draws = generators.capture(self._generators)
+        self._draws = rng.capture(self._generators)
 
     @classmethod
     def of(cls, batch: object, model: Module, device: torch.device) -> Self | None:
@@ -42,7 +42,7 @@ class FirstAttempt:
             weight.requires_grad_(needs_gradient)  # As toggle_optimizer changes it.
         if not self._writes.undo(batch):  # The step may have popped or replaced a field.
             return earlier.args[0] if (earlier := self._containers.kept_alive()) else batch, False
-        generators.restore(self._draws, self._generators)
+        rng.restore(self._draws, self._generators)
         return batch, self._knows_all_draws and _stamps(self._model) == self._model_before
 
 

@@ -2,11 +2,11 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lightning_safe.checks.base import BuiltinRun, SyncedMetric
+from lightning_safe.core.builtin import BuiltinRun, SyncedMetric
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host import internals
-from lightning_safe.repairs.base import Repair
+from lightning_safe.host.repair import Repair
 
 
 class MetricOrder(Repair):

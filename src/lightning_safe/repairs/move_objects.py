@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_safe.batches import cast_tensors, fields
 from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.transfer import CANNOT_REBUILD, Transfer
-from lightning_safe.diagnosis import signatures
-from lightning_safe.diagnosis.failure import Failure
+from lightning_safe.core import signatures
+from lightning_safe.core.frames import unwound, user_line
+from lightning_safe.core.hooks import unhooked
+from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
-from lightning_safe.frames import unwound, user_line
 from lightning_safe.host import internals
-from lightning_safe.host.hooks import unhooked
-from lightning_safe.repairs.base import Repair
+from lightning_safe.host.repair import Repair
 from lightning_safe.repairs.first_attempt import FirstAttempt
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")

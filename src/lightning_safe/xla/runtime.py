@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_safe import scoped
+from lightning_safe.core import scoped
 from lightning_safe.findings import Finding, summarise
 from lightning_safe.xla import internals
 

@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import torch
+
+from lightning_safe.checkpoints import contents, folders
+from lightning_safe.checkpoints.folders import Plan
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.findings import Finding, in_units
+
+
+class CheckpointFolder(BuiltinCheck):
+    """Before the first step, stops if the checkpoints' folder cannot be written, and warns if it lacks the space."""
+
+    name = "checkpoint-folder"
+    _plans: list[Plan] | None = None
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.stage == "fit"
+
+    def on_epoch_start(self) -> None:
+        """Not at ``start``: a run may have nothing left to train, and the user's hooks may yet make the folder."""
+        if self._plans is not None or self.run.rank != 0:
+            return
+        self._plans = self.run.checkpoint_plans()
+        for plan in self._plans:
+            if reason := folders.why_unwritable(plan.folder):
+                (self.run.report.stop if plan.is_certain else self.run.report.warn)(_unwritable(plan.folder, reason))
+            elif self.run.layout != "sharded" and self.run.saves_model_as_it_is():
+                self._check_space(plan.folder, plan.files, self._least_size(plan))
+
+    def after_save(self, checkpoint: object, file: Path) -> None:
+        for plan in [plan for plan in self._plans or () if plan.folder == file.parent]:
+            self._plans = [other for other in self._plans or () if other.folder != plan.folder]
+            has_optimizers = isinstance(checkpoint, dict) and "optimizer_states" in checkpoint
+            if has_optimizers != plan.weights_only:
+                self._check_space(plan.folder, plan.files - 1, file.stat().st_size)
+
+    def _least_size(self, plan: Plan) -> int:
+        """Adam's two moments are counted before they exist. Other optimizers' state shows in the first file."""
+        adams = [] if plan.weights_only else [o for o in self.run.optimizers() if isinstance(o, torch.optim.Adam)]
+        trained = (p for adam in adams for group in adam.param_groups for p in group["params"] if p.requires_grad)
+        weights = [*self.run.model.parameters(), *self.run.saved_buffers()]
+        return contents.size_of(weights) + 2 * contents.size_of(trained)
+
+    def _check_space(self, folder: Path, files: int, size: int) -> None:
+        free = folders.free_space(folder)
+        if free is not None and free < files * size:
+            self.run.report.warn(
+                Finding(
+                    "checkpoint-space",
+                    f"the checkpoints need {in_units(files * size)} in {folder}, and {in_units(free)} is free.",
+                    evidence=f"{files} to come, of about {in_units(size)} each. One with a new name is written "
+                    "before an old one goes.",
+                    fix="free some space, lower save_top_k, or give ModelCheckpoint a dirpath on a larger disk.",
+                )
+            )
+
+
+def _unwritable(folder: Path, reason: str) -> Finding:
+    return Finding(
+        "checkpoint-unwritable",
+        f"checkpoints cannot be written to {folder}.",
+        evidence=f"confirmed: {reason}.",
+        fix="give ModelCheckpoint another dirpath, or the Trainer another default_root_dir.",
+    )

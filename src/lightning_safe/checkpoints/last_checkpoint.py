@@ -1,0 +1,177 @@
+"""What ``ckpt_path="last"`` finds: no damaged file, and a signal's checkpoint only until training has passed it."""
+
+import functools
+import itertools
+import os
+import pickletools
+import re
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning_fabric.utilities.cloud_io import get_filesystem
+from pytorch_lightning import Trainer
+
+from lightning_safe.checkpoints import checkpoint_internals, files, folders, load_errors
+from lightning_safe.checkpoints.signals import signal_internals
+from lightning_safe.core.hooks import Hooks
+from lightning_safe.findings import Finding
+from lightning_safe.host import internals
+from lightning_safe.host.repair import Repair
+
+
+class LastCheckpoint(Repair):
+    """Has `ckpt_path="last"` load the newest sound file, if the last one is cut short or its link dangles."""
+
+    name = "last-checkpoint"
+
+    def on_connected(self) -> None:
+        """Lightning chooses the file before the run, when the ranks cannot yet compare notes."""
+        guard, run = internals.guard_of(self.run.trainer), self.run
+        if getattr(guard, "fallback", None) is None:
+            return
+        (file, finding), guard.fallback = guard.fallback, None
+        name = Path(file).name
+        if run.group is not None and set((run.peers.all_gather(self.name, name) or {0: None}).values()) != {name}:
+            differ = f"rank {run.rank} would load {name} instead, but not every rank sees the same files."
+            run.report.stop(replace(finding, details=(differ,)))
+        run.report.warn(finding)
+
+
+def instead_of_dangling_link(trainer: Trainer, for_training: bool) -> tuple[str, Finding] | None:
+    """Lightning would say that there is no checkpoint, and start again from nothing."""
+    names = checkpoint_internals.last_files(trainer, checkpoint_internals.savers(trainer))
+    all_dangle = names and all(name.is_symlink() and not os.path.exists(name) for name in names)
+    return _instead_of(trainer, names[0], for_training) if all_dangle else None
+
+
+def instead_of_damaged_file(trainer: Trainer, chosen: object, for_training: bool) -> tuple[str, Finding] | None:
+    path = folders.local_path(chosen)
+    return _instead_of(trainer, path, for_training) if path and files.kind_of(path) == "damaged" else None
+
+
+def _instead_of(trainer: Trainer, path: Path, for_training: bool) -> tuple[str, Finding] | None:
+    if not checkpoint_internals.reads_with_torch(trainer) or not (other := files.newest_sound(path, for_training)):
+        return None
+    instead = f'ckpt_path="last" loads {other} instead, the newest sound file beside it.'
+    return str(other), replace(load_errors.unreadable(path), details=(instead,))
+
+
+class SignalFiles:
+    """Names the checkpoints that signals leave, and takes them away once training has passed them.
+
+    Their names begin as the callback's ``last.ckpt`` does, so Lightning finds them, and end in the step.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._has_saved = False
+        self.earlier: dict[str, int] = {}
+
+    def find_earlier(self) -> None:
+        """Lists those in the callbacks' folders, and the one that is resumed from, wherever it is."""
+        trainer = self._trainer
+        for saver in self._savers():
+            names = [trainer.ckpt_path] if trainer.ckpt_path else []
+            with suppress(OSError):
+                names += [_within(saver, name) for name in _listing(saver.dirpath)]
+            steps = {str(folders.local_path(name) or name): _signal_step(saver, name) for name in names}
+            self.earlier |= {name: step for name, step in steps.items() if step is not None}
+
+    def new_path(self) -> str | None:
+        """Returns a name that no file has, or ``None`` if the run saves no checkpoints."""
+        if not (savers := self._savers()):
+            return None
+        saver = next((saver for saver in savers if saver.save_last), savers[0])
+        stem = f"{saver.CHECKPOINT_NAME_LAST}-signal-{self._trainer.global_step}"
+        names = (f"{stem}{f'-v{version}' if version else ''}{saver.FILE_EXTENSION}" for version in itertools.count())
+        return next(path for name in names if not exists(path := _within(saver, name)))
+
+    def after_save(self, path: object, weights_only: bool | None) -> None:
+        """Removes the files that a save has passed, if it can be resumed from and lies with the run's checkpoints."""
+        trainer = self._trainer
+        passed = [name for name, step in self.earlier.items() if step <= trainer.global_step]
+        if not passed or internals.is_tuning():
+            return
+        self._has_saved = True
+        place = str(folders.local_path(path) or path)
+        homes = (str(folders.local_path(s.dirpath) or s.dirpath) for s in self._savers())
+        if weights_only or not any(place.startswith(os.path.join(home, "")) for home in homes):
+            return
+        with suppress(OSError):
+            if signal_internals.wait_for_writes(trainer) is None and exists(place):
+                for name in set(passed) - {place}:
+                    del self.earlier[name]
+                    trainer.strategy.remove_checkpoint(name)
+
+    def after_training(self) -> None:
+        """Puts what is left out of the reach of "last". A file that no save has passed is only renamed."""
+        for name, step in self.earlier.items():
+            with suppress(OSError):
+                if self._has_saved and step < self._trainer.global_step:
+                    self._trainer.strategy.remove_checkpoint(name)
+                elif step != self._trainer.global_step:
+                    folder, file = os.path.split(name)
+                    get_filesystem(name).mv(name, os.path.join(folder, f"old-{file}"), recursive=True)
+
+    def _savers(self) -> list[Any]:
+        is_trial = self._trainer.fast_dev_run or internals.is_tuning()  # type: ignore[attr-defined]
+        return [] if is_trial else [saver for saver in checkpoint_internals.savers(self._trainer) if saver.dirpath]
+
+
+def exists(path: str) -> bool:
+    return bool(get_filesystem(path).exists(path))
+
+
+def hide_stale_signal_files(trainer: Trainer, hooks: Hooks) -> None:
+    """Hides from "last" a signal's checkpoint that is unfinished, or that a process passed without removing it."""
+
+    def find(saver: Any, proceed: Callable[..., set[str]], *args: Any) -> set[str]:
+        return {name for name in proceed(*args) if not _is_stale(Path(name), _signal_step(saver, name))}
+
+    for saver in checkpoint_internals.savers(trainer):
+        if folders.local_path(saver.dirpath or trainer.default_root_dir):
+            hooks.around(saver, signal_internals.FIND_LAST, functools.partial(find, saver))
+
+
+def _listing(folder: str) -> list[str]:
+    return [os.path.basename(name.rstrip("/")) for name in get_filesystem(folder).ls(str(folder), detail=False)]
+
+
+def _within(saver: Any, name: str) -> str:
+    return os.path.join(saver.dirpath, name)
+
+
+def _signal_step(saver: Any, path: object) -> int | None:
+    pattern = rf"{re.escape(saver.CHECKPOINT_NAME_LAST)}-signal-(\d+)(-v\d+)?{re.escape(saver.FILE_EXTENSION)}"
+    match = re.fullmatch(pattern, Path(str(path)).name)
+    return int(match[1]) if match else None
+
+
+def _is_stale(path: Path, step: int | None) -> bool:
+    if step is None:
+        return False
+    # Lightning's sharded strategies write meta.pt last, and DeepSpeed writes "latest".
+    if path.is_dir() and files.kind_of(path / "meta.pt") in ("missing", "damaged") and not (path / "latest").exists():
+        return True
+    for other in path.parent.glob(f"[!.]*{path.suffix}"):
+        with suppress(OSError):
+            if other.stat().st_mtime_ns > path.stat().st_mtime_ns and _step_in(other) > step:
+                return True
+    return False
+
+
+def _step_in(path: Path) -> int:
+    """Reads a checkpoint's ``global_step`` without unpickling it. Returns -1 if it has none."""
+    with (
+        suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile),
+        zipfile.ZipFile(path / "meta.pt" if path.is_dir() else path) as archive,
+        archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as pickled,
+    ):
+        values = (value for code, value, _ in pickletools.genops(pickled) if "PUT" not in code.name and code.arg)
+        if "global_step" in values and isinstance(step := next(values), int):
+            return step
+    return -1

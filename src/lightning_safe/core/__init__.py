@@ -1,0 +1,1 @@
+"""The blocks that all features share. None of them knows a Trainer."""

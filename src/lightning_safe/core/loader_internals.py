@@ -1,0 +1,148 @@
+"""The private names of torch's loader iterators, which alone know the indices of a batch."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import connection
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset, dataloader
+
+from lightning_safe.core import scoped
+from lightning_safe.core.frames import Line, unwound
+from lightning_safe.core.samples import Samples
+
+# Beside those that the workers hold: the batch in progress, and the one that Lightning may have fetched ahead.
+_KEPT = 2
+_drawn: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
+
+
+@scoped.shared
+@contextmanager
+def recording_indices() -> Iterator[None]:
+    """The class is wrapped, since an iterator hands its workers their first batches before its constructor returns."""
+    try:
+        with scoped.wrapped(dataloader._BaseDataLoaderIter, "_next_index", _record):
+            yield
+    finally:
+        _drawn.clear()
+
+
+def _record(draw: Any, iterator: Any) -> Any:
+    index = draw(iterator)
+    if (drawn := _drawn.get(iterator)) is None:
+        prefetched = getattr(iterator, "_prefetch_factor", 0) * getattr(iterator, "_num_workers", 0)
+        drawn = _drawn[iterator] = deque(maxlen=prefetched + _KEPT)
+    drawn.append(index.copy() if type(index) is list else index)  # A sampler may fill the same list again.
+    return index
+
+
+def is_iterator(value: object) -> bool:
+    return isinstance(value, dataloader._BaseDataLoaderIter)
+
+
+def awaited_iterator(lines: Iterable[Line]) -> Any:
+    """The innermost iterator that these calls want a batch from, if any."""
+    owners = (line.frame.f_locals.get("self") for line in lines if line.function == "_next_data")
+    return next(filter(is_iterator, owners), None)
+
+
+def is_over_stream(iterator: Any) -> bool:
+    return isinstance(iterator._dataset, IterableDataset)
+
+
+def latest_samples(iterator: Any, back: int = 0) -> Samples | None:
+    """Those of the batch that an iterator has last returned or failed on, or of the one so many before it."""
+    if not is_iterator(iterator) or is_over_stream(iterator):
+        return None
+    if not getattr(iterator, "_in_order", True):
+        return None
+    back += iterator._send_idx - iterator._rcvd_idx if iterator._num_workers else 0
+    drawn = _drawn.get(iterator, ())
+    if not 0 <= back < len(drawn):
+        return None
+    return Samples.of(iterator._dataset, drawn[-1 - back], iterator._collate_fn, iterator._auto_collation)
+
+
+class Fetch(NamedTuple):
+    """The loading of one batch.
+
+    Attributes:
+        items: What the dataset returned, if it was read to the end in this process.
+    """
+
+    samples: Samples
+    items: Any = None
+
+
+def failed_fetch(lines: Iterable[Line]) -> Fetch | None:
+    """The batch of a map-style dataset that these calls were loading, themselves or through a worker."""
+    for line in lines:
+        variables = line.frame.f_locals if line.in_framework else {}
+        owner = variables.get("self")
+        if line.function == "fetch" and isinstance(owner, dataloader._utils.fetch._MapDatasetFetcher):
+            drawn = variables["possibly_batched_index"]
+            return Fetch(
+                Samples.of(owner.dataset, drawn, owner.collate_fn, owner.auto_collation), variables.get("data")
+            )
+        if line.function == "_process_data" and (samples := latest_samples(owner)):
+            return Fetch(samples)
+    return None
+
+
+def awaited_samples(lines: Iterable[Line]) -> Samples | None:
+    """Those of the batch that these calls were waiting for a worker to deliver."""
+    owners = (line.frame.f_locals.get("self") for line in lines if line.in_framework and line.function == "_get_data")
+    return latest_samples(next(owners, None), -1)
+
+
+class DeadWorker(NamedTuple):
+    """A loader's worker process that has ended.
+
+    Attributes:
+        code: Its exit code, or minus the number of the signal.
+        unfinished: The samples that it was given and has not delivered, if they are known.
+    """
+
+    number: int
+    code: int
+    dataset: Any
+    unfinished: Samples | None
+
+
+def dead_worker(pids: Iterable[int]) -> DeadWorker | None:
+    """torch reports a death from a signal handler, so the traceback need not lead to the iterator."""
+    wanted = set(pids)
+    for iterator in list(_drawn):
+        for number, process in enumerate(getattr(iterator, "_workers", ())):
+            if process.pid in wanted and process.exitcode is not None:
+                return DeadWorker(number, process.exitcode, iterator._dataset, _unfinished(iterator, number))
+    return None
+
+
+def dying_workers(error: BaseException) -> list[int]:
+    """The pids of the workers that were being received from when this error came, and that end within a second.
+
+    A worker that dies while it hands a batch over closes its socket before torch can see that it has ended.
+    """
+    if not isinstance(error, ConnectionError | EOFError):
+        return []
+    for _ in range(2):  # torch's SIGCHLD handler raises once, and may do so in here.
+        with suppress(RuntimeError):
+            owners = (line.frame.f_locals.get("self") for line in unwound(error) if line.function == "_try_get_data")
+            workers = getattr(next(filter(is_iterator, owners), None), "_workers", [])
+            ended = connection.wait([worker.sentinel for worker in workers], 1) if workers else []
+            dying = [worker for worker in workers if worker.sentinel in ended]
+            for worker in dying:
+                worker.join(1)
+            return [worker.pid for worker in dying]
+    return []
+
+
+def _unfinished(iterator: Any, worker: int) -> Samples | None:
+    """A task's entry gains a second item when its batch arrives."""
+    tasks = [task for task, entry in sorted(iterator._task_info.items()) if len(entry) == 1 and entry[0] == worker]
+    batches = [latest_samples(iterator, iterator._rcvd_idx - 1 - task) for task in tasks]
+    keys = [key for samples in batches if samples for key in samples.keys]
+    return Samples.of(iterator._dataset, keys, iterator._collate_fn, iterator._auto_collation) if keys else None

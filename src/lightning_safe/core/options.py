@@ -1,0 +1,33 @@
+"""The four options that every safe class takes, and their variables."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_safe.check import Check
+from lightning_safe.core.reporting import split_names
+
+Names = str | Iterable[str]
+
+
+VARIABLES = {
+    "ignore": "LIGHTNING_SAFE_IGNORE",
+    "stop_on": "LIGHTNING_SAFE_STOP_ON",
+    "disable": "LIGHTNING_SAFE_DISABLE",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    ignore: frozenset[str] = frozenset()
+    stop_on: frozenset[str] = frozenset()
+    disable: frozenset[str] = frozenset()
+    checks: tuple[type[Check[Any]], ...] = ()
+
+    def __or__(self, other: "Options") -> "Options":
+        checks = tuple(dict.fromkeys(self.checks + other.checks))
+        return Options(self.ignore | other.ignore, self.stop_on | other.stop_on, self.disable | other.disable, checks)
+
+    def is_enabled(self, name: str) -> bool:
+        return name not in self.disable | split_names(os.environ.get(VARIABLES["disable"], ""))

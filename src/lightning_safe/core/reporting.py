@@ -1,0 +1,109 @@
+"""Delivers findings: as a warning, as an error of ours, or as a note on the user's error."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from lightning_safe.core.frames import is_from_signal_handler, stack, user_line
+from lightning_safe.findings import Finding, LightningSafeError, LightningSafeWarning, summarise
+
+
+def split_names(names: str | Iterable[str]) -> frozenset[str]:
+    words = names.split(",") if isinstance(names, str) else map(str, names)
+    return frozenset(filter(None, map(str.strip, words)))
+
+
+def must_arrive(error: BaseException) -> bool:
+    """Whether an error that came out of our code, or a check's, is anything but a fault of that code."""
+    on_purpose = LightningSafeError | LightningSafeWarning | KeyboardInterrupt | SystemExit
+    return isinstance(error, on_purpose) or is_from_signal_handler(error)
+
+
+class Reporter:
+    """Says each finding at most once, unless the user has silenced its id or wants it to stop the run.
+
+    Args:
+        ignore: Ids to silence, beside those in ``LIGHTNING_SAFE_IGNORE``.
+        stop_on: Ids whose warnings are raised instead, beside those in ``LIGHTNING_SAFE_STOP_ON``.
+        leader: Whether this process is the first rank.
+
+    Attributes:
+        claim: True on one rank for each topic. Until the ranks share a store, that is the leader.
+    """
+
+    def __init__(self, ignore: Iterable[str] = (), stop_on: Iterable[str] = (), leader: bool = True) -> None:
+        self.ignored = frozenset(ignore) | split_names(os.environ.get("LIGHTNING_SAFE_IGNORE", ""))
+        self.stop_on = frozenset(stop_on) | split_names(os.environ.get("LIGHTNING_SAFE_STOP_ON", ""))
+        self.leader = leader
+        self.claim: Callable[[str], bool] | None = None
+        self._said: set[object] = set()
+
+    def wants(self, finding_id: str) -> bool:
+        return finding_id not in self.ignored
+
+    def wanted(self, findings: Iterable[Finding]) -> list[Finding]:
+        return [finding for finding in findings if self.wants(finding.id)]
+
+    def warn(self, *findings: Finding) -> None:
+        """Warns once for each id, from whichever rank finds it first."""
+        for finding in findings:
+            self._warn(finding, finding.id, self._is_first)
+
+    def warn_of_each(self, *findings: Finding) -> None:
+        """Warns once for each distinct finding, from whichever rank finds it first."""
+        for finding in findings:
+            self._warn(finding, finding, self._is_first)
+
+    def warn_from_leader(self, *findings: Finding) -> None:
+        """For what every rank finds alike."""
+        for finding in findings:
+            self._warn(finding, finding, lambda _: self.leader)
+
+    def warn_from_this_rank(self, *findings: Finding) -> None:
+        for finding in findings:
+            self._warn(finding, finding, lambda _: True)
+
+    def stop(self, *findings: Finding) -> None:
+        """Raises, unless there is no finding or all are silenced."""
+        if wanted := self.wanted(findings):
+            raise LightningSafeError(*wanted)
+
+    def annotate(self, error: BaseException, findings: Iterable[Finding]) -> None:
+        """Adds findings to an error as notes, which leaves its type, ``args`` and traceback alone."""
+        for text in map(str, self.wanted(findings)):
+            if text not in getattr(error, "__notes__", ()) and text not in str(error):
+                error.add_note(text)
+
+    def unavailable(self, what: str, evidence: str, fix: str = "") -> None:
+        fix = fix or "upgrade lightning-safe, or report this with the output of `lightning-safe doctor`."
+        finding = Finding(
+            "check-unavailable", f"{what} is off for this run, which goes on.", evidence=evidence, fix=fix
+        )
+        self._warn(finding, what, self._is_first)
+
+    @contextmanager
+    def optional(self, what: str) -> Iterator[None]:
+        """For our own code: if torch or Lightning has changed under it, a warning says what is off."""
+        try:
+            yield
+        except Exception as error:
+            if must_arrive(error):
+                raise
+            self.unavailable(what, summarise(error))
+
+    def _warn(self, finding: Finding, topic: object, is_my_turn: Callable[[str], bool]) -> None:
+        if finding.id in self.stop_on:
+            self.stop(finding)
+        if self.wants(finding.id) and topic not in self._said:
+            self._said.add(topic)
+            if is_my_turn(f"warning/{topic}"):
+                line = user_line(stack())
+                file, number = (line.file, line.number) if line else ("lightning_safe", 0)
+                warnings.warn_explicit(LightningSafeWarning(finding), LightningSafeWarning, file, number)
+
+    def _is_first(self, topic: str) -> bool:
+        try:
+            return self.claim(topic) if self.claim else self.leader
+        except RuntimeError:  # The store has gone with rank 0, and twice is better than never.
+            return True

@@ -1,0 +1,70 @@
+"""Reads a few numbers from many tensors, with one wait for their device."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_safe.core.gpu_waits import reading
+
+_WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Reading a DTensor's value would start a collective."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a dense tensor of real numbers, which can be read without running a subclass's code."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, Parameter) or not value.is_floating_point():
+        return False
+    return value.layout == torch.strided and not (value.is_nested or value.is_meta) and value.element_size() > 1
+
+
+def is_capturing(device: torch.device) -> bool:
+    """During the capture of a CUDA graph nothing has a value, and a call of ours would join the graph or spoil it."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+
+
+def numbers(scalars: Sequence[Tensor]) -> list[Any]:
+    """All their kernels have been queued by now, so only the first read waits."""
+    with reading():
+        return [scalar.item() for scalar in scalars]
+
+
+def are_finite(tensors: Iterable[Tensor]) -> list[bool]:
+    """The extremes show it, and need no copy."""
+    values = list(map(_values_of, tensors))
+    readable = [is_plain(value) and value.numel() > 0 for value in values]
+    extremes = iter(numbers([end for v, can in zip(values, readable, strict=True) if can for end in torch.aminmax(v)]))
+    return [not can or next(extremes) * 0 + next(extremes) * 0 == 0 for can in readable]
+
+
+def are_zero(tensors: Iterable[Tensor]) -> bool:
+    return not any(numbers([value.any() for value in map(_values_of, tensors) if is_plain(value)]))
+
+
+def _values_of(tensor: Tensor) -> Tensor:
+    if is_lazy(tensor):
+        return tensor
+    tensor = local(tensor).coalesce().values() if tensor.is_sparse else local(tensor)
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Of a plain tensor. It stays on the device, so nothing waits. The sum of the bits wraps around, so it is exact."""
+    bits = tensor.detach().view(_WHOLE_NUMBERS[tensor.element_size()])
+    return bits.sum(dtype=bits.dtype)
+
+
+def has_changed(tensor: Tensor, earlier_checksum: Tensor) -> bool:
+    return not is_plain(tensor) or len(set(numbers([checksum(tensor), earlier_checksum]))) > 1

@@ -1,0 +1,302 @@
+"""The private names of torch and Python that we use. tests/core/test_internals.py fails when one of them changes."""
+
+from __future__ import annotations
+
+import copyreg
+import ctypes
+import functools
+import multiprocessing
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import zip_longest
+from multiprocessing.reduction import ForkingPickler
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import Module
+
+
+def on_cuda_initialisation(callback: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(callback)
+
+
+def compiled_architectures() -> list[str]:
+    """Unlike ``torch.cuda.get_arch_list``, this answers when no GPU can be used."""
+    return (torch._C._cuda_getArchFlags() or "").split() if torch.version.cuda else []
+
+
+def count_gpus_through_the_runtime() -> int:
+    """The CUDA runtime reads ``CUDA_VISIBLE_DEVICES`` once, at its first call, and this is such a call."""
+    return int(torch._C._cuda_getDeviceCount()) if torch.version.cuda else 0
+
+
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def number_of_running_backward() -> int:
+    """Called from a hook: how many backward passes this process ran before the current one."""
+    return int(torch._C._current_graph_task_id())
+
+
+def has_built_a_graph() -> bool:
+    """Whether autograd has recorded any operation on this thread."""
+    return bool(torch._C._autograd._get_sequence_nr())
+
+
+def children_of(module: Module) -> dict[str, Module | None]:
+    return module._modules
+
+
+def tensor_stores(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts of a layer's own parameters and buffers; copies for a scripted layer, which has none."""
+    stores: tuple[Any, Any] = module._parameters, module._buffers
+    return stores if isinstance(stores[0], dict) else (dict(stores[0].items()), dict(stores[1].items()))
+
+
+def unsaved_tensors(module: Module, is_saved: bool) -> dict[str, Any]:
+    """A layer's own parameters and buffers that no checkpoint holds: all of them, unless the layer is saved."""
+    parameters, buffers = tensor_stores(module)
+    if not is_saved:
+        return parameters | buffers
+    return {name: buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
+
+
+def saved_tensors_of(model: Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that ``state_dict`` would give, without its hooks."""
+    return {
+        f"{path}.{name}".removeprefix("."): tensor
+        for path, layer in model.named_modules()
+        for name, tensor in unsaved_tensors(layer, is_saved=False).items()
+        if tensor is not None and name not in layer._non_persistent_buffers_set
+        if not torch.nn.parameter.is_lazy(tensor)
+    }
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written in place. That is not counted for writes through ``data`` or in inference mode."""
+    return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
+def has_compiled() -> bool:
+    """Whether ``torch.compile`` has made a graph in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and bool(utilities.counters.get("stats"))
+
+
+def never_compile_alone(*functions: Callable[..., Any]) -> None:
+    """Has ``torch.compile`` run these as they are where it has not inlined them. What they call is still compiled."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for function in functions:
+        skip_code(function.__code__)
+
+
+def uncompiled(module: Module) -> Module:
+    """The module inside a ``torch.compile`` wrapper."""
+    return children_of(module).get("_orig_mod") or module
+
+
+def forget_compilation(module: Module) -> None:
+    """Undoes ``module.compile()``."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def storageless_tensor(cls: Any, like: torch.Tensor) -> Any:
+    cpu = torch.device("cpu")
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=cpu)
+
+
+def dispatch_mode_base() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def no_torch_function() -> Any:
+    return torch._C._disabled_torch_function_impl
+
+
+def frame_of_thread(identity: int) -> FrameType:
+    return sys._current_frames()[identity]
+
+
+def frames_of_threads() -> list[FrameType]:
+    return list(sys._current_frames().values())
+
+
+def default_store() -> dist.Store:
+    store: dist.Store = dist.distributed_c10d._get_default_store()
+    return store
+
+
+def store_address() -> tuple[str, int] | None:
+    store = getattr(default_store(), "_underlying_non_prefix_store", None)
+    return (store.host, store.port) if isinstance(store, dist.TCPStore) else None
+
+
+def nccl_backend(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cuda")) if "cuda:nccl" in dist.get_backend_config(group) else None
+
+
+def nccl_error(group: dist.ProcessGroup) -> str:
+    """What torch's watchdog has noted: "SUCCESS", "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
+    error = str(backend.get_error().name) if (backend := nccl_backend(group)) else "SUCCESS"
+    if error == "COMM_ERROR" and has_new_nccl():
+        try:
+            torch.cuda.default_stream(group.bound_device_id).query()
+        except RuntimeError:  # The new backend notes a failed kernel too, which the main thread will raise.
+            return "SUCCESS"
+    return error
+
+
+def has_new_nccl() -> bool:
+    """Whether "nccl" means the backend that torch calls nccl2, as it does from torch 2.15 on."""
+    c10d = dist.distributed_c10d
+    keeps_old = os.environ.get("TORCH_DIST_USE_NCCL2") == "0" and getattr(c10d, "_NCCL_LEGACY_AVAILABLE", True)
+    return hasattr(c10d, "_maybe_attach_flight_recorder") and not keeps_old
+
+
+def skip_nccl_shutdown() -> None:
+    """Has ``destroy_process_group`` pass over NCCL's groups, which have been aborted."""
+    for group in filter(nccl_backend, process_groups()):
+        dist.distributed_c10d._world.pg_names.pop(group, None)
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
+
+
+def members_of_groups() -> dict[str, list[int]]:
+    """The global ranks in each of this rank's groups, by the group's name."""
+    world = dist.distributed_c10d._world
+    return {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
+
+
+def operations_started(group: dist.ProcessGroup) -> int:
+    """Collectives, sends and receives on this group so far; 0 for a backend that does not count them."""
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:
+        return 0
+
+
+def flight_recorder(nccl: bool, frames: bool = False) -> list[dict[str, Any]]:
+    """The latest collectives of this process, oldest first. NCCL has a recorder of its own."""
+    c10d: Any = torch._C._distributed_c10d
+    dump = c10d._dump_nccl_trace if nccl else c10d._dump_fr_trace
+    if nccl and has_new_nccl():
+        dump = functools.partial(c10d._dump_fr_trace, backend="nccl2")
+    entries: list[dict[str, Any]] = pickle.loads(dump(includeStackTraces=frames)).get("entries", [])
+    return entries
+
+
+def is_joining(model: object) -> bool:
+    """Whether the model is inside a ``Join`` context, which handles uneven inputs itself."""
+    config = getattr(model, "_join_config", None)
+    return config is not None and bool(config.enable)
+
+
+def names_ignored_by_ddp(model: Module) -> set[str]:
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def worker_signal_setup() -> tuple[Any, str]:
+    """The module and the name of the function with which a loader's worker installs its signal handlers."""
+    return torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers"
+
+
+def worker_shutdown_event() -> Any:
+    """Called in a loader's worker: the event by which its loader says that it is done with it."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "_worker_loop":
+        frame = frame.f_back
+    return frame.f_locals["done_event"]
+
+
+@contextmanager
+def sent_to_new_workers(passenger: object) -> Iterator[None]:
+    """Has each loader worker that this thread starts by spawn or forkserver unpickle this object before it runs.
+
+    Another thread's worker could still be on its way when the block ends, and the object with it.
+    """
+    thread = threading.get_ident()
+
+    def reduce(process: Any) -> tuple[Any, ...]:
+        is_worker = getattr(getattr(process, "_target", None), "__name__", "") == "_worker_loop"
+        state = vars(process) | ({"lightning_safe": passenger} if is_worker and threading.get_ident() == thread else {})
+        return copyreg.__newobj__, (type(process),), state  # type: ignore[attr-defined]
+
+    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    kinds = {multiprocessing.Process, *(multiprocessing.get_context(way).Process for way in ("spawn", "forkserver"))}  # type: ignore[attr-defined]
+    kinds -= reducers.keys()
+    reducers.update(dict.fromkeys(kinds, reduce))
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            del reducers[kind]
+
+
+def outlive_fork_server(has_parent: Callable[[], bool]) -> None:
+    """Called in a loader's worker, which would take the end of the fork server for the end of its loader's process."""
+    watchdog: Any = torch.utils.data._utils.worker.ManagerWatchdog
+    is_alive = watchdog.is_alive
+    watchdog.is_alive = lambda self: is_alive(self) or has_parent()
+
+
+def results_of(node: Any) -> list[Any]:
+    """The ``shape`` and ``dtype`` of each result of an autograd node's operation."""
+    return list(node._input_metadata)
+
+
+def axis_of(node: Any) -> int:
+    """That of a softmax. torch hands a negative one back as an unsigned number."""
+    return int(ctypes.c_int64(node._saved_dim).value)
+
+
+def saved_tensors(node: Any) -> list[torch.Tensor]:
+    """What an autograd node still holds. The public way would run the hooks that recompute or fetch a tensor.
+
+    Torch 2.8 has no other way, so there it finds nothing.
+    """
+    found = []
+    for name in dir(type(node)):
+        if name.startswith("_raw_saved_"):
+            with suppress(RuntimeError):  # A backward pass has freed it.
+                saved = getattr(node, name)
+                found += [getattr(part, "data", None) for part in (saved if isinstance(saved, tuple) else [saved])]
+    return [tensor for tensor in found if isinstance(tensor, torch.Tensor)]
+
+
+def was_changed_in_place(tensor: torch.Tensor) -> bool:
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def is_sensitive_to_mode(module: Module) -> bool:
+    """Whether ``eval()`` changes what it computes."""
+    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.track_running_stats
+
+
+def parts_of_schedule(scheduler: object) -> list[tuple[int, Any]]:
+    """Each part of a SequentialLR or a ChainedScheduler with its first step; or else the scheduler itself."""
+    parts = getattr(scheduler, "_schedulers", [scheduler])
+    return list(zip_longest([0, *getattr(scheduler, "_milestones", ())], parts, fillvalue=0))
+
+
+def communication_hooks(ddp: torch.nn.parallel.DistributedDataParallel) -> list[Any]:
+    return [hook for hook, _ in ddp._comm_hooks]
+
+
+def awaited_worker(iterator: Any) -> tuple[int, int] | None:
+    """The number and the process id of the worker whose batch a loader's iterator needs next."""
+    task = getattr(iterator, "_task_info", {}).get(getattr(iterator, "_rcvd_idx", None))
+    return (task[0], iterator._workers[task[0]].pid) if task else None

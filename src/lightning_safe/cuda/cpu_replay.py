@@ -1,0 +1,185 @@
+"""Runs the last few batches again on the CPU, where a bad index raises on the spot instead of killing the context."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+from lightning_safe.batches import fields, map_tensors
+from lightning_safe.batches.outline import missing_from, refusal_of
+from lightning_safe.core import torch_internals
+from lightning_safe.core.samples import Samples
+from lightning_safe.errors import ranges
+from lightning_safe.errors.failure import Failure
+from lightning_safe.findings import Finding, summarise
+from lightning_safe.replay import no_gpu, sandbox
+from lightning_safe.replay.cpu_model import HALF, Weights, cpu_copy_of, to_host
+from lightning_safe.replay.origins import Invented, Origins
+
+SECONDS = 6.0
+MEMORY = 4 * 2**30
+_CONFIRMED = "confirmed by running this batch again on the CPU. The CUDA error above is a consequence."
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step to repeat: its batch before the move to the device, its position in words, and how to run it."""
+
+    batch: object
+    position: str
+    run: Callable[[Module, Any], object]
+    samples: Samples | None = None
+
+
+def replay(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memory: int = MEMORY) -> Finding | str:
+    """Returns the fault that the steps (oldest first) show on the CPU, or else says why there is no answer."""
+    # torch imports its compiler at the first call under a dispatch mode. That takes seconds, and writes to the disk.
+    with _NoCollectives():
+        torch.empty(0, device="cpu")
+    deadline = time.monotonic() + seconds
+    try:
+        steps = [
+            replace(step, batch=map_tensors(step.batch, lambda t: t if t.is_meta else to_host(t))) for step in steps
+        ]
+    except RuntimeError:
+        return "the CPU replay was inconclusive: the batches were made on the GPU and can no longer be read"
+    origins, answers = Origins(), no_gpu.answers()
+    # Without a fork nothing bounds the memory of real arithmetic, so only shapes and indices are replayed.
+    weights = Weights(model, memory // 2, origins, arithmetic=sandbox.can_fork())
+
+    def search() -> Finding | str:
+        with no_gpu.answering(answers):
+            return _search(model, weights, origins, steps, deadline)
+
+    try:
+        outcome = sandbox.run_in_sandbox(search, max(0, deadline - time.monotonic()) + 0.5, memory)
+    except sandbox.NoAnswer as reason:
+        outcome = str(reason)
+    except OSError as error:
+        outcome = f"no process could be started for it ({error})"
+    return outcome if isinstance(outcome, Finding) else f"the CPU replay was inconclusive: {outcome}"
+
+
+def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[Step], deadline: float) -> Finding | str:
+    for stand_in in [weights.shape_only, weights.with_values] if weights.fit_in_memory else [weights.shape_only]:
+        best: Finding | str = f"the forward pass of the last {len(steps)} batch(es) showed no fault"
+        for step in steps:
+            # A copy for each step, or a counter on the model would run on to values that it never had.
+            cpu_model = cpu_copy_of(model, stand_in)
+            batch = map_tensors(step.batch, functools.partial(_private, stand_in))
+            missing = missing_from(batch)
+            calls = _OnTheCPU(stand_in, origins, deadline)
+            origins.start_step()
+            try:
+                with torch.inference_mode(False), torch.no_grad(), _NoCollectives(), origins, calls:
+                    step.run(cpu_model, batch)
+            except Exception as error:
+                failure = Failure(error, cpu_model, step.batch, step.position, samples=step.samples)
+                outcome = refusal_of(missing) or _judge(failure, calls.culprit, origins.steered)
+                if isinstance(outcome, Finding) and outcome.evidence == _CONFIRMED:
+                    return outcome
+                best = best if isinstance(best, Finding) else outcome
+            if isinstance(best, str):
+                best = refusal_of(missing) or best
+        if isinstance(best, Finding):
+            break
+    return best
+
+
+def _private(stand_in: Callable[[Tensor], Tensor], field: Tensor) -> Tensor:
+    """A field of which only the shape was kept is invented, as a lost buffer is."""
+    return stand_in(field) if field.is_meta else field.clone()
+
+
+def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
+    """``culprit`` is what the failing call's index, label or probability was made from."""
+    finding = ranges.out_of_range(failure)
+    if finding is None and (finding := ranges.sequence_too_long(failure)):
+        culprit = Invented.NOTHING  # The lengths alone show it.
+    if finding is None and ranges.is_about_a_range(failure) and "CUDA" not in str(failure.error):
+        message = f"an index is out of range. On the CPU the same step raises {summarise(failure.error)}"
+        finding = Finding("index-out-of-range", message, fix="check the index against the size that the error gives.")
+    if finding is None:
+        return f"it stopped at {summarise(failure.error, limit=120)}"
+    if culprit.is_arbitrary:
+        return "the step's indices depend on a buffer whose value at that step is lost"
+    if Invented.WEIGHTS in culprit:
+        evidence = "likely: it happens on the CPU with stand-in weights; the real ones could no longer be read."
+    elif culprit:
+        evidence = "likely: it happens on the CPU with other random numbers than the step drew."
+    elif steered:
+        evidence = "likely: it happens on the CPU, but the step reads a buffer whose value at that step is lost."
+    else:
+        evidence = _CONFIRMED
+    return replace(failure.locate(finding), evidence=evidence)
+
+
+class _OnTheCPU(TorchFunctionMode):
+    """Redirects whatever names the GPU, and raises for a bad index even where the weights have only shapes."""
+
+    def __init__(self, stand_in: Callable[[Tensor], Tensor], origins: Origins, deadline: float) -> None:
+        self.stand_in = stand_in
+        self.origins = origins
+        self.deadline = deadline
+        self.culprit = Invented.NOTHING
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError("its time limit")
+        module, name = getattr(func, "__module__", None) or "", getattr(func, "__name__", "")
+        if module.startswith("torch.distributed") or name == "backward":
+            return None
+        args, kwargs = no_gpu.on_the_cpu(name, args, kwargs or {})
+        args, kwargs = list(map(self._redirect, args)), {key: self._redirect(value) for key, value in kwargs.items()}
+        if name in ("cuda", "pin_memory"):
+            return args[0]
+        # The weights were widened, and no autocast is at work to make the two meet.
+        if name in ("half", "bfloat16"):
+            return args[0].float()
+        if name != "view":
+            args = [_widened(value) for value in args]
+            kwargs = {key: _widened(value) for key, value in kwargs.items()}
+        if name in ("tolist", "numpy", "__array__", "__dlpack__"):
+            self.origins.leak(args[:1])
+        if module == "torch.nn.functional" and name in ranges.CHECKS:
+            call = inspect.signature(func).bind(*args, **kwargs)
+            call.apply_defaults()
+            with self.origins.aside():
+                bad = ranges.CHECKS[name](call.arguments)
+            if bad:
+                self.culprit = self.origins.of(bad.tensor)
+                raise IndexError("index out of range in self")
+        try:
+            return func(*args, **kwargs)
+        except Exception:
+            given = [item for _, item in fields([args[1:], kwargs]) if isinstance(item, Tensor)]
+            indices = [tensor for tensor in given if not tensor.is_floating_point()]
+            self.culprit = self.origins.of(indices) if indices else self.origins.of(args) | self.origins.leaked
+            raise
+
+    def _redirect(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.stand_in(value) if value.is_cuda else value
+        if type(value) in (list, tuple) and any(isinstance(item, Tensor) for item in value):
+            return type(value)(map(self._redirect, value))
+        return value
+
+
+def _widened(value: object) -> object:
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+
+
+class _NoCollectives(torch_internals.dispatch_mode_base()):  # type: ignore[misc]
+    """The other ranks must never see a replay. This catches the collectives that function modes do not."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise PermissionError("a collective, which a replay must not repeat")
+        return func(*args, **(kwargs or {}))

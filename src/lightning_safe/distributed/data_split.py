@@ -1,0 +1,97 @@
+import json
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, Subset, TensorDataset
+
+from lightning_safe.batches.shapes import is_array, is_dense_on_cpu
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.distributed.store import digest
+from lightning_safe.findings import Finding
+
+_MOST_TRAINED, _MOST_HELD_OUT = 2**20, 2**12
+_LARGEST_SUMMED = 2**24
+# Two dataset objects may hold other samples, whose indices then meet by chance.
+_BEYOND_CHANCE = 5
+
+
+class DataSplit(BuiltinCheck):
+    """Warns if the ranks have split the same data into training and validation in different ways."""
+
+    name = "data-split"
+    _compared = False
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.stage == "fit" and run.group is not None
+
+    def on_epoch_start(self) -> None:
+        """No dataset is asked for an item or for its length."""
+        if self._compared or not (loaders := self.run.validation_loaders()):
+            return
+        self._compared = True
+        held_out = [getattr(loader, "dataset", None) for loader in loaders]
+        for number, loader in enumerate(self.run.loaders()):
+            # With any other sampler, the user is dividing the data between ranks on purpose.
+            sampler = getattr(loader, "sampler", None)
+            if not isinstance(sampler, DistributedSampler) or sampler.num_replicas != self.run.world_size:
+                continue
+            compare = self._compare_indices if isinstance(loader.dataset, Subset) else self._compare_sums
+            if evidence := compare(f"split/{number}", loader.dataset, held_out):
+                self.run.report.warn(
+                    Finding(
+                        "split-differs",
+                        "the ranks have split the same data in different ways, so what one holds out another trains "
+                        "on.",
+                        evidence=evidence,
+                        fix="seed the split: random_split(..., generator=torch.Generator().manual_seed(0)), or "
+                        "random_state=0; or call seed_everything first.",
+                    )
+                )
+
+    def _compare_indices(self, topic: str, train: Any, held_out: list[Any]) -> str:
+        """Training sets may differ, as when each rank draws its own subsample, as long as none has held-out rows."""
+        for number, part in enumerate(held_out):
+            if not isinstance(part, Subset) or not (own := _keys(part, _MOST_HELD_OUT)):
+                continue
+            if not set(own).isdisjoint(trained := _keys(train, _MOST_TRAINED)):
+                continue  # They are no split of one dataset.
+            posted = self.run.peers.first(
+                f"{topic}/{number}/{_sum_of_bits(train.dataset)}", json.dumps([self.run.rank, own])
+            )
+            rank, theirs = json.loads(posted)
+            shared = len(set(theirs).intersection(trained))
+            if shared >= (1 if part.dataset is train.dataset else _BEYOND_CHANCE):
+                return f"rank {self.run.rank} trains on {shared} of {len(theirs)} samples that rank {rank} holds out."
+        return ""
+
+    def _compare_sums(self, topic: str, train: Any, held_out: list[Any]) -> str:
+        parts = [_sum_of_bits(dataset) for dataset in (train, *held_out)]
+        if None in parts:
+            return ""
+        whole, own = digest(str(sum(filter(None, parts)))), str(parts[0])
+        is_same = self.run.peers.first(f"{topic}/{whole}", own) == own
+        return "" if is_same else "their training sets differ, and with the validation sets they make the same data."
+
+
+def _keys(subset: Subset[Any], most: int) -> list[Any]:
+    """Its first indices, if they are plain numbers or strings in a plain container."""
+    indices: Any = subset.indices
+    if type(indices) in (list, tuple, range):
+        keys = list(indices[:most])
+        if set(map(type, keys)) <= {int, str}:
+            return keys
+        keys = [key.tolist() if hasattr(key, "tolist") else key for key in keys]
+    else:
+        keys = indices[:most].tolist() if is_array(indices) or is_dense_on_cpu(indices) else []
+    return keys if set(map(type, keys)) <= {int, str} else []
+
+
+def _sum_of_bits(dataset: object) -> int | None:
+    """Exact, and the same however the rows are ordered or divided."""
+    if not isinstance(dataset, TensorDataset) or not is_dense_on_cpu(rows := dataset.tensors[0]):
+        return None
+    whole_numbers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}.get(rows.element_size())
+    if whole_numbers is None or not 0 < rows.numel() <= _LARGEST_SUMMED:
+        return None
+    return int(rows.detach().flatten().contiguous().view(whole_numbers).sum(dtype=torch.int64))

@@ -1,0 +1,114 @@
+"""What the rules look at after an error: its traceback, the model and the batch."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from lightning_safe.batches import fields
+from lightning_safe.core import signatures
+from lightning_safe.core.frames import Line, definition, printed, unwound, user_place
+from lightning_safe.core.samples import Samples
+from lightning_safe.findings import Finding, summarise
+
+_FROM_WORKER = re.compile(r"Caught \w+ in DataLoader worker process \d+\.\n")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What `Check.explain` is given.
+
+    Attributes:
+        batch: As the step received it; ``None`` if the error did not come from a step.
+        position: The rank, loop, epoch and batch, in words. ``where`` adds the user's line and the layer.
+        caller: What ``where`` gives if the traceback has no line of the user's.
+        samples: Those of ``batch``, where they are known.
+    """
+
+    error: BaseException
+    model: Module
+    batch: object = None
+    position: str = ""
+    in_step: bool = False
+    caller: str = ""
+    samples: Samples | None = None
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        return unwound(self.error)
+
+    @cached_property
+    def worker_traceback(self) -> str:
+        """torch raises the error of a loader's worker anew, with the original traceback as its text."""
+        text = str(self.error)
+        return text.rpartition("Traceback (most recent call last):\n")[2] if _FROM_WORKER.search(text) else ""
+
+    @cached_property
+    def summary(self) -> str:
+        """The error's type and the first line of its text, as it was first raised."""
+        original = next((line for line in self.worker_traceback.splitlines() if line[:1].strip()), "")
+        kind, colon, text = original.partition(": ")
+        return f"{kind.rpartition('.')[2]}{colon}{text.strip()[:300]}" if original else summarise(self.error)
+
+    @cached_property
+    def suspects(self) -> set[str]:
+        return signatures.suspects(self.error)
+
+    @cached_property
+    def fields(self) -> list[tuple[str, Any]]:
+        return list(fields(self.batch))
+
+    @cached_property
+    def layers(self) -> list[tuple[str, Module, Line]]:
+        """The model's layers that were running, innermost first, each with its path and its frame."""
+        paths = {id(module): path for path, module in self.model.named_modules() if path}
+        owners = ((line.frame.f_locals.get("self"), line) for line in self.lines)
+        return [(paths[id(owner)], owner, line) for owner, line in owners if owner is not None and id(owner) in paths]
+
+    @property
+    def layer(self) -> str:
+        return self.layers[0][0] if self.layers else ""
+
+    @property
+    def where(self) -> str:
+        line = user_place([*printed(self.worker_traceback), *self.lines]) or self._step_behind_backward() or self.caller
+        code = ", ".join(filter(None, [line, self.layer and f"layer {self.layer}"]))
+        return "; ".join(filter(None, [code, self.position]))
+
+    def _step_behind_backward(self) -> str:
+        """Lightning calls backward after the step has returned, so no line of the user's is in the traceback."""
+        step = definition(getattr(type(self.model), "training_step", None))
+        return (
+            f"the backward pass of {step}" if step and any(line.function == "backward" for line in self.lines) else ""
+        )
+
+    def at(self, line: Line | None) -> str:
+        """Like ``where``, for a cause at another line than the one that raised."""
+        return "; ".join(filter(None, [str(line), self.position])) if line else self.where
+
+    def locate(self, finding: Finding) -> Finding:
+        return replace(finding, where=finding.where or self.where)
+
+    def field_that_is(self, value: object) -> str | None:
+        """The path of the field that is this value, or of which it is a view."""
+        if path := self._paths_by_id.get(id(value)):
+            return path
+        return self._paths_by_memory.get(memory) if (memory := _memory_of(value)) else None
+
+    @cached_property
+    def _paths_by_id(self) -> dict[int, str]:
+        return {id(item): path for path, item in reversed(self.fields)}
+
+    @cached_property
+    def _paths_by_memory(self) -> dict[int, str]:
+        return {_memory_of(item): path for path, item in reversed(self.fields)}
+
+
+def _memory_of(value: object) -> int:
+    try:
+        return value.untyped_storage().data_ptr() if type(value) is Tensor and value.device.type != "xla" else 0
+    except RuntimeError:  # Sparse and other tensors have no single storage.
+        return 0

@@ -1,0 +1,65 @@
+"""Reads a batch's samples again, in the replay's sandbox, to learn what only a worker has seen."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from lightning_safe.core.samples import Samples
+from lightning_safe.replay import sandbox
+
+Result = TypeVar("Result")
+SECONDS = 5.0
+MEMORY = 4 * 2**30
+
+
+def attempt(function: Callable[[], Result]) -> Result | None:
+    """``None`` if it raises, crashes or takes too long."""
+
+    def guarded() -> Result | None:
+        with suppress(Exception):
+            return function()
+        return None
+
+    with suppress(sandbox.NoAnswer, OSError):  # There may be no memory left for a fork.
+        return sandbox.run_in_sandbox(guarded, SECONDS, MEMORY)
+    return None
+
+
+def those_that(samples: Samples, holds: Callable[[Any], bool]) -> list[Any]:
+    def search() -> list[int]:
+        return [row for row, key in enumerate(samples.keys) if holds(samples.read(key))]
+
+    return [samples.keys[row] for row in (attempt(search) if samples.one_by_one else None) or ()]
+
+
+def that_crashes(samples: Samples) -> list[Any]:
+    """The first key whose reading ends a process, found by bisection; or none."""
+    deadline = time.monotonic() + SECONDS
+
+    def crashes(keys: Sequence[Any]) -> bool:
+        def read() -> bool:
+            for key in keys:
+                with suppress(Exception):
+                    samples.read(key)
+            return True
+
+        try:
+            return not sandbox.run_in_sandbox(read, max(0, deadline - time.monotonic()), MEMORY)
+        except sandbox.NoAnswer:
+            if time.monotonic() >= deadline:
+                raise TimeoutError from None
+            return True
+
+    if not (sandbox.can_fork() and samples.one_by_one):
+        return []
+    keys = list(samples.keys)
+    with suppress(OSError):
+        while len(keys) > 1:
+            half = len(keys) // 2
+            keys = keys[:half] if crashes(keys[:half]) else keys[half:]
+        # If no other sample can be read there either, the sandbox itself may be why.
+        others = [key for key in samples.keys if key != keys[0]][:3]
+        if crashes(keys) and not (others and all(crashes([key]) for key in others)):
+            return keys
+    return []

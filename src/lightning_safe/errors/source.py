@@ -1,0 +1,128 @@
+"""Reads the user's code of a step, for causes whose line the traceback does not hold. It runs none of it."""
+
+import ast
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn import Module
+
+from lightning_safe.core.frames import Line, definition
+
+_MOST_FUNCTIONS = 200
+
+
+@dataclass(frozen=True)
+class Function:
+    """One of the user's functions, with the object that its ``self`` is."""
+
+    start: Line
+    tree: ast.FunctionDef
+    owner: object
+
+    def line(self, node: ast.expr | ast.stmt) -> Line:
+        return Line(self.start.frame, node.lineno)
+
+    def nodes(self) -> list[Any]:
+        return sorted((node for node in ast.walk(self.tree) if hasattr(node, "lineno")), key=_place)
+
+    def assignments(self) -> dict[str, list[ast.expr]]:
+        """By the text of a name or an attribute, all that is assigned or appended to it."""
+        found = defaultdict(list)
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
+                pairs = [(target, node.value) for target in getattr(node, "targets", None) or [node.target]]  # type: ignore[union-attr]
+            elif isinstance(node, ast.For | ast.comprehension):
+                pairs = [(node.target, node.iter)]
+            elif isinstance(node, ast.Call) and method_of(node) == "append" and node.args:
+                pairs = [(node.func.value, node.args[0])]  # type: ignore[attr-defined]
+            else:
+                continue
+            for target, value in pairs:
+                for name in getattr(target, "elts", [target]):
+                    found[ast.unparse(name.value if isinstance(name, ast.Subscript) else name)].append(value)
+        return found
+
+    def value_of(self, node: ast.AST) -> object:
+        """Looks up ``self.a.b`` or a global name, without running a property."""
+        if isinstance(node, ast.Name):
+            return self.owner if node.id == "self" else self.start.frame.f_globals.get(node.id)
+        if not isinstance(node, ast.Attribute) or (owner := self.value_of(node.value)) is None:
+            return None
+        if isinstance(owner, Module):
+            parts = [
+                *owner.named_children(),
+                *owner.named_parameters(recurse=False),
+                *owner.named_buffers(recurse=False),
+            ]
+            if node.attr in (known := dict(parts)):
+                return known[node.attr]
+        return inspect.getattr_static(owner, node.attr, None)
+
+    def callees(self, node: ast.AST) -> Iterator[tuple[Any, object]]:
+        """What a call or a loop may run, each with its ``self``."""
+        target = node.func if isinstance(node, ast.Call) else node
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        if isinstance(target, ast.Attribute) and ast.unparse(target.value) == "super()":
+            yield from ((vars(base).get(target.attr), self.owner) for base in type(self.owner).__mro__)
+        elif not isinstance(value := self.value_of(target), Module):
+            yield value, self.value_of(target.value) if isinstance(target, ast.Attribute) else None
+        elif isinstance(node, ast.Call) or value is not self.owner:
+            has_own_code = definition(_forward_of(value)) is not None
+            yield from ((_forward_of(layer), layer) for layer in ([value] if has_own_code else value.modules()))
+
+
+def training_step(model: Module) -> Function | None:
+    return _read(getattr(type(model), "training_step", None), model)
+
+
+def walk(
+    step: Function, choose: Callable[[Function], Iterable[Any]] = Function.nodes
+) -> Iterator[tuple[Function, Any]]:
+    """The chosen nodes of the step, and then of the user's functions that those call."""
+    pending, seen = deque([step]), {step.start.frame.f_code}
+    while pending:
+        function = pending.popleft()
+        for node in choose(function):
+            yield function, node
+            # A layer that is only named counts too, as in `for block in self.blocks`.
+            for callee, owner in function.callees(node) if isinstance(node, ast.Call | ast.Attribute) else ():
+                start = definition(callee)
+                is_new = start and start.frame.f_code not in seen and len(seen) < _MOST_FUNCTIONS
+                if start and is_new and start.installed <= step.start.installed:
+                    seen.add(start.frame.f_code)
+                    pending.extend(filter(None, [_read(callee, owner)]))
+
+
+def method_of(node: ast.AST) -> str:
+    """The last name of what a call calls: ``detach`` for ``x.detach()``, ``float`` for ``float(x)``."""
+    return getattr(node.func, "attr", None) or getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
+
+
+def quote(line: Line) -> str:
+    return f"{line}: `{line.source.partition('  #')[0]}`"
+
+
+def _forward_of(layer: Module) -> object:
+    return inspect.getattr_static(type(layer), "forward", None)
+
+
+def _place(node: Any) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _read(function: Any, owner: object) -> Function | None:
+    if (start := definition(function)) is None:
+        return None
+    try:
+        lines, first = inspect.getsourcelines(start.frame.f_code)
+        indented = lines[0][0].isspace()
+        tree = ast.parse("if True:\n" * indented + "".join(lines))
+    except (OSError, SyntaxError, IndexError):
+        return None
+    ast.increment_lineno(tree, first - 1 - indented)
+    found = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
+    return Function(start, found, owner) if found and found.name == start.function else None

@@ -1,0 +1,19 @@
+"""Trainer arguments in; arguments and findings out. Nothing here looks at the machine or imports Lightning."""
+
+from lightning_safe.migration.call import SAFE_PREFIX, Call, Context, NewCallback, items_of
+from lightning_safe.migration.hardware import device_kind, parse_devices
+from lightning_safe.migration.rules import resolve, unknown_arguments
+from lightning_safe.migration.strategies import strategy_in
+
+__all__ = [
+    "SAFE_PREFIX",
+    "Call",
+    "Context",
+    "NewCallback",
+    "device_kind",
+    "items_of",
+    "parse_devices",
+    "resolve",
+    "strategy_in",
+    "unknown_arguments",
+]

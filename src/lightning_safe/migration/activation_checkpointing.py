@@ -1,0 +1,55 @@
+"""Tells whether a model recomputes activations, which DDP's search for unused parameters cannot follow."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+
+from lightning_safe.core.frames import definition
+from lightning_safe.migration.bytecode import instructions
+
+_HOME = "torch.utils.checkpoint"
+# Those of transformers and diffusers, and of timm.
+_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
+
+
+def uses_activation_checkpointing(modules: Iterable[object]) -> bool:
+    """A module's flag decides where it has one, and otherwise whether its code names torch's functions."""
+    classes: set[type] = set()
+    pending: list[object] = []
+    for module in modules:
+        state = vars(module)
+        flags = [flag for name in _FLAGS if isinstance(flag := inspect.getattr_static(module, name, None), int)]
+        if any(flags):
+            return True
+        if not flags:
+            classes.update(type(module).__mro__)
+            pending += state.values()
+    # A method such as gradient_checkpointing_enable names them only to set a flag.
+    members = (item for cls in classes for item in vars(cls).items())
+    return _lead_to_torchs(pending + [member for name, member in members if not any(flag in name for flag in _FLAGS)])
+
+
+def _lead_to_torchs(pending: list[object]) -> bool:
+    seen = set()
+    while pending:
+        value = pending.pop()
+        if type(value) is functools.partial:
+            pending.append(value.func)
+        elif type(value) is staticmethod or type(value) is classmethod:
+            pending.append(value.__func__)
+        elif type(value) is ModuleType and value.__name__ == _HOME:
+            return True
+        elif type(value) is FunctionType and value not in seen:
+            seen.add(value)
+            if value.__module__ == _HOME:
+                return True
+            if definition(value):
+                function = inspect.unwrap(value)
+                steps = [step for step in instructions(function.__code__) if step.opcode in dis.hasname]
+                names = {step.argval for step in steps}
+                if _HOME in names or {"utils", "checkpoint"} <= names or {"torch.utils", "checkpoint"} <= names:
+                    return True
+                pending += [function.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
+    return False

@@ -1,0 +1,174 @@
+"""Finds the methods of a module, data module or callback that Lightning 2 no longer calls, or calls in another way."""
+
+import dis
+import inspect
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from types import FunctionType
+from typing import Any
+
+from lightning_safe.core.frames import definition, place_in_file, stack
+from lightning_safe.findings import Finding
+from lightning_safe.migration import changes
+from lightning_safe.migration.bytecode import instructions
+from lightning_safe.migration.changes import Change
+
+_BASES = ("LightningModule", "LightningDataModule", "Callback")
+_FRAMEWORKS = ("pytorch_lightning", "lightning", "lightning_fabric", "lightning_safe", "torch", "builtins")
+# Under manual optimisation Lightning leaves these to the user, who may pass anything.
+_AUTOMATIC = ("backward", "configure_gradient_clipping", "lr_scheduler_step", "optimizer_step", "optimizer_zero_grad")
+# A container may be a whole dataset.
+_MOST_ITEMS = 50
+
+
+def old_hooks(objects: Iterable[object]) -> dict[Finding, str]:
+    """Each finding, with the name of its method. ``objects`` holds all that might call one another's methods."""
+    objects = list(objects)
+    found = [(owner, *hook) for owner in objects for hook in _candidates(owner)]
+    uncalled = {(function, change.name) for _, function, change in found if change.kind == "hooks"}
+    # One that the user's code calls is a helper, and so is any that it calls in turn.
+    while uncalled and (helpers := _in_use(objects, uncalled)):
+        uncalled -= helpers
+    return {
+        _finding(owner, function, change): _method(change)
+        for owner, function, change in found
+        if change.kind != "hooks" or (function, change.name) in uncalled
+    }
+
+
+def unfit_hook(objects: Iterable[object], text: str) -> Finding | None:
+    """For a TypeError of Lightning's own call. It covers a hook that fits other runs, or lacks a new parameter."""
+    if not (match := re.match(r"(\S+\.(\w+))\(\) (?:missing|takes|got an unexpected|got multiple)", text)):
+        return None
+    qualified, name = match.groups()
+    for owner in objects:
+        line = definition(function := inspect.getattr_static(owner, name, None))
+        bases = (vars(cls).get(name) for cls in type(owner).__mro__ if _is_framework(cls.__module__))
+        if not (
+            line and getattr(function, "__qualname__", "") == qualified and (base := next(filter(None, bases), None))
+        ):
+            continue
+        today = inspect.signature(base).parameters.values()
+        if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in today):
+            written = ", ".join(p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in today)
+            message = f"Lightning 2 calls {type(owner).__name__}.{name} with other arguments than it takes."
+            where = place_in_file(line.file, line.number)
+            return Finding("removed-api", message, where=where, fix=f"define it as {name}({written}).")
+    return None
+
+
+def _method(change: Change) -> str:
+    return change.name if change.kind == "hooks" else change.owner.partition(".")[2]
+
+
+def _is_framework(module: object) -> bool:
+    return str(module).partition(".")[0] in _FRAMEWORKS
+
+
+def _members(owner: object) -> Iterator[tuple[str, object]]:
+    """Of the user's classes, the most derived first."""
+    return (item for cls in type(owner).__mro__ if not _is_framework(cls.__module__) for item in vars(cls).items())
+
+
+def _candidates(owner: object) -> Iterator[tuple[FunctionType, Change]]:
+    bases = (cls.__name__ for cls in type(owner).__mro__ if _is_framework(cls.__module__))
+    if (base := next((name for name in bases if name in _BASES), None)) is None:
+        return
+    members = dict(reversed(list(_members(owner))))
+    hooks = {_method(change) for change in (*changes.every("hooks"), *changes.every("signatures"))}
+    for name in sorted(hooks.intersection(members)):
+        # A class of Lightning's may come earlier in the order of resolution.
+        if not isinstance(function := members[name], FunctionType) or getattr(type(owner), name) is not function:
+            continue
+        if change := changes.find("hooks", base, name):
+            aliases = (other for other, member in members.items() if member is function)
+            is_alias = not all(changes.find("hooks", base, other) for other in aliases)
+            if not (is_alias or _supports_both(function, change, members)):
+                yield function, change
+        elif name not in _AUTOMATIC or getattr(owner, "automatic_optimization", True):
+            # A decorator may supply arguments, so it is the outer function that counts.
+            parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())[1:]
+            names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+            optional = [p.name for p in parameters if p.default is not p.empty]
+            if change := changes.old_parameter(base, name, names, optional):
+                yield function, change
+
+
+def _supports_both(function: FunctionType, change: Change, members: dict[str, object]) -> bool:
+    """An old hook may be kept beside its replacement, for 1.x. A library is believed on any name in the advice."""
+    is_installed = (line := definition(function)) is not None and line.installed
+    names = re.findall(r"\w+", change.fix) if is_installed else change.successors
+    return any(name in members for name in names if name != change.name)
+
+
+def _in_use(objects: list[object], hooks: set[tuple[FunctionType, str]]) -> set[tuple[FunctionType, str]]:
+    """Those that the user's other code names as an attribute, or in a string, which may be meant for ``getattr``."""
+    names, pending = _used_by_the_script()
+    pending += [member for owner in objects for _, member in _members(owner)]
+    pending += [value for owner in objects for value in getattr(owner, "__dict__", {}).values()]
+    seen: set[object] = {function for function, _ in hooks}
+    while pending:
+        member = pending.pop()
+        cls = type(member)
+        if cls is staticmethod or cls is classmethod:
+            member = member.__func__
+        if type(member) is not FunctionType:
+            pending += _helpers_in(member, seen)
+            continue
+        if member in seen:
+            continue
+        seen.add(member)
+        pending.append(vars(member).get("__wrapped__"))
+        if _is_framework(member.__module__):
+            continue
+        # A call of super() is no reason to think that anything calls this method.
+        inherited = member.__name__ if "super" in member.__code__.co_names else None
+        for step in instructions(member.__code__):
+            if step.opname == "LOAD_GLOBAL":
+                pending.append(member.__globals__.get(step.argval))
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST"):
+                names.update([step.argval] if isinstance(step.argval, str) and step.argval != inherited else [])
+    return {(function, name) for function, name in hooks if _is_used(name, names)}
+
+
+def _helpers_in(value: Any, seen: set[object]) -> list[object]:
+    """The methods of a class that the user wrote, or of its instance, and the first items of a container."""
+    if type(value) in (list, tuple, dict):
+        items = islice(value.values() if type(value) is dict else value, _MOST_ITEMS)
+        return [item if type(item) is FunctionType else type(item) for item in items]
+    classes = (value if issubclass(type(value), type) else type(value)).__mro__
+    unread = [cls for cls in classes if cls not in seen and not _is_framework(cls.__module__)]
+    seen.update(unread)
+    members = (member for cls in unread for member in vars(cls).values())
+    functions = (member for member in members if type(member) in (FunctionType, staticmethod, classmethod))
+    return [function for function in functions if (line := definition(function)) and not line.installed]
+
+
+def _used_by_the_script() -> tuple[set[str], list[Any]]:
+    """The methods that are called, and the functions that are named, by the code that has started this run."""
+    called, functions = set(), []
+    for line in (line for line in stack() if not (line.in_framework or line.installed)):
+        for step in dis.get_instructions(line.frame.f_code):
+            # From 3.12 on, the lowest bit marks the load of a method.
+            is_marked = sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and (step.arg or 0) & 1
+            if step.opname == "LOAD_METHOD" or is_marked:
+                called.add(step.argval)
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                functions.append(line.frame.f_globals.get(step.argval))
+    return called, [function for function in functions if type(function) is FunctionType]
+
+
+def _is_used(name: str, used: set[str]) -> bool:
+    """Also by its ending, as in ``getattr(self, f"{stage}_step_end")``."""
+    return name in used or any(name[at:] in used for at, char in enumerate(name) if char == "_")
+
+
+def _finding(owner: object, function: FunctionType, change: Change) -> Finding:
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    method = f"{type(owner).__name__}.{_method(change)}"
+    message = f"Lightning 2 never calls {method}."
+    if change.kind == "signatures":
+        message = f"Lightning 2 does not pass {change.name} to {method}."
+    return Finding("removed-api", message, where=place_in_file(code.co_filename, code.co_firstlineno), fix=change.fix)

@@ -1,0 +1,80 @@
+"""Finds a project's scripts and notebooks, and parses them."""
+
+import ast
+import contextlib
+import io
+import json
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.util import decode_source
+from pathlib import Path
+
+from lightning_safe.errors.log_text import encoding_of
+
+_SOURCE = re.compile(r"[^.].*\.(?:py|ipynb)", re.I)
+_NOT_THE_PROJECTS = {"site-packages", "dist-packages", "node_modules", "__pycache__", "__MACOSX"}
+_MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_CELL_MAGIC = re.compile(r"\s*%%(\w+)(.*)")
+_MAGICS_AROUND_PYTHON = {"time", "timeit", "capture", "prun", "debug"}
+_TIMED = re.compile(r"(?m)^([ \t]*)%time(?:it)? +(?=\w)")
+_IPYTHON_LINE = re.compile(
+    r"(?m)^([ \t]*)(?:(?:[\w, ]+= *)?[%!?](?!=)|(?:pip|conda|cd|ls) +[\w./~-]|[\w.]+\?\??$)(?:.*\\\n)*.*"
+)
+
+
+def files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
+    """Hidden folders and environments are left out, unless they are the path itself."""
+    if not path.is_dir():
+        yield path
+        return
+    for folder, folders, names in os.walk(path, onerror=on_error):
+        folders[:] = sorted(name for name in folders if _is_the_projects(Path(folder, name)))
+        found = (Path(folder, name) for name in sorted(names) if _SOURCE.fullmatch(name))
+        yield from filter(os.path.isfile, found)
+
+
+def cells(file: Path) -> list[tuple[int | None, str]]:
+    """A notebook's Python cells with their numbers, which count every cell from 1, or a script as one without."""
+    text = _decoded(file.read_bytes())
+    if file.suffix.lower() != ".ipynb":
+        return [(None, text)]
+    try:
+        notebook = json.loads(text)
+        if notebook.get("metadata", {}).get("language_info", {}).get("name", "python").lower() != "python":
+            return []
+        numbered = enumerate(notebook["cells"], start=1)
+        return [(number, "".join(cell["source"])) for number, cell in numbered if cell["cell_type"] == "code"]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError("it is not a notebook of format 4") from None
+
+
+def parse(text: str, is_cell: bool) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # Such as for an invalid escape in a string.
+        try:
+            return ast.parse(text)
+        except SyntaxError:
+            if not is_cell:
+                raise
+            return ast.parse(_without_ipython(text))
+
+
+def _is_the_projects(folder: Path) -> bool:
+    is_environment = any(os.path.exists(folder / mark) for mark in _MARKS_OF_AN_ENVIRONMENT)
+    return not (is_environment or folder.name.startswith(".") or folder.name in _NOT_THE_PROJECTS)
+
+
+def _decoded(data: bytes) -> str:
+    with contextlib.suppress(SyntaxError, UnicodeError, LookupError):
+        if b"\0" not in data:
+            return decode_source(data)
+    return io.TextIOWrapper(io.BytesIO(data), encoding_of(data), "replace").read().removeprefix("\ufeff")
+
+
+def _without_ipython(cell: str) -> str:
+    """Every line keeps its number."""
+    magic = _CELL_MAGIC.match(cell)
+    if magic and magic[1] not in _MAGICS_AROUND_PYTHON and not magic[2].strip().endswith(".py"):
+        return ""
+    return _IPYTHON_LINE.sub(lambda line: f"{line[1]}pass" + "\n" * line[0].count("\n"), _TIMED.sub(r"\1", cell))

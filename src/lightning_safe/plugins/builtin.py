@@ -1,0 +1,153 @@
+"""Lists our checks and repairs, and refuses options that name none of them."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lightning_safe.check import Check
+from lightning_safe.checkpoints.atomic_save import AtomicSave
+from lightning_safe.checkpoints.folder_check import CheckpointFolder
+from lightning_safe.checkpoints.keep_good_checkpoint import KeepGoodCheckpoint
+from lightning_safe.checkpoints.last_checkpoint import LastCheckpoint
+from lightning_safe.checkpoints.loading_check import CheckpointLoading
+from lightning_safe.checkpoints.resume.exact_resume import ExactResume
+from lightning_safe.checkpoints.signals.save_on_signal import SaveOnSignal
+from lightning_safe.core import catalogue
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.options import VARIABLES, Names, Options
+from lightning_safe.core.reporting import split_names
+from lightning_safe.cuda.gpu_errors import GPUErrors
+from lightning_safe.cuda.warmup_check import Warmup
+from lightning_safe.distributed.data_split import DataSplit
+from lightning_safe.distributed.metric_names import MetricNames
+from lightning_safe.distributed.nccl_errors_check import NCCLErrors
+from lightning_safe.distributed.parameter_shapes import ParameterShapes
+from lightning_safe.distributed.rendezvous_check import RendezvousCheck
+from lightning_safe.distributed.replica_drift import ReplicaDrift
+from lightning_safe.distributed.stream_shards import StreamShards
+from lightning_safe.distributed.unused_parameters import UnusedParameters
+from lightning_safe.distributed.watchdog_check import WatchdogCheck
+from lightning_safe.errors.empty_loader import EmptyLoader
+from lightning_safe.errors.error_cause import ErrorCause
+from lightning_safe.errors.failed_step import FailedStep
+from lightning_safe.errors.sample_indices import SampleIndices
+from lightning_safe.findings import ArgumentError, Finding, did_you_mean, listed
+from lightning_safe.host.repair import Repair
+from lightning_safe.migration.old_hooks_check import OldHooks
+from lightning_safe.repairs.even_epochs import EvenEpochs
+from lightning_safe.repairs.metric_order import MetricOrder
+from lightning_safe.repairs.move_objects import MoveObjects
+from lightning_safe.training.eval_mode import EvalMode
+from lightning_safe.training.loss_mistakes import LossMistakes
+from lightning_safe.training.memory_growth import MemoryGrowth
+from lightning_safe.training.model_structure import ModelStructure
+from lightning_safe.training.nan.loss import Loss
+from lightning_safe.training.schedules import Schedules
+from lightning_safe.training.stale_gradients import StaleGradients
+from lightning_safe.training.untrained_layers import UntrainedLayers
+from lightning_safe.training.weight_changes import WeightChanges
+from lightning_safe.training.worker_shards import WorkerShards
+from lightning_safe.xla import topology
+from lightning_safe.xla.compilations_check import XLACompilations
+from lightning_safe.xla.precision_check import XLAPrecisionCheck
+
+# AtomicSave replaces the write, so it is hooked before those that wrap it.
+REPAIRS: tuple[type[Repair], ...] = (
+    MoveObjects,
+    EvenEpochs,
+    MetricOrder,
+    AtomicSave,
+    KeepGoodCheckpoint,
+    LastCheckpoint,
+    ExactResume,
+    SaveOnSignal,
+)
+# Events reach them in this order, and the first that can explain an error does.
+CHECKS: tuple[type[BuiltinCheck], ...] = (
+    OldHooks,
+    CheckpointLoading,
+    SampleIndices,
+    Loss,
+    MemoryGrowth,
+    ErrorCause,
+    GPUErrors,
+    RendezvousCheck,
+    NCCLErrors,
+    UnusedParameters,
+    WatchdogCheck,
+    ModelStructure,
+    Warmup,
+    ParameterShapes,
+    MetricNames,
+    CheckpointFolder,
+    EmptyLoader,
+    DataSplit,
+    StreamShards,
+    UntrainedLayers,
+    WeightChanges,
+    StaleGradients,
+    Schedules,
+    EvalMode,
+    LossMistakes,
+    ReplicaDrift,
+    WorkerShards,
+    XLAPrecisionCheck,
+    XLACompilations,
+    FailedStep,
+)
+# Repairs come first, so that none of the user's lines is blamed for what a repair did.
+_BUILTIN: tuple[type[Check[Any]], ...] = (*REPAIRS, *CHECKS)
+
+
+def enabled(options: Options) -> list[type[Check[Any]]]:
+    return [cls for cls in (*_BUILTIN, *options.checks) if options.is_enabled(cls.name)]
+
+
+def checked_options(ignore: Names, stop_on: Names, disable: Names, checks: Iterable[type[Check]]) -> Options:
+    """A misspelt name would do nothing, so it is refused."""
+    given: Any = tuple(checks) if isinstance(checks, Iterable) else (checks,) if checks else ()
+    options = Options(split_names(ignore or ()), split_names(stop_on or ()), split_names(disable or ()), given)
+    problems = [problem for name in VARIABLES for problem in _misspelt(name, f"{name}=", getattr(options, name))]
+    if problems := [*problems, *_unusable(given)]:
+        raise ArgumentError(*problems)
+    return options
+
+
+def misspelt_in_variables() -> Iterator[Finding]:
+    """Only warned of: a variable may have been set for another program, with checks of its own."""
+    for option, variable in VARIABLES.items():
+        yield from _misspelt(option, variable, split_names(os.environ.get(variable, "")))
+
+
+def _misspelt(option: str, source: str, words: frozenset[str]) -> Iterator[Finding]:
+    if not words:
+        return
+    # Every check that has been defined counts, since `checks=` may be given to another plugin of the same Trainer.
+    own = list(_users_checks(Check))
+    if option == "disable":
+        # The launcher's repair acts before there is a run, and so has no class.
+        kind, known = "the name of a check or a repair", [*(cls.name for cls in (*_BUILTIN, *own)), topology.REPAIR]
+        advice = f"choose from {listed(known, most=len(known))}."
+    else:
+        kind, known = "a finding id", [*catalogue.entries(), *(name for cls in own for name in (cls.name, *cls.ids))]
+        advice = "use the id in square brackets at the start of a finding; a check of your own lists its ids in `ids`."
+    for word in sorted(words.difference(known)):
+        fix = did_you_mean(word, known) or advice
+        yield Finding("unknown-argument", f"{source} names {word!r}, which is not {kind}.", fix=fix)
+
+
+def _users_checks(base: type[Check]) -> Iterator[type[Check]]:
+    for cls in base.__subclasses__():
+        if cls is not BuiltinCheck:
+            yield from [cls] if isinstance(getattr(cls, "name", None), str) else []
+            yield from _users_checks(cls)
+
+
+def _unusable(checks: Iterable[object]) -> Iterator[Finding]:
+    for check in checks:
+        if not (isinstance(check, type) and issubclass(check, Check)):
+            fix = "pass the class itself, as in checks=[MyCheck]. It is built anew for each run and rank."
+            yield Finding("invalid-argument", f"checks= holds {check!r}, which is not a subclass of Check.", fix=fix)
+        elif not isinstance(getattr(check, "name", None), str):
+            fix = 'give the class one, such as name = "my-check".'
+            yield Finding("invalid-argument", f"the check {check.__name__} has no name.", fix=fix)

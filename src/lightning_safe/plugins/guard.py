@@ -1,0 +1,60 @@
+"""What makes a Trainer safe: it stays on the Trainer, is pickled with it, and starts a host for each run."""
+
+import functools
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from lightning_safe.checkpoints.resume.last_run import LastRun
+from lightning_safe.core.hooks import Hook
+from lightning_safe.core.options import Options
+from lightning_safe.core.reporting import Reporter
+from lightning_safe.findings import Finding
+from lightning_safe.host import internals
+from lightning_safe.host.events import Host
+from lightning_safe.host.namespaces import home_of
+from lightning_safe.plugins import mixed_packages
+from lightning_safe.plugins.builtin import enabled
+
+
+class Guard:
+    # The file that ckpt_path="last" has fallen back to for the coming run, and why.
+    fallback: tuple[str, Finding] | None = None
+    last_run: LastRun | None = None
+
+    def __init__(self, trainer: Trainer, options: Options) -> None:
+        self.trainer = trainer
+        self.options = options
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 had ``ignore`` alone."""
+        self.trainer = state["trainer"]
+        self.options = state.get("options") or Options(ignore=state["ignore"])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self.trainer
+        if isinstance(vars(trainer.strategy).get("setup"), Hook):  # A run inside a run is watched as part of it.
+            return internals.run_unguarded(trainer, *args, **kwargs)
+        host, failed = Host(trainer, enabled(self.options)), True
+        try:
+            with host.report.optional("the comparison of Lightning's packages"):
+                parts = mixed_packages.parts_of(trainer)
+                host.report.warn_from_leader(*mixed_packages.unrecognised_checkpoints(parts, home_of(trainer)))
+            host.attach()
+            if getattr(trainer.strategy, "has_old_default", False):
+                host.hooks.before(trainer.strategy, "setup", functools.partial(_fit_old_default, host.report))
+            results = internals.run_unguarded(trainer, *args, **kwargs)
+            host.checks.emit("on_success")
+            failed = False
+        except Exception as error:
+            if (cause := host.handle(error)) is error:
+                raise
+            raise cause.with_traceback(error.__traceback__) from None
+        finally:
+            host.close(failed)
+        return results
+
+
+def _fit_old_default(report: Reporter, trainer: Any) -> None:
+    with report.optional("the search for activation checkpointing"):
+        trainer.strategy.fit_old_default_to_model()

@@ -1,8 +1,0 @@
-from lightning_safe.checks.base import BuiltinCheck
-from lightning_safe.host.run import TrainerRun
-
-
-class Repair(BuiltinCheck):
-    """Is chosen, called and dropped as a check is. It may change the Trainer, and ask the host for hooks of its own."""
-
-    run: TrainerRun

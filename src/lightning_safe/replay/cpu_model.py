@@ -1,0 +1,139 @@
+"""A copy of a model on the CPU, whether or not its weights can still be read."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from lightning_safe.batches import fields, map_tensors
+from lightning_safe.core import torch_internals
+from lightning_safe.core.objects import own_attributes
+from lightning_safe.replay.origins import Invented, Origins
+
+HALF = (torch.float16, torch.bfloat16)
+LARGEST_TABLE = 2**20
+
+
+class ShapeOnly(Tensor):
+    """A CPU tensor with a shape and no values, whose operations cost nothing.
+
+    Labels and tokens do not depend on the weights, so a model with such weights finds a bad one without doing any of
+    its arithmetic. It differs from a meta tensor in mixing with real tensors, and in making new ones on the CPU.
+    """
+
+    meta: Tensor
+    __torch_function__ = torch_internals.no_torch_function()
+
+    @staticmethod
+    def __new__(cls, like: Tensor) -> "ShapeOnly":
+        shape_only: ShapeOnly = torch_internals.storageless_tensor(cls, like)
+        shape_only.meta = like
+        return shape_only
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # The shape of a selection depends on the values of its mask.
+        keeps_masks = func is torch.ops.aten.index.Tensor
+
+        def meta_of(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, ShapeOnly):
+                return tensor.meta
+            return tensor if keeps_masks and tensor.dtype == torch.bool else tensor.to("meta")
+
+        kwargs = {name: torch.device("meta") if name == "device" else value for name, value in (kwargs or {}).items()}
+        return map_tensors(func(*map_tensors(args, meta_of), **map_tensors(kwargs, meta_of)), ShapeOnly)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShapeOnly{tuple(self.shape)}"
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """A private copy in ordinary memory (a fork does not inherit pinned memory), with half precision widened."""
+    if tensor.is_quantized:
+        return tensor.cpu().dequantize()
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return copy.to(_replay_dtype(tensor))
+
+
+def _replay_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.dtype in HALF or tensor.is_quantized else tensor.dtype
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * _replay_dtype(tensor).itemsize
+
+
+class Weights:
+    """The model's tensors as far as they can be read from the device, and stand-ins for the others."""
+
+    def __init__(self, model: Module, budget: int, origins: Origins, arithmetic: bool) -> None:
+        # They are kept, so that an id cannot come up again.
+        self._tensors = {id(tensor): tensor for tensor in _tensors_of(model)}
+        self.fit_in_memory = arithmetic and sum(map(_size, self._tensors.values())) <= budget
+        self._parameters = {id(weight) for weight in model.parameters()}
+        self._origins = origins
+        self._tables: set[int] = set()
+        left = budget // 8
+        for tensor in sorted(filter(_may_be_a_table, self._tensors.values()), key=_size):
+            if (left := left - _size(tensor)) >= 0:
+                self._tables.add(id(tensor))
+        self._read: dict[int, Tensor] = {}
+        for key in self._tensors if self.fit_in_memory else self._tables:
+            with suppress(RuntimeError):  # The context is dead.
+                self._read[key] = to_host(self._tensors[key])
+                origins.belongs_to_the_model(self._read[key])
+
+    def shape_only(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._tables or (id(tensor) not in self._tensors and _may_be_a_table(tensor)):
+            return self.with_values(tensor)
+        return ShapeOnly(torch.empty(tensor.shape, dtype=_replay_dtype(tensor), device="meta"))
+
+    def with_values(self, tensor: Tensor) -> Tensor:
+        if (key := id(tensor)) not in self._read:
+            self._tensors[key], self._read[key] = tensor, self._invent(tensor)
+            self._origins.mark(self._read[key], Invented.WEIGHTS if key in self._parameters else Invented.STATE)
+        return self._read[key]
+
+    def _invent(self, tensor: Tensor) -> Tensor:
+        """Weights of a usual size, variances of 1, and the one index that is always in range."""
+        made = torch.full(tensor.shape, int(tensor.is_floating_point()), dtype=_replay_dtype(tensor), device="cpu")
+        if id(tensor) in self._parameters and made.dtype in (torch.float32, torch.float64) and made.dim() > 1:
+            bound = (3 / max(1, made.shape[1:].numel())) ** 0.5
+            made.uniform_(-bound, bound, generator=torch.Generator().manual_seed(0))
+        return made
+
+
+def _may_be_a_table(tensor: Tensor) -> bool:
+    """Offsets, masks and maps of labels decide indices. Larger integer tensors are quantised weights."""
+    return not (tensor.is_floating_point() or tensor.is_quantized) and tensor.numel() <= LARGEST_TABLE
+
+
+def _tensors_of(model: Module) -> Iterator[Tensor]:
+    yield from model.parameters()
+    yield from model.buffers()
+    yield from (item for _, item in fields([value for _, value in own_attributes(model)]) if isinstance(item, Tensor))
+
+
+def cpu_copy_of(model: Module, stand_in: Callable[[Tensor], Tensor]) -> Module:
+    """Copies the structure only. ``deepcopy`` would read the device, and fails on many attributes."""
+    layers = {id(layer): layer for layer in map(torch_internals.uncompiled, model.modules())}
+    copies = {key: object.__new__(type(layer)) for key, layer in layers.items()}
+    # In one traversal, so that what many layers share is walked once.
+    states = map_tensors([dict(vars(layer)) for layer in layers.values()], stand_in)
+    for copy, state in zip(copies.values(), states, strict=True):
+        # Lightning's DDP leaves `forward` on the instance, bound to the real model.
+        for name, method in state.items():
+            if isinstance(method, MethodType) and id(method.__self__) in copies:
+                state[name] = MethodType(method.__func__, copies[id(method.__self__)])
+        if getattr(state.get("forward"), "__module__", None) == "torch.cuda.graphs":
+            del state["forward"]  # From make_graphed_callables; the class still has the layer's own.
+        vars(copy).update(state)
+        torch_internals.forget_compilation(copy)
+        children = torch_internals.children_of(copy)
+        for name, child in children.items():
+            children[name] = None if child is None else copies[id(torch_internals.uncompiled(child))]
+    return copies[id(torch_internals.uncompiled(model))]

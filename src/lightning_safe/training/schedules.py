@@ -1,0 +1,116 @@
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer, lr_scheduler
+
+from lightning_safe.core import torch_internals
+from lightning_safe.core.builtin import BuiltinRun, Length, TrainingCheck, is_power_of_two
+from lightning_safe.findings import Finding
+from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_overdue
+
+# Up to these lengths, a schedule and a warm-up may well count epochs.
+MOST_EPOCHS, MOST_EPOCHS_OF_WARM_UP = 1000, 100
+
+
+class Schedules(TrainingCheck):
+    """Warns of a learning-rate schedule that counts steps, but is not stepped with its optimizer."""
+
+    name = "schedules"
+
+    def __init__(self, run: BuiltinRun) -> None:
+        super().__init__(run)
+        self._epochs = 0
+        # By id: how often each optimizer has been stepped, and the count that each followed scheduler began with.
+        self._updates: Counter[int] = Counter()
+        self._first_counts: dict[int, float] = {}
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.stage == "fit" and not run.is_smoke_test
+
+    def on_epoch_start(self) -> None:
+        self._epochs += 1
+        if self._epochs == 1:
+            by_epoch = [scheduler for scheduler, is_per_step in self.run.schedules() if not is_per_step]
+            self._first_counts = {id(part): part.last_epoch for part in by_epoch if hasattr(part, "last_epoch")}
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if not self._first_counts:
+            return
+        self._updates[id(optimizer)] = count = self._updates[id(optimizer)] + 1
+        if is_power_of_two(count):
+            for scheduler in self._followed():
+                if _is_overruled(scheduler):
+                    del self._first_counts[id(scheduler)]
+        if count % 1024 == 0 and is_overdue(self.run, count):
+            self._judge()
+
+    def on_success(self) -> None:
+        """A program may begin to step its scheduler after a warm-up of any length."""
+        if is_conclusive(self.run, max(self._updates.values(), default=0)):
+            self._judge()
+
+    def _judge(self) -> None:
+        for scheduler in self._followed():
+            stepped = scheduler.last_epoch - self._first_counts.pop(id(scheduler))
+            updates, length = self._updates[id(getattr(scheduler, "optimizer", None))], self.run.length()
+            is_stepped_often = stepped > self._epochs or scheduler.last_epoch > self.run.position().epoch + 1
+            if is_stepped_often or updates < max(FEWEST_BATCHES, 2 * self._epochs):
+                continue
+            if math.isinf(length.batches_per_epoch):
+                length = length._replace(epochs=min(length.epochs, self._epochs * length.steps / updates))
+            if horizon := next(_horizons_in_steps(scheduler, length, self.run.world_size), None):
+                self.run.report.warn(self._finding(scheduler, horizon, stepped, updates))
+
+    def _followed(self) -> list[Any]:
+        return [scheduler for scheduler, _ in self.run.schedules() if id(scheduler) in self._first_counts]
+
+    def _finding(self, scheduler: object, horizon: str, stepped: float, updates: int) -> Finding:
+        return Finding(
+            "schedule-per-epoch",
+            f"{type(scheduler).__name__} has {horizon}, but has been stepped {stepped:g} time(s) in {updates} steps "
+            f"of its optimizer, or {self._epochs} epoch(s).",
+            evidence=f"likely: that setting fits the run's {self.run.length().steps:.0f} steps, and not its epochs.",
+            fix='return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}} from '
+            "configure_optimizers. Under manual optimisation, call scheduler.step() after each step.",
+        )
+
+
+def _is_overruled(scheduler: Any) -> bool:
+    """Whether the program has set another rate, as a warm-up by hand does. A rate that is a tensor is not read."""
+    with suppress(AttributeError):  # Not every scheduler has a rate before its first step.
+        if type(scheduler).get_last_lr is lr_scheduler.LRScheduler.get_last_lr:
+            rates = zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=False)
+            return any(Tensor not in (type(group["lr"]), type(last)) and group["lr"] != last for group, last in rates)
+    return False
+
+
+def _horizons_in_steps(scheduler: Any, length: Length, world_size: int) -> Iterator[str]:
+    """The settings that fit the run's steps, and are no likely number of epochs.
+
+    A try-out cuts a long run short, so a small setting counts only if it is the very number of steps.
+    """
+    if not math.isfinite(length.steps):
+        return
+    accumulation = length.batches_per_epoch / length.steps_per_epoch if math.isfinite(length.batches_per_epoch) else 1
+    totals = [length.steps * factor for factor in (1, accumulation, world_size, accumulation * world_size)]
+    for first, part in torch_internals.parts_of_schedule(scheduler):
+        keywords = getattr(next(iter(getattr(part, "lr_lambdas", ())), None), "keywords", {})  # As in transformers.
+        cycle = part.total_size if isinstance(part, lr_scheduler.CyclicLR) else None
+        whole_run = {name: getattr(part, name, None) for name in ("total_steps", "T_max", "total_iters")}
+        for name, steps in {"num_training_steps": keywords.get("num_training_steps"), **whole_run}.items():
+            if isinstance(steps, int | float) and steps > 2 * length.epochs:
+                slack = 2 if "steps" in name else 1.1  # The other names are as often used for epochs.
+                is_near = any(total / slack <= first + steps <= slack * total for total in totals)
+                if is_near if steps > MOST_EPOCHS else first + steps in totals:
+                    yield f"{name}={steps:.0f}"
+        for name, steps, most_epochs in (
+            ("num_warmup_steps", keywords.get("num_warmup_steps"), MOST_EPOCHS_OF_WARM_UP),
+            ("step_size_up + step_size_down", cycle, MOST_EPOCHS),
+        ):
+            if isinstance(steps, int | float) and max(most_epochs, 2 * length.epochs) < steps <= 2 * max(totals):
+                yield f"{name}={steps:.0f}"

@@ -1,0 +1,208 @@
+import gc
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_safe.core import tensors
+from lightning_safe.core.builtin import BuiltinRun, TrainingCheck, is_power_of_two
+from lightning_safe.core.torch_internals import is_sensitive_to_mode
+from lightning_safe.findings import Finding, listed
+from lightning_safe.training.detached import Cut, Cuts
+from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_overdue
+
+# Below this share of an optimizer's weights, a layer without gradients is a spare head, such as BERT's pooler.
+SMALLEST_SHARE = 0.02
+# An epoch's first step is looked at in the first few epochs, and later if so many batches have passed.
+FIRST_EPOCHS, BATCHES_PER_LOOK = 8, 100
+
+
+class _Suspect(NamedTuple):
+    """A parameter, known by its id so that it can be freed, and its checksum at a count of batches."""
+
+    id: int
+    checksum: Tensor
+    since: int
+
+
+class UntrainedLayers(TrainingCheck):
+    """Warns of layers that get gradients but are in no optimizer, and of layers that are cut off from the loss."""
+
+    name = "untrained-layers"
+
+    def __init__(self, run: BuiltinRun) -> None:
+        super().__init__(run)
+        # By name: those with a gradient and no optimizer, and those with an optimizer and no gradient.
+        self._orphans: dict[str, _Suspect] = {}
+        self._idle: dict[str, _Suspect] = {}
+        # By name, the ids of those that have had both. Their stage may be over, but they have been trained.
+        self._trained: dict[str, int] = {}
+        # The ids of the orphans that a step's backward pass has reached. Any other gradient may be left over.
+        self._reached: set[int] = set()
+        self._hooks: list[RemovableHandle] = []
+        self._arrived: set[int] = set()
+        self._observer: Cuts | None = None
+        self._cuts: set[Cut] | None = None
+        self._batches = self._epochs = 0
+        self._looked_at = -1
+        self._is_due = True
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla" and not run.is_smoke_test
+
+    def on_epoch_start(self) -> None:
+        self._epochs += 1
+        if self._epochs == 1 and self.run.position().step:
+            self._cuts = set()  # An earlier stage may have trained what is idle in a resumed run.
+        self._is_due |= self._epochs <= FIRST_EPOCHS or self._batches >= self._looked_at + BATCHES_PER_LOOK
+
+    def before_training_step(self, args: Sequence[Any]) -> None:
+        """One step is observed, and only from the moment that an idle layer runs in it."""
+        if self._is_due and self.run.clears_gradients_itself:  # The step may call a bare `backward`.
+            self._await_gradients()
+        if self._idle and self._cuts is None and self._batches >= FEWEST_BATCHES:
+            model, idle = self.run.model, {suspect.id: name for name, suspect in self._idle.items()}
+            layers = {id(layer) for layer in model.modules() if any(id(w) in idle for w in layer.parameters(False))}
+            self._observer = Cuts(model, idle)
+            self._cuts = self._observer.feeding
+            self._observer.start(layers)
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._observer is not None:
+            self._stop_observing()
+        if self._is_due:
+            self._await_gradients()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if not self._is_due:
+            return
+        self._stop_observing()
+        self._reached |= self._arrived
+        self._looked_at, held = self._batches, _ids(self.run.optimizers())
+        own = {id(weight): weight.numel() for weight in tensors.held_by([optimizer]) if tensors.is_plain(weight)}
+        idle = {}
+        for name, weight in self._untrained().items() if held else ():
+            if weight.grad is None:
+                if id(weight) in own:
+                    idle[name] = weight
+            elif id(weight) in held:
+                self._trained[name] = id(weight)
+                self._idle.pop(name, None)
+            else:
+                self._suspect(self._orphans, name, weight)
+        if sum(map(Tensor.numel, idle.values())) > SMALLEST_SHARE * sum(own.values()):
+            for name, weight in idle.items():
+                self._suspect(self._idle, name, weight)
+
+    def on_batch_end(self) -> None:
+        if self._observer is not None or self._hooks:
+            self.close()
+        self._batches = count = self._batches + 1
+        if self._is_due and self._looked_at == count - 1:  # A new orphan needs one more look.
+            self._is_due = any(suspect.since == self._looked_at for suspect in self._orphans.values())
+        self._is_due |= is_power_of_two(count)
+        if count % 1024 == 0:
+            since = max((suspect.since for suspect in (self._orphans | self._idle).values()), default=count)
+            if is_overdue(self.run, count - since):
+                self._judge()
+
+    def on_success(self) -> None:
+        if is_conclusive(self.run, self._batches):
+            self._judge()
+
+    def on_failure(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop_observing()
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._arrived.clear()
+
+    def _await_gradients(self) -> None:
+        """A hook tells a new gradient from an old one that has been clipped or zeroed, which its values do not."""
+        if not self._hooks and (unsure := {suspect.id for suspect in self._orphans.values()} - self._reached):
+            self._hooks = [
+                weight.register_post_accumulate_grad_hook(lambda weight: self._arrived.add(id(weight)))
+                for weight in self._untrained().values()
+                if id(weight) in unsure and weight.is_leaf
+            ]
+
+    def _stop_observing(self) -> None:
+        if self._observer is not None:
+            self._observer.stop()
+            self._observer = None
+
+    def _suspect(self, suspects: dict[str, _Suspect], name: str, weight: Tensor) -> None:
+        if name not in suspects or suspects[name].id != id(weight):
+            suspects[name] = _Suspect(id(weight), tensors.checksum(weight), self._batches)
+
+    def _untrained(self) -> dict[str, Tensor]:
+        """A layer in eval mode is meant to stay as it is. Lightning's finetuning callbacks leave BatchNorm unfrozen."""
+        return {
+            name: weight
+            for path, module in self.run.model.named_modules()
+            if module.training and not is_sensitive_to_mode(module)
+            for name, weight in module.named_parameters(path, recurse=False)
+            if weight.requires_grad and self._trained.get(name) != id(weight) and tensors.is_plain(weight)
+        }
+
+    def _judge(self) -> None:
+        """Each parameter is judged once."""
+        orphans, idle, self._orphans, self._idle = self._orphans, self._idle, {}, {}
+        weights = self._untrained() if orphans or idle else {}
+        if names := self._unchanged(orphans, weights):
+            lost = self._reached and self._reached - _ids(_all_optimizers())
+            if names := [name for name in names if orphans[name].id in lost]:
+                self.run.report.warn(self._not_in_optimizer(names, self._batches - orphans[names[0]].since))
+        for cut in sorted(self._cuts or (), key=lambda cut: cut.place):
+            names = self._unchanged({name: idle[name] for name in idle if name in cut.behind}, weights)
+            if names and not cut.may_be_meant():
+                self.run.report.warn(_no_gradient(names, self._batches - idle[names[0]].since, cut.place))
+        self._trained |= {name: suspect.id for name, suspect in (orphans | idle).items()}
+
+    def _unchanged(self, suspects: dict[str, _Suspect], weights: dict[str, Tensor]) -> list[str]:
+        """All or none: where some have changed, the user's own code looks after them."""
+        now = dict(self.run.model.named_parameters(remove_duplicate=False)) if suspects else {}
+        kept = {name: suspect for name, suspect in suspects.items() if id(now.get(name)) == suspect.id}
+        if any(tensors.has_changed(now[name], suspect.checksum) for name, suspect in kept.items()):
+            return []
+        return [name for name in kept if name in weights and self._batches >= kept[name].since + FEWEST_BATCHES]
+
+    def _not_in_optimizer(self, names: list[str], batches: int) -> Finding:
+        gone = len(_ids(self.run.optimizers()) - set(map(id, self.run.model.parameters())))
+        if gone:
+            fix = "replace layers before the optimizer is made: in __init__, setup or configure_model."
+        else:
+            fix = "pass them to an optimizer in configure_optimizers, or freeze them with .requires_grad_(False)."
+        return Finding(
+            "not-in-optimizer",
+            f"{listed(names, most=4)}: given gradients, but in no optimizer, and so not trained in {batches} batches.",
+            evidence="confirmed: their values have not changed."
+            + f" The optimizer holds {gone} parameter(s) that the model does not have." * bool(gone),
+            fix=fix,
+        )
+
+
+def _no_gradient(names: list[str], batches: int, place: str) -> Finding:
+    return Finding(
+        "no-gradient",
+        f"{listed(names, most=4)}: in the optimizer, but given no gradient in {batches} batches. The layer's output is "
+        "cut from the graph before the next layer gets it.",
+        where=place,
+        evidence="confirmed by watching a step, and the weights have not changed.",
+        fix="remove the .detach(), .data or torch.tensor(...) at this line. If the layer is meant to be frozen, call "
+        ".requires_grad_(False) on it.",
+    )
+
+
+def _ids(optimizers: Iterable[Optimizer]) -> set[int]:
+    return set(map(id, tensors.held_by(optimizers)))
+
+
+def _all_optimizers() -> list[Optimizer]:
+    """Those of the whole process, since a helper object or a closure may hold one. Slow, so only before a warning."""
+    return [part for part in gc.get_objects() if Optimizer in type(part).__mro__ and hasattr(part, "param_groups")]
