@@ -16,7 +16,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_safe import LightningSafeError, SafeTrainer
-from lightning_safe.checkpoints.good_files import GoodFiles
+from lightning_safe.checkpoints.keep_good_checkpoint import GoodFiles
 from tests.checkpoints.test_writing import saving, small_disk, with_ballast
 from tests.support import spies
 from tests.support.models import QUIET, Net, Steps, findings_warned, loader

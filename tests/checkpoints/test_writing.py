@@ -24,7 +24,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_safe import LightningSafeError, SafeTrainer
-from lightning_safe.checkpoints import atomic, folders
+from lightning_safe.checkpoints import atomic_save, folders
 from tests.support.models import AllStages, Net, Steps, findings_warned, loader, notes, one_cpu
 
 pytestmark = pytest.mark.compat
@@ -157,13 +157,13 @@ def test_a_kill_leaves_the_old_file_and_the_next_save_tidies_up(cpu):
 
 def test_the_temporary_files_of_other_jobs_stay(tmp_path):
     def fill(file):
-        atomic.write(tmp_path / "second", lambda other: other.write(b"2"))
+        atomic_save.write(tmp_path / "second", lambda other: other.write(b"2"))
         file.write(b"1")
 
     (recent := tmp_path / ".lightning-safe-another-host.tmp").touch()
     (old := tmp_path / ".lightning-safe-a-dead-host.tmp").touch()
     os.utime(old, (0, 0))
-    atomic.write(tmp_path / "first", fill)
+    atomic_save.write(tmp_path / "first", fill)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
         "first": b"1",
         "second": b"2",
@@ -228,7 +228,7 @@ def test_a_new_file_takes_the_room_that_is_freed_while_it_is_written(monkeypatch
 
     os.mkdir("saved"), (old := tmp_path / "saved/old").write_bytes(bytes(MEBIBYTE))
     small_disk(monkeypatch, 1.5)
-    atomic.write(new := old.with_name("new"), fill)
+    atomic_save.write(new := old.with_name("new"), fill)
     assert os.listdir("saved") == ["new"] and new.stat().st_size == MEBIBYTE
 
 
@@ -257,7 +257,7 @@ def test_a_share_that_has_no_locks_and_renames_no_open_file(monkeypatch, tmp_pat
     monkeypatch.setattr(os, "replace", replace)
     monkeypatch.delattr(fcntl, "flock"), monkeypatch.delattr(fcntl, "lockf")
     for _ in range(2):
-        atomic.write(tmp_path / "last", fill)
+        atomic_save.write(tmp_path / "last", fill)
     assert seen == [None, b"1"] and os.listdir() == ["last"] and Path("last").read_bytes() == b"2"
 
 
@@ -292,7 +292,7 @@ def test_a_file_that_cannot_be_renamed_over_is_written_in_place(monkeypatch, tmp
 
     monkeypatch.setattr(os, "replace", replace)
     for data in (b"1", b"2"):
-        atomic.write(tmp_path / "last", lambda file, data=data: file.write(data))
+        atomic_save.write(tmp_path / "last", lambda file, data=data: file.write(data))
     assert os.listdir() == ["last"] and Path("last").read_bytes() == b"2"
 
 
@@ -303,7 +303,7 @@ def test_a_sync_that_fails(monkeypatch, tmp_path, number, is_lost):
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError) if is_lost else contextlib.nullcontext():
-        atomic.write(tmp_path / "last", lambda file: file.write(b"1"))
+        atomic_save.write(tmp_path / "last", lambda file: file.write(b"1"))
     assert os.listdir() == ([] if is_lost else ["last"])
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate
 
-from lightning_safe.errors import error_cause
+from lightning_safe.errors import causes
 from tests.errors.notes import note_on
 from tests.support.models import AllStages, Net, findings_warned, loader, notes, one_cpu, rows, with_value
 
@@ -129,7 +129,7 @@ def test_an_unknown_error_gets_its_place_and_no_guess(error):
 
 
 def test_a_diagnosis_that_itself_raises_leaves_the_error_and_its_place(monkeypatch):
-    monkeypatch.setattr(error_cause, "find_cause", lambda *_: 1 / 0)
+    monkeypatch.setattr(causes, "find_cause", lambda *_: 1 / 0)
     with pytest.raises(IndexError, match="Target 7") as raised:
         one_cpu().fit(Net(), loader(y=with_value(rows()[1], 0, 7)))
     assert "in loss; rank 0, training, epoch 0, batch 0" in notes(raised.value) and raised.value.__context__ is None

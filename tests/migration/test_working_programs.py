@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_safe import SafeTrainer
-from lightning_safe.migration import argparse_methods
+from lightning_safe.migration import command_line
 from lightning_safe.migration.activation_checkpointing import uses_activation_checkpointing
 from tests.support.models import QUIET, Net, loader, one_cpu
 
@@ -83,7 +83,7 @@ def test_a_fallback_for_lightning_2_is_taken():
     def helper():
         return Trainer.add_argparse_args
 
-    argparse_methods.add_to(Trainer)
+    command_line.add_to(Trainer)
     found = []
     try:
         found.append(Trainer.add_argparse_args)

@@ -12,8 +12,9 @@ import torch
 from torch.utils.data import default_collate
 
 from lightning_safe import Check, SafeDDPStrategy
-from lightning_safe.core.hooks import Hook, Hooks
 from lightning_safe.core.options import Options
+from lightning_safe.core.patches import Hook, Hooks
+from lightning_safe.plugins.builtin import enabled
 from tests.support.models import AllStages, Net, ddp, loader, one_cpu, weights
 from tests.support.programs import ROOT, run_script
 
@@ -59,7 +60,7 @@ def test_the_docs_name_every_hook(cpu):
 
 
 def test_with_everything_disabled_no_step_is_hooked():
-    one_cpu(disable=[cls.name for cls in Options().enabled()], precision="64-true").fit(model := Counts(), loader())
+    one_cpu(disable=[cls.name for cls in enabled(Options())], precision="64-true").fit(model := Counts(), loader())
     assert model.hooks == ["setup", "setup_device", "setup_environment"]
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import _utils, dataloader
 from lightning_safe import SafeTrainer
 from lightning_safe.checkpoints.resume.tripwires import Tripwire
 from lightning_safe.core import scoped
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.cuda import warmup
 from tests.support.models import Net, loader, weights
 

@@ -21,7 +21,7 @@ import torch
 
 from lightning_safe import Finding
 from lightning_safe.cuda.cpu_replay import replay
-from lightning_safe.replay import mappings, sandbox
+from lightning_safe.replay import forking, sandbox
 from tests.cuda.test_cpu_replay import BAD, steps
 from tests.support.models import Net
 from tests.support.programs import run_script
@@ -162,7 +162,7 @@ def test_shared_memory_can_be_read_and_written_but_only_the_replay_sees_that(cpu
 
 @on_linux
 def test_shared_memory_that_is_too_large_to_copy_is_read_only():
-    with mmap.mmap(-1, 2 * mappings.MOST_COPIED) as shared:
+    with mmap.mmap(-1, 2 * forking.MOST_COPIED) as shared:
         assert isinstance(replay_after(lambda: shared[0]), Finding)
         assert "cannot contain" in replay_after(lambda: shared.write(b"x"))
         assert shared[0] == 0

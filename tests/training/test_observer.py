@@ -15,9 +15,9 @@ from torch.nn import functional
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
-from lightning_safe.training.detached import Cuts
-from lightning_safe.training.loss_graph import Notes
+from lightning_safe.training.loss_mistakes import Notes
 from lightning_safe.training.observer import Observer
+from lightning_safe.training.untrained_layers import Cuts
 from tests.support.models import Net, beside_stock, loader, one_cpu, only_finding, rows
 
 pytestmark = pytest.mark.compat

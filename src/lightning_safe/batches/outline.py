@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_safe.batches.not_kept import NotKept
 from lightning_safe.batches.search import LONGEST_SEARCHED, ArraySearch, has_bytes
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, fields, places, shape_of
+from lightning_safe.batches.shapes import SCALARS, Kind, NotKept, attributes, contents, fields, places, shape_of
 from lightning_safe.batches.traversal import Convert, Memo, Traversal
 
 # Labels and tokens mostly fit, and copying this much takes less time than receiving one tensor from a worker.

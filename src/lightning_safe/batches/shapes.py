@@ -11,12 +11,10 @@ import types
 from collections import UserDict, UserList, UserString, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
-
-from lightning_safe.batches.not_kept import NotKept
 
 SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
 # These may hold tensors, but are what a batch refers to rather than what it is made of.
@@ -205,3 +203,35 @@ def is_dense_on_cpu(value: object) -> bool:
     if type(value) is not torch.Tensor:
         return False
     return value.is_cpu and value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+
+
+class NotKept:
+    """Answers ``isinstance`` and ``hasattr`` of a missing name as the part did, and refuses any other use.
+
+    Attributes:
+        refusal: Set by the first use, since a step may catch the error and go on with values that it never had.
+    """
+
+    __slots__ = ("_cls", "_names", "refusal")
+
+    def __init__(self, cls: type, names: frozenset[object]) -> None:
+        self._cls, self._names, self.refusal = cls, names, ""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._cls
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in self._names or any(vars(base).keys() & {name, "__getattr__"} for base in self._cls.__mro__):
+            self._refuse()
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"NotKept({self._cls.__name__})"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.refusal = f"the step uses a part of its batch that was not kept ({self._cls.__name__})"
+        raise ReferenceError(self.refusal)
+
+    __bool__ = __len__ = __iter__ = __next__ = __contains__ = __getitem__ = __call__ = __enter__ = __exit__ = _refuse
+    __eq__ = __hash__ = __str__ = __format__ = __fspath__ = __index__ = __float__ = _refuse

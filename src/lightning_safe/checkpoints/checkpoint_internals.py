@@ -1,4 +1,4 @@
-"""What we read of Lightning's checkpointing, private names included. tests/core/test_internals.py fails when one changes."""
+"""Reads Lightning's checkpointing, private names included."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from pytorch_lightning import Trainer
 from lightning_safe.checkpoints.folders import Plan, local_path
 from lightning_safe.checkpoints.load_errors import FailedLoad
 from lightning_safe.core.frames import stack, unwound
-from lightning_safe.core.hooks import unhooked
+from lightning_safe.core.patches import unhooked
 from lightning_safe.host import internals
 
 # Methods that are wrapped.

@@ -17,7 +17,7 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints import checkpoint_internals, files, folders, load_errors
 from lightning_safe.checkpoints.signals import signal_internals
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals
 from lightning_safe.host.repair import Repair

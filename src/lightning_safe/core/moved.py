@@ -15,12 +15,12 @@ MOVED: dict[str, dict[str, str]] = {
     "plugins.run": {"Guard": "plugins.guard"},
     "plugins.xla_launcher": {"SafeXLALauncher": "launch.xla"},
     # f6de0cf
-    "host.entry_points": {"EntryPoint": "plugins.entry_points"},
+    "host.entry_points": {"EntryPoint": "plugins.methods"},
     "host.guard": {"Guard": "plugins.guard"},
     "host.old_code": {},
     "host.old_code.terminate_on_nan": {"TerminateOnNaN": "migration.terminate_on_nan"},
     "host.options": {"Options": "core.options"},
-    "host.outside_runs": {"ParsePath": "plugins.outside_runs", "SaveCheckpoint": "plugins.outside_runs"},
+    "host.outside_runs": {"ParsePath": "plugins.methods", "SaveCheckpoint": "plugins.methods"},
 }
 
 

@@ -1,6 +1,7 @@
 """Reads a few numbers from many tensors, with one wait for their device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,8 +9,6 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-
-from lightning_safe.core.gpu_waits import reading
 
 _WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -68,3 +67,16 @@ def checksum(tensor: Tensor) -> Tensor:
 
 def has_changed(tensor: Tensor, earlier_checksum: Tensor) -> bool:
     return not is_plain(tensor) or len(set(numbers([checksum(tensor), earlier_checksum]))) > 1
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """A user who has asked torch to report waits for the GPU is looking for their own."""
+    mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -1,18 +1,25 @@
 """After a CUDA error: tells a dead context from low memory from a library fault."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_safe.batches import fields
+from lightning_safe.core import signatures, tensors
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
 from lightning_safe.core.signatures import Allocation, allocation_in, squash
 from lightning_safe.cuda import environment_rules, facts, warmup
+from lightning_safe.cuda.environment_rules import why_no_gpu
+from lightning_safe.errors import holders
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, in_units, summarise
 
 _LOW_MEMORY = 512 * 2**20
+HELD_BYTES = 2**24
 
 
 def explain_gpu_error(
@@ -152,3 +159,50 @@ def _out_of_memory(
 def _bytes_on(device: torch.device, holder: object) -> int:
     tensors = (item for _, item in fields(holder) if isinstance(item, Tensor) and item.device == device)
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+class GPUErrors(BuiltinCheck):
+    """Keeps what is needed of the last few batches from the host, and after a CUDA error runs them again on the CPU."""
+
+    name = "gpu-errors"
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.device.type == "cuda"
+
+    def on_batch(self, batch: object) -> None:
+        self.run.recent_batches.add(batch, self.run.position(), self.run.samples())
+
+    def before_training_step(self, args: Sequence[Any]) -> None:
+        if not tensors.is_capturing(self.run.device):
+            self.run.recent_batches.let_go()  # A move from memory that is not pinned has waited for the last step.
+
+    def on_batch_end(self) -> None:
+        self.run.recent_batches.end_step()
+
+    def explain(self, failure: Failure) -> Iterable[Finding]:
+        if not signatures.is_from_gpu(failure.error):
+            return ()
+        run = self.run
+        findings = explain_gpu_error(failure, run.device, run.compute_dtype, run.optimizers(), self._replay)
+        return list(map(self._with_holder, findings)) or why_no_gpu(facts.collect())
+
+    def close(self) -> None:
+        self.run.recent_batches.close()
+
+    def _with_holder(self, finding: Finding) -> Finding:
+        if finding.id == "out-of-memory" and (held := holders.largest(self.run.owners(), self.run.device, HELD_BYTES)):
+            return replace(finding, details=(*finding.details, f"{held}: is it ever emptied?"))
+        return finding
+
+    def _replay(self) -> Finding | str:
+        run, recent = self.run, self.run.recent_batches.held
+        if not recent:
+            return "the CPU replay was inconclusive: no batch was kept, as they were on the GPU already or too large"
+        # Its classes derive from private ones of torch, so it is imported where a failure costs only this check.
+        from lightning_safe.cuda.cpu_replay import Step, replay
+
+        steps = [
+            Step(held.batch(), f"rank {run.rank}, {held.at}", run.replay_step(held.at), held.samples) for held in recent
+        ]
+        return replay(run.model, steps)

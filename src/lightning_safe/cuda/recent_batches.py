@@ -1,5 +1,9 @@
-"""Keeps what a replay needs of the last few batches, since a GPU reports its errors and its loss late."""
+"""Keeps what a replay needs of the last few batches, since a GPU reports its errors and its loss late.
 
+Freeing pinned memory records a CUDA event. On a dead context that aborts the process, with no traceback.
+"""
+
+import ctypes
 import shutil
 from collections import deque
 from contextlib import suppress
@@ -12,7 +16,6 @@ from lightning_safe.batches.search import ArraySearch
 from lightning_safe.batches.shapes import is_dense_on_cpu
 from lightning_safe.check import Position
 from lightning_safe.core.samples import Samples
-from lightning_safe.cuda import pinned
 from lightning_safe.findings import LightningSafeError
 
 MOST_FINISHED, MOST_BATCHES = 4, 32
@@ -83,7 +86,7 @@ class RecentBatches:
         with suppress(LightningSafeError):  # It is nested too deeply to copy.
             files = MOST_FILES - sum(held.files for held in self.held)
             self.held.append(HeldBatch(batch, at, samples, self._search, files))
-        while self._holds_too_much() and pinned.can_be_freed(self._device):
+        while self._holds_too_much() and can_be_freed(self._device):
             self.held.popleft()
 
     def end_step(self) -> None:
@@ -100,8 +103,8 @@ class RecentBatches:
                     held.let_go()
 
     def close(self) -> None:
-        if self.held and not pinned.can_be_freed(self._device):
-            pinned.keep_for_ever([[*held.originals.values(), *self._search.arrays(held.batch())] for held in self.held])
+        if self.held and not can_be_freed(self._device):
+            keep_for_ever([[*held.originals.values(), *self._search.arrays(held.batch())] for held in self.held])
         self.held.clear()
 
     def _holds_too_much(self) -> bool:
@@ -123,3 +126,17 @@ def _has_spare_shared_memory() -> bool:
         total, used, _ = shutil.disk_usage("/dev/shm")
         return used <= total // 4
     return False
+
+
+def can_be_freed(device: torch.device) -> bool:
+    """Does not wait for the GPU."""
+    try:
+        torch.cuda.current_stream(device).query()
+    except RuntimeError:
+        return False
+    return True
+
+
+def keep_for_ever(value: object) -> None:
+    """A global variable would not do, as the interpreter clears those when it exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

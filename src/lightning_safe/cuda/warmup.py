@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_safe.core import gpu_waits, scoped, torch_internals
+from lightning_safe.core import scoped, tensors, torch_internals
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
 from lightning_safe.cuda import environment_rules, facts
 from lightning_safe.findings import Finding, in_units, summarise
 
@@ -29,6 +30,7 @@ _has_multiplied = False
 # As the allocators, and the libraries, of CUDA and ROCm spell it.
 OUT_OF_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)
 ALLOCATION_FAILED = re.compile("ALLOC_FAILED|AllocFailed|status_memory_error")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def first_fault(device: torch.device, dtypes: Iterable[torch.dtype], convolution
     with (
         _one_at_a_time,
         _peak_memory_kept(device),
-        gpu_waits.reading(),
+        tensors.reading(),
         torch.inference_mode(False),
         torch.autocast(device.type, enabled=False),
     ):
@@ -108,7 +110,7 @@ def missing_kernels(device: torch.device) -> list[Finding]:
     if all(finding.evidence.startswith("confirmed") for finding in findings):
         return findings
     try:
-        with _peak_memory_kept(device), gpu_waits.reading():
+        with _peak_memory_kept(device), tensors.reading():
             torch.ones(1, device=device).cpu()
     except RuntimeError as error:
         if "no kernel image" in str(error):
@@ -222,3 +224,27 @@ def _peaks(device: torch.device) -> tuple[int, int] | None:
     if facts.allocator_usage(device) is None:
         return None
     return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+
+
+class Warmup(BuiltinCheck):
+    """Tries cuBLAS and cuDNN on small inputs before the first step."""
+
+    name = "warmup"
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.device.type == "cuda" and run.wants_warmup
+
+    def on_device(self) -> None:
+        """A GPU without kernels is named before the first one is launched, which NCCL does at once."""
+        self.run.report.stop(*missing_kernels(self.run.device))
+
+    def before_setup(self) -> None:
+        run = self.run
+        convolution = any(isinstance(layer, _CONVOLUTIONS) for layer in run.model.modules())
+        if fault := first_fault(run.device, dict.fromkeys([torch.float32, run.compute_dtype]), convolution):
+            findings = explain(fault, run.device)
+            if fault.falls_back:
+                run.report.warn(*findings)
+            elif run.report.wants(findings[0].id):
+                run.report.stop(*findings)

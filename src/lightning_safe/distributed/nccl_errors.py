@@ -6,10 +6,11 @@ Its switch covers every error, so a collective that times out or fails would no 
 import os
 import weakref
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from time import monotonic
 
 from lightning_safe.core import scoped, torch_internals
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
 from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.process_group import GroupState
@@ -74,3 +75,26 @@ def _watch(
             exit_with([finding], children)
 
     return tick
+
+
+class NCCLErrors(BuiltinCheck):
+    """Lets a CUDA error reach you under NCCL, where torch would abort the process. Enforces the group's timeout."""
+
+    name = "nccl-errors"
+
+    def __init__(self, run: BuiltinRun) -> None:
+        super().__init__(run)
+        self._making_group = ExitStack()
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.device.type == "cuda" and run.makes_group and can_take_over()
+
+    def before_rendezvous(self) -> None:
+        self._making_group.enter_context(taking_over(self.run.rank, self.run.children))
+
+    def after_rendezvous(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._making_group.close()

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 
 import torch
@@ -10,7 +11,9 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from lightning_safe.core import torch_internals
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
 from lightning_safe.distributed.store import Peers, digest
+from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
 
 
@@ -63,3 +66,33 @@ def unused_parameters(model: Module, error: str) -> Finding | None:
 def _synchronised(model: Module) -> Iterator[tuple[str, torch.nn.Parameter]]:
     ignored = torch_internals.names_ignored_by_ddp(model)
     return ((name, weight) for name, weight in model.named_parameters() if name not in ignored)
+
+
+class ParameterShapes(BuiltinCheck):
+    """Stops ranks that have built different models, before DDP wraps them."""
+
+    name = "parameter-shapes"
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.group is not None and run.wraps_whole_model
+
+    def before_setup(self) -> None:
+        self.run.report.stop(*shapes_differ(self.run.model, self.run.peers))
+
+
+class UnusedParameters(BuiltinCheck):
+    """Names the parameters whose gradients DDP has waited for in vain."""
+
+    name = "unused-parameters"
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.group is not None and run.layout == "replicated"
+
+    def explain(self, failure: Failure) -> Iterator[Finding]:
+        if "unused-parameters" not in failure.suspects:
+            return
+        # DDP numbers the parameters of the module that it wraps.
+        if finding := unused_parameters(failure.model, str(failure.error) if self.run.wraps_whole_model else ""):
+            yield replace(finding, where=failure.position)

@@ -1,4 +1,7 @@
-"""What we remember of the default process group, which outlives each run."""
+"""Remembers the default process group, which outlives each run, and aborts its blocked collectives.
+
+A rank that waits in a collective ignores signals and ``destroy_process_group``.
+"""
 
 import os
 import threading
@@ -6,18 +9,22 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from lightning_safe.core import scoped
-from lightning_safe.distributed import abort, flight_recorder
+from lightning_safe.core import scoped, torch_internals
+from lightning_safe.distributed import flight_recorder
 from lightning_safe.distributed.connection import Connection, StoreLost, within
 from lightning_safe.distributed.flight_recorder import Collective
 from lightning_safe.distributed.store import Ending, Peers
 
 PREFIX = "lightning-safe"
 POST_SECONDS = 3.0
+# gloo has a set of connections for each network interface, and chooses one by the tag.
+_UNUSED_TAGS = range(0x5AFE_0000, 0x5AFE_0004)
 
 
 @dataclass(eq=False)
@@ -76,7 +83,7 @@ class GroupState:
         if self.aborted is None:
             self.aborted = ending
             self.post(ending, for_good=True)
-            for backend in (abort.abort_nccl, abort.abort_gloo):
+            for backend in (abort_nccl, abort_gloo):
                 # An abort waits for the backend's own threads, which may be stuck too.
                 with suppress(RuntimeError):
                     (thread := threading.Thread(target=backend, name="lightning-safe-abort", daemon=True)).start()
@@ -112,3 +119,31 @@ def creating_group() -> Iterator[None]:
         if is_initialised():
             with suppress(AttributeError, TypeError):  # The first check that needs the recorder will say so.
                 _remember(GroupState(made_by_trainer=True))
+
+
+def abort_gloo() -> None:
+    """When a receive times out, gloo closes its group's connections, and no others. Both ends then raise."""
+    for group in torch_internals.process_groups():
+        with suppress(RuntimeError, ValueError):
+            if "cpu:gloo" in dist.get_backend_config(group):
+                for tag in _UNUSED_TAGS:
+                    _time_out(group, tag)
+
+
+def _time_out(group: dist.ProcessGroup, tag: int) -> None:
+    # A receive from a rank that has gone fails before it can time out, so the next rank is tried.
+    for peer in range(group.size()):
+        try:
+            if peer != group.rank():
+                group.recv([torch.empty(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))
+        except RuntimeError as error:
+            if "Timed out" in str(error):
+                return
+
+
+def abort_nccl() -> None:
+    """Stops NCCL's kernels; the next collective then raises. The groups stay registered so that there is a next one."""
+    for group in torch_internals.process_groups():
+        with suppress(RuntimeError, ValueError):
+            if backend := torch_internals.nccl_backend(group):
+                backend.abort()

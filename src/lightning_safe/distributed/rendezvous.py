@@ -13,7 +13,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from lightning_safe.distributed import processes
+from lightning_safe.distributed import activity
 from lightning_safe.distributed.process_group import PREFIX
 from lightning_safe.distributed.store import Peers
 from lightning_safe.distributed.watchdog import IDLE_SECONDS
@@ -161,7 +161,7 @@ class _StartUps:
         return before != self._heard
 
     def _is_one_computing(self, peers: Peers) -> bool:
-        tree, arrived = processes.Tree(), peers.items_of("arrived")
+        tree, arrived = activity.Tree(), peers.items_of("arrived")
         before, least = self._seconds, _STARTING * (time.monotonic() - self._read_at)
         self._seconds = {pid: tree.seconds_of(pid) for rank, pid in self._children.items() if str(rank) not in arrived}
         self._read_at = time.monotonic()

@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_safe.core import tensors, torch_internals
 from lightning_safe.core.builtin import BuiltinRun, TrainingCheck, is_power_of_two
-from lightning_safe.core.gpu_waits import reading
-from lightning_safe.distributed.flight_recorder import operations_started
-from lightning_safe.distributed.own_collectives import sizes_sent
+from lightning_safe.core.tensors import reading
+from lightning_safe.distributed.flight_recorder import operations_started, sizes_sent
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding
 

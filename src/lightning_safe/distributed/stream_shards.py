@@ -7,8 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.core import tensors
 from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
-from lightning_safe.distributed.flight_recorder import operations_started
-from lightning_safe.distributed.own_collectives import sizes_sent
+from lightning_safe.distributed.flight_recorder import operations_started, sizes_sent
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding
 

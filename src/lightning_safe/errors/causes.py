@@ -1,22 +1,18 @@
-"""Tries every rule that needs only the error's own traceback, and the run's objects."""
+"""The checks that explain an error in a run: by a rule if one fits, or else by its text or its place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.errors import devices, inputs, ranges
-from lightning_safe.errors.dead_workers import dead_worker, slow_worker
-from lightning_safe.errors.empty_data import nothing_to_shuffle
+from lightning_safe.errors.backward import in_place_change, loss_without_graph, second_backward
+from lightning_safe.errors.empty_loader import nothing_to_shuffle
 from lightning_safe.errors.failure import Failure
-from lightning_safe.errors.half_weights import half_weights
-from lightning_safe.errors.in_place import in_place_change
-from lightning_safe.errors.known_errors import removed_api
-from lightning_safe.errors.lost_graph import loss_without_graph
-from lightning_safe.errors.prepared_state import prepared_state
-from lightning_safe.errors.sample_errors import bad_sample
-from lightning_safe.errors.second_backward import second_backward
-from lightning_safe.errors.step_results import wrong_result
-from lightning_safe.errors.targets import loss_target
+from lightning_safe.errors.hooks import metric_not_logged, prepared_state, wrong_result
+from lightning_safe.errors.inputs import half_weights, loss_target
+from lightning_safe.errors.known_errors import by_signature, removed_api
+from lightning_safe.errors.loading import bad_sample, dead_worker, slow_worker
 from lightning_safe.findings import Finding
 
 
@@ -56,3 +52,29 @@ def find_cause(
     return replace(
         failure.locate(finding), evidence=finding.evidence or "confirmed by the arguments of the failing call."
     )
+
+
+class ErrorCause(BuiltinCheck):
+    """After an error, looks for its cause in the traceback's values, the batch's samples and the step's code."""
+
+    name = "error-cause"
+
+    def explain(self, failure: Failure) -> Iterable[Finding]:
+        run = self.run
+        return filter(None, [find_cause(failure, run.loaders(), run.unprepared(), run.position().loop, run.precision)])
+
+
+class FailedStep(BuiltinCheck):
+    """For an error that nothing else explains, says what `explain` knows of it, or else its line, stage and batch."""
+
+    name = "failed-step"
+
+    def explain(self, failure: Failure) -> Iterator[Finding]:
+        run = self.run
+        known = metric_not_logged(failure, run.logged_names(), run.validation_loaders(), run.evaluation()[1] > 0)
+        if (known := known or by_signature(failure)) and run.report.wants(known.id):
+            yield known
+        elif run.group is None and (failure.in_step or run.world_size == 1):  # Otherwise `rank-failed` says where.
+            # In the output of several ranks, the line must say which error it is about.
+            subject = f"{failure.summary}, " if run.world_size > 1 else ""
+            yield Finding("step-failed" if failure.in_step else "hook-failed", f"{subject}raised at {failure.where}")

@@ -1,4 +1,4 @@
-"""Inputs that a layer cannot take: the wrong shape, float64, a numpy array, or one sample for BatchNorm."""
+"""Explains inputs, targets and weights whose shape or dtype a layer or a loss function cannot take."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from lightning_safe.batches.shapes import is_array
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def linear_shape(failure: Failure) -> Finding | None:
@@ -152,3 +154,82 @@ def _narrow_down(failure: Failure, candidates: list[str]) -> tuple[list[str], st
 def _fields_by_frame(failure: Failure) -> Iterator[set[str | None]]:
     for line in failure.lines:
         yield {failure.field_that_is(value) for value in line.frame.f_locals.values()}
+
+
+def half_weights(failure: Failure, precision: str) -> Finding | None:
+    if "half-weights" in failure.suspects:
+        weights = [(name, weight) for name, weight in failure.model.named_parameters() if weight.requires_grad]
+        reason = "its gradient scaler needs float32 weights"
+    elif failure.layers and "16-true" not in precision and _is_about_halves(failure):
+        path, layer, line = failure.layers[0]
+        if not any(map(_is_floating_input, line.frame.f_locals.values())):  # No weights would take integers.
+            return None
+        weights, reason = list(layer.named_parameters(path, recurse=False)), "the layer's input has another dtype"
+    else:
+        return None
+    if not (halves := {name: weight.dtype for name, weight in weights if weight.dtype in _HALVES}):
+        return None
+    dtype = str(next(iter(halves.values()))).removeprefix("torch.")
+    return Finding(
+        "half-weights",
+        f"{listed(list(halves), 4)}: {dtype} weights under precision={precision!r}, and {reason}.",
+        evidence="confirmed by looking at the model.",
+        fix=f"remove .half(), .to(torch.{dtype}) or the dtype given to from_pretrained, or call .float() on the "
+        'trainable layers. To train in half precision throughout, pass precision="bf16-true".',
+    )
+
+
+def _is_about_halves(failure: Failure) -> bool:
+    text = str(failure.error)
+    is_mismatch = "dtype-mismatch" in failure.suspects or "mixed dtype" in text
+    return is_mismatch and bool(re.search("Half|BFloat16|float16|mixed dtype", text))
+
+
+def _is_floating_input(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter) and value.is_floating_point()
+
+
+def loss_target(failure: Failure) -> Finding | None:
+    calls = (line for line in failure.lines if line.frame.f_globals.get("__name__") == "torch.nn.functional")
+    if not {"loss-target", "shape-mismatch", "dtype-mismatch"} & failure.suspects or not (line := next(calls, None)):
+        return None
+    scores, target, weight = map(line.frame.f_locals.get, ("input", "target", "weight"))
+    if not isinstance(scores, Tensor) or not isinstance(target, Tensor) or not scores.dim():
+        return None
+    if not (fix := _how_to_match(line.function, scores, target, weight)):
+        return None
+    field = failure.field_that_is(target)
+    return Finding(
+        "loss-target",
+        f"{line.function} got an input of shape {tuple(scores.shape)}, and a target{f' ({field})' if field else ''} of "
+        f"shape {tuple(target.shape)} and dtype {_dtype(target)}.",
+        fix=fix,
+    )
+
+
+def _how_to_match(loss: str, scores: Tensor, target: Tensor, weight: object) -> str:
+    if loss not in ("cross_entropy", "nll_loss"):
+        if target.shape != scores.shape:
+            same_count = target.numel() == scores.numel()
+            return "reshape it with target.view_as(input)." if same_count else "give the two the same shape."
+        return "" if target.dtype == scores.dtype else f"convert it with target.to(torch.{_dtype(scores)})."
+    labels = scores.shape[:1] + scores.shape[2:]
+    if target.shape == scores.shape and (loss == "nll_loss" or not target.is_floating_point()):
+        return "for one-hot targets, pass target.argmax(1)."
+    if target.shape != labels and target.shape == scores.shape[:-1]:
+        return "the classes belong in dimension 1: pass input.flatten(0, -2) and target.flatten()."
+    if target.shape not in (labels, scores.shape):
+        if target.numel() == labels.numel() and target.dim() == scores.dim() and target.shape[1:2] == (1,):
+            return "drop the target's extra dimension with target.squeeze(1)."
+        return (
+            f"these scores need labels of shape {tuple(labels)}; look for a view or a flatten that changes the batch."
+        )
+    if target.shape == labels and target.dtype != torch.int64:
+        return "class indices must be int64: pass target.long()."
+    if isinstance(weight, Tensor) and scores.dim() > 1 and weight.numel() != scores.shape[1]:
+        return f"weight has {weight.numel()} values, and needs one for each of the {scores.shape[1]} classes."
+    return ""
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

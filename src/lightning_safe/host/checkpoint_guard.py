@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from pytorch_lightning.strategies import Strategy
 
-from lightning_safe.core.hooks import Hook
+from lightning_safe.core.patches import Hook
 from lightning_safe.distributed import hang_findings
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.findings import LightningSafeError

@@ -17,8 +17,8 @@ from lightning_safe.checkpoints.folders import local_path
 from lightning_safe.core import torch_internals
 from lightning_safe.core.builtin import TrainingCheck
 from lightning_safe.core.dispatch import Dispatcher
-from lightning_safe.core.hooks import Hooks, hide_from_compiler
 from lightning_safe.core.loader_internals import dying_workers
+from lightning_safe.core.patches import Hooks, hide_from_compiler
 from lightning_safe.core.tensors import is_capturing
 from lightning_safe.distributed import process_group, store_shutdown, watchdog
 from lightning_safe.distributed.store import MemoryStore, Peers

@@ -21,8 +21,8 @@ from lightning_safe.check import Position
 from lightning_safe.core import scoped
 from lightning_safe.core.builtin import SyncedMetric
 from lightning_safe.core.frames import Line, stack
-from lightning_safe.core.hooks import unhooked
 from lightning_safe.core.options import Options
+from lightning_safe.core.patches import unhooked
 from lightning_safe.core.reporting import Reporter
 
 _LOOPS: dict[str | None, Any] = {

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_safe.core import scoped
-from lightning_safe.core.hooks import Hook
+from lightning_safe.core.patches import Hook
 from lightning_safe.host.internals import inherits, is_stock
 
 # Methods that are hooked.

@@ -14,7 +14,7 @@ from lightning_safe.check import Layout, Position, Stage
 from lightning_safe.checkpoints import checkpoint_internals
 from lightning_safe.core import torch_internals
 from lightning_safe.core.builtin import BuiltinRun, Length
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.cuda.recent_batches import RecentBatches
 from lightning_safe.distributed import process_group, watchdog

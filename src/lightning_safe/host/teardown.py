@@ -9,7 +9,7 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.core.signatures import Role, recognise, text_of
 from lightning_safe.distributed.hang_findings import NCCL_ABORTED
 from lightning_safe.host import internals

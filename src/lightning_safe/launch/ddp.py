@@ -7,10 +7,12 @@ import atexit
 import os
 import signal
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import FrameType
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -31,7 +33,7 @@ from lightning_safe.distributed.rendezvous_check import RendezvousCheck
 from lightning_safe.host import loop_internals
 from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.host.namespaces import Portable
-from lightning_safe.launch import sigterm, spawn
+from lightning_safe.launch import spawn
 
 _STOCK_OBSERVER_SECONDS = 5
 # What our subclasses call on their bases.
@@ -114,7 +116,7 @@ class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
         is_saving = trainer is not None and trainer.state.fn == "fit"
         is_saving = is_saving and options_of(trainer).is_enabled("save-on-signal")
         try:
-            with sigterm.forwarding(self.kill) if is_saving else nullcontext():
+            with forwarding(self.kill) if is_saving else nullcontext():
                 if self._start_method != "fork" or self.refuses(trainer) or not (hazard := fork_hazard()):
                     return super().launch(function, *args, trainer=trainer, **kwargs)
                 with tempfile.TemporaryDirectory() as folder:
@@ -161,3 +163,26 @@ class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
 def _work(index: int, folder: Path) -> None:
     job = spawn.unpack(folder)
     job.launcher.work(index, job, folder)
+
+
+@contextmanager
+def forwarding(send_to_ranks: Callable[[int], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    parent, previous = os.getpid(), signal.getsignal(signal.SIGTERM)
+
+    def handler(number: int, frame: FrameType | None) -> None:
+        if os.getpid() == parent:
+            send_to_ranks(number)
+        if callable(previous):
+            previous(number, frame)
+        elif os.getpid() != parent and signal.getsignal(number) is handler:  # A fork that is not training yet.
+            signal.signal(number, previous or signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)

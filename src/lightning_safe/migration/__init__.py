@@ -2,8 +2,7 @@
 
 from lightning_safe.migration.call import SAFE_PREFIX, Call, Context, NewCallback, items_of
 from lightning_safe.migration.hardware import device_kind, parse_devices
-from lightning_safe.migration.rules import resolve, unknown_arguments
-from lightning_safe.migration.strategies import strategy_in
+from lightning_safe.migration.rules import resolve, strategy_in, unknown_arguments
 
 __all__ = [
     "SAFE_PREFIX",

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
 from lightning_safe.core.frames import definition
-from lightning_safe.migration.bytecode import instructions
+from lightning_safe.core.usercode import instructions
 
 _HOME = "torch.utils.checkpoint"
 # Those of transformers and diffusers, and of timm.

@@ -9,10 +9,12 @@ from itertools import islice
 from types import FunctionType
 from typing import Any
 
-from lightning_safe.core.frames import definition, place_in_file, stack
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.frames import definition, place_in_file, stack, user_line
+from lightning_safe.core.usercode import instructions
+from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding
 from lightning_safe.migration import changes
-from lightning_safe.migration.bytecode import instructions
 from lightning_safe.migration.changes import Change
 
 _BASES = ("LightningModule", "LightningDataModule", "Callback")
@@ -172,3 +174,27 @@ def _finding(owner: object, function: FunctionType, change: Change) -> Finding:
     if change.kind == "signatures":
         message = f"Lightning 2 does not pass {change.name} to {method}."
     return Finding("removed-api", message, where=place_in_file(code.co_filename, code.co_firstlineno), fix=change.fix)
+
+
+class OldHooks(BuiltinCheck):
+    """Warns of a hook that Lightning 2 never calls, or calls with other arguments."""
+
+    name = "old-hooks"
+
+    def before_setup(self) -> None:
+        self.run.report.warn_from_leader(*self._found())
+
+    def explain(self, failure: Failure) -> Iterable[Finding]:
+        """Where Lightning refuses a hook, or fails to call it, the traceback has no line of the user's."""
+        if not isinstance(failure.error, NotImplementedError | TypeError | RuntimeError) or user_line(failure.lines):
+            return ()
+        text, found = str(failure.error), self._found()
+        refused = [finding for finding, name in found.items() if f"`{name}`" in text or f".{name}() missing" in text]
+        if refused and isinstance(failure.error, NotImplementedError):  # This comes before the warnings.
+            return dict.fromkeys([*refused, *found])
+        if not refused and isinstance(failure.error, TypeError):
+            return filter(None, [unfit_hook(self.run.hook_owners(), text)])
+        return refused
+
+    def _found(self) -> dict[Finding, str]:
+        return old_hooks(self.run.hook_owners())

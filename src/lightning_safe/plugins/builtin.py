@@ -16,24 +16,22 @@ from lightning_safe.core import catalogue
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.options import VARIABLES, Names, Options
 from lightning_safe.core.reporting import split_names
-from lightning_safe.cuda.gpu_errors import GPUErrors
-from lightning_safe.cuda.warmup_check import Warmup
+from lightning_safe.cuda.errors import GPUErrors
+from lightning_safe.cuda.warmup import Warmup
 from lightning_safe.distributed.data_split import DataSplit
 from lightning_safe.distributed.metric_names import MetricNames
-from lightning_safe.distributed.nccl_errors_check import NCCLErrors
-from lightning_safe.distributed.parameter_shapes import ParameterShapes
+from lightning_safe.distributed.nccl_errors import NCCLErrors
+from lightning_safe.distributed.parameters import ParameterShapes, UnusedParameters
 from lightning_safe.distributed.rendezvous_check import RendezvousCheck
 from lightning_safe.distributed.replica_drift import ReplicaDrift
 from lightning_safe.distributed.stream_shards import StreamShards
-from lightning_safe.distributed.unused_parameters import UnusedParameters
-from lightning_safe.distributed.watchdog_check import WatchdogCheck
+from lightning_safe.distributed.watched_rank import WatchdogCheck
+from lightning_safe.errors.causes import ErrorCause, FailedStep
 from lightning_safe.errors.empty_loader import EmptyLoader
-from lightning_safe.errors.error_cause import ErrorCause
-from lightning_safe.errors.failed_step import FailedStep
-from lightning_safe.errors.sample_indices import SampleIndices
+from lightning_safe.errors.loading import SampleIndices
 from lightning_safe.findings import ArgumentError, Finding, did_you_mean, listed
 from lightning_safe.host.repair import Repair
-from lightning_safe.migration.old_hooks_check import OldHooks
+from lightning_safe.migration.old_hooks import OldHooks
 from lightning_safe.repairs.even_epochs import EvenEpochs
 from lightning_safe.repairs.metric_order import MetricOrder
 from lightning_safe.repairs.move_objects import MoveObjects
@@ -48,8 +46,8 @@ from lightning_safe.training.untrained_layers import UntrainedLayers
 from lightning_safe.training.weight_changes import WeightChanges
 from lightning_safe.training.worker_shards import WorkerShards
 from lightning_safe.xla import topology
-from lightning_safe.xla.compilations_check import XLACompilations
-from lightning_safe.xla.precision_check import XLAPrecisionCheck
+from lightning_safe.xla.recompiles import XLACompilations
+from lightning_safe.xla.runtime import XLAPrecisionCheck
 
 # AtomicSave replaces the write, so it is hooked before those that wrap it.
 REPAIRS: tuple[type[Repair], ...] = (

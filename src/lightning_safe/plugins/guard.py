@@ -5,9 +5,9 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_safe.checkpoints.resume.last_run import LastRun
-from lightning_safe.core.hooks import Hook
+from lightning_safe.checkpoints.resume.exchange import LastRun
 from lightning_safe.core.options import Options
+from lightning_safe.core.patches import Hook
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals

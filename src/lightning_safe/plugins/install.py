@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from lightning_safe.host.namespaces import UNIFIED, counterpart, stock_base
-from lightning_safe.migration import SAFE_PREFIX, argparse_methods, uncaught
+from lightning_safe.migration import SAFE_PREFIX, command_line, uncaught
 from lightning_safe.plugins.trainer_init import EVERY_TRAINER_VARIABLE, wrap
 from lightning_safe.plugins.upgrade import SAFE_CLASSES, safe_class_for
 
@@ -22,7 +22,7 @@ def install(namespace: str) -> None:
     lightning.Trainer.__init__ = wrap(lightning.Trainer, namespace)
     uncaught.watch()
     if os.environ.get(EVERY_TRAINER_VARIABLE) == "1":
-        argparse_methods.add_to(lightning.Trainer)
+        command_line.add_to(lightning.Trainer)
     if namespace == UNIFIED:
         # LightningCLI checks a class path against the Trainer's annotations before any instance exists.
         for safe in SAFE_CLASSES:

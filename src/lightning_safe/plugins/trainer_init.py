@@ -27,7 +27,7 @@ from lightning_safe.host import internals
 from lightning_safe.host.namespaces import STANDALONE
 from lightning_safe.migration import SAFE_PREFIX, Call, Context, device_kind, reads, resolve
 from lightning_safe.migration.terminate_on_nan import TerminateOnNaN
-from lightning_safe.plugins import entry_points, mixed_packages, outside_runs, upgrade
+from lightning_safe.plugins import methods, mixed_packages, upgrade
 from lightning_safe.plugins.base import SafePlugin
 from lightning_safe.plugins.builtin import misspelt_in_variables
 from lightning_safe.plugins.ddp import SafeDDPStrategy
@@ -105,13 +105,13 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
         with suppress(Exception):
             mixed_packages.annotate(error, given.values(), namespace, reporter)
         raise
-    entry_points.attach(trainer, call.resume_path)
+    methods.wrap_entry_points(trainer, call.resume_path)
     if call.terminate_on_nan:
         options |= Options(checks=(TerminateOnNaN,))
     with reporter.optional("every check"):
         internals.route_runs_through(trainer, Guard(trainer, options))
     with reporter.optional("the care of checkpoints between runs"):
-        outside_runs.attach(trainer, options)
+        methods.wrap_checkpoint_methods(trainer, options)
     with reporter.optional("the safe launcher"):
         upgrade.complete(trainer, namespace)
     if (call.is_old or call.has_old_value) and not problems:

@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning import Trainer
 
 from lightning_safe.core import scoped, torch_internals
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.host import internals
 from lightning_safe.plugins.xla import SafeXLAStrategy

@@ -22,13 +22,13 @@ from torch.utils._pytree import tree_leaves
 from lightning_safe.checkpoints.resume import stored
 from lightning_safe.core import tensors, torch_internals
 from lightning_safe.core.builtin import BuiltinRun, EndEpoch
+from lightning_safe.core.usercode import instructions
 from lightning_safe.distributed.epoch_end import SIGNAL, Trial
 from lightning_safe.distributed.store import LONGEST_WAIT
 from lightning_safe.findings import Finding, name_ranks
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.repair import Repair
 from lightning_safe.host.run import TrainerRun
-from lightning_safe.migration.bytecode import instructions
 
 _SAVES = "came to the checkpoint at its epoch's end"
 _MAX_EPOCHS = "would have reached max_epochs before the others"

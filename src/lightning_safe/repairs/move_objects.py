@@ -14,7 +14,7 @@ from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.transfer import CANNOT_REBUILD, Transfer
 from lightning_safe.core import signatures
 from lightning_safe.core.frames import unwound, user_line
-from lightning_safe.core.hooks import unhooked
+from lightning_safe.core.patches import unhooked
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host import internals

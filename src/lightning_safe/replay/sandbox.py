@@ -17,7 +17,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from lightning_safe.replay import forking, mappings, syscalls
+from lightning_safe.replay import forking, syscalls
 
 Result = TypeVar("Result")
 
@@ -92,7 +92,7 @@ def _seal(keep: int, memory: int) -> None:
     gc.freeze()  # Collecting an inherited CUDA object would call into the parent's context.
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    mappings.unshare()
+    forking.unshare()
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in {0, *map(int, os.listdir("/proc/self/fd"))} - {keep, nowhere}:
         os.dup2(nowhere, descriptor)
@@ -115,7 +115,7 @@ def _copy_databases() -> None:
     connect = sqlite.connect
 
     def connect_to_a_copy(database: Any, *args: Any, **kwargs: Any) -> Any:
-        if os.path.isfile(database) and os.path.getsize(database) > mappings.MOST_COPIED:
+        if os.path.isfile(database) and os.path.getsize(database) > forking.MOST_COPIED:
             return connect(database, *args, **kwargs)
         copy = connect(":memory:", *args, **kwargs)
         # A database with a write-ahead log that nobody has open can be read only as immutable.

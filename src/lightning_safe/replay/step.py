@@ -18,7 +18,7 @@ from lightning_safe.batches.shapes import attributes, copies_silently
 from lightning_safe.batches.traversal import replace_attributes
 from lightning_safe.check import Position
 from lightning_safe.core import tensors
-from lightning_safe.core.gpu_waits import reading
+from lightning_safe.core.tensors import reading
 from lightning_safe.findings import in_units, summarise
 from lightning_safe.replay.random_states import RandomState
 

@@ -15,7 +15,7 @@ from torch.backends import mha
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_safe.core import mode_internals, scoped, torch_internals
+from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.frames import Line, stack, user_line
 
 # In eval mode these have fused kernels, which round differently and which torch does not use under a function mode.
@@ -63,7 +63,7 @@ class Observer(TorchFunctionMode):
         """Begins now, or when a layer with one of these ids runs with gradients on."""
         # Compiled code would be compiled again, and a warning of torch's would seem to come from another module.
         raises = any(action == "error" and issubclass(UserWarning, kind) for action, _, kind, *_ in warnings.filters)
-        if self._would_notice or mode_internals.may_compile() or raises:
+        if self._would_notice or torch_internals.may_compile() or raises:
             return
         self._functions = {(owner, name): getattr(owner, name, None) for owner in _OWNERS for name in dir(owner)}
         if any(map(_is_foreign, self._functions.values())):
@@ -80,7 +80,7 @@ class Observer(TorchFunctionMode):
 
     def stop(self) -> None:
         self._first_layers = ()
-        self._is_on = self._is_on and not mode_internals.leave(self)
+        self._is_on = self._is_on and not torch_internals.leave(self)
         if not self._is_on:
             self._hooks.close()
 
@@ -125,7 +125,7 @@ class Observer(TorchFunctionMode):
     def _enter(self) -> None:
         """Not above another mode, whose ``with`` block would take this one off, nor in a backward pass, which would."""
         self._first_layers = ()
-        if not mode_internals.is_any_mode_on() and torch_internals.number_of_running_backward() < 0:
+        if not torch_internals.is_any_mode_on() and torch_internals.number_of_running_backward() < 0:
             self.__enter__()
             self._is_on = True
 

@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from lightning_safe.core import tensors
 from lightning_safe.core.builtin import BuiltinRun, TrainingCheck
 from lightning_safe.core.frames import stack, user_place
-from lightning_safe.core.gpu_waits import reading
+from lightning_safe.core.tensors import reading
 from lightning_safe.findings import Finding
 from lightning_safe.training.observer import Marks
 

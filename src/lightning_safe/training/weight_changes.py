@@ -8,9 +8,9 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_safe.core import graphs, mode_internals, tensors
+from lightning_safe.core import graphs, tensors, torch_internals
 from lightning_safe.core.builtin import BuiltinRun, TrainingCheck, is_power_of_two
-from lightning_safe.core.gpu_waits import reading
+from lightning_safe.core.tensors import reading
 from lightning_safe.core.torch_internals import is_sensitive_to_mode
 from lightning_safe.findings import Finding
 from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_overdue
@@ -105,7 +105,7 @@ class WeightChanges(TrainingCheck):
         self._unhook()
         cls = type(optimizer)
         leaves_out_hooks = cls.__getstate__ is Optimizer.__getstate__ and cls.state_dict is Optimizer.state_dict
-        if leaves_out_hooks and not mode_internals.may_compile():
+        if leaves_out_hooks and not torch_internals.may_compile():
             with suppress(AttributeError):  # A wrapper of an optimizer may have no hooks.
                 self._hook = optimizer.register_step_post_hook(look)
 

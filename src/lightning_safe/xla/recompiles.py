@@ -5,6 +5,7 @@ from collections import deque
 from torch import Tensor
 
 from lightning_safe.batches import fields
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
 from lightning_safe.findings import Finding, listed
 
 # Bucketed lengths compile a dozen times and then settle, so a finding takes more than that.
@@ -45,3 +46,20 @@ class RecompileWatch:
             evidence=f"{len(steps)} of the last {len(self._steps)} steps compiled.",
             fix='pad to one length or a few (padding="max_length" or pad_to_multiple_of), and pass drop_last=True.',
         )
+
+
+class XLACompilations(BuiltinCheck):
+    """Warns if XLA compiles the step again for almost every batch."""
+
+    name = "xla-compilations"
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.device.type == "xla" and run.rank == 0
+
+    def start(self) -> None:
+        self._watch = RecompileWatch()
+
+    def on_batch(self, batch: object) -> None:
+        if finding := self._watch.observe(batch, compilations()):
+            self.run.report.warn(finding)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from lightning_safe.core import scoped
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
 from lightning_safe.findings import Finding, summarise
 from lightning_safe.xla import internals
 
@@ -142,3 +143,20 @@ def worker_variables(precision: object) -> dict[str, str | None]:
     """What a process needs while it trains on XLA, and must not keep afterwards."""
     bfloat16 = {"XLA_USE_BF16": "1"} if precision == "bf16-true" else {}
     return {"CUDA_VISIBLE_DEVICES": "", **bfloat16, **offline_variables_here()}
+
+
+class XLAPrecisionCheck(BuiltinCheck):
+    """Stops a run that XLA would silently compute in another precision than it asks for."""
+
+    name = "xla-precision"
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.device.type == "xla"
+
+    def on_connected(self) -> None:
+        if self.run.precision == "16-true":
+            message = 'XLAPrecision("16-true") silently trains in float32.'
+            self.run.report.stop(Finding("xla-precision", message, fix='use "bf16-true" or "32-true".'))
+        if self.run.world_size == 1:  # Workers are new processes, which no earlier run has used.
+            self.run.report.stop(*wrong_precision(self.run.device))

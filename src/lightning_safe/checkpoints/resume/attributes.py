@@ -24,7 +24,7 @@ from torch.utils.data import Dataset, Sampler
 from lightning_safe.batches.shapes import SCALARS, is_array
 from lightning_safe.core import rng, torch_internals
 from lightning_safe.core.frames import is_installed
-from lightning_safe.core.gpu_waits import reading
+from lightning_safe.core.tensors import reading
 
 CONTAINERS = (list, tuple, dict, deque, set)
 # Read as the dicts that they are.

@@ -4,8 +4,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from lightning_safe.checkpoints.resume import format1, metric_internals, settings, stored
-from lightning_safe.checkpoints.resume.exchange import Exchange
-from lightning_safe.checkpoints.resume.last_run import LastRun
+from lightning_safe.checkpoints.resume.exchange import Exchange, LastRun
 from lightning_safe.checkpoints.resume.recorder import Phase, Recorder
 from lightning_safe.checkpoints.resume.restorer import Restorer
 from lightning_safe.checkpoints.resume.saved_run import SavedRun

@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.resume import stored
 from lightning_safe.core.frames import stack
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
+from lightning_safe.distributed.connection import StoreLost
+from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Peers
 from lightning_safe.host import loop_internals
 
@@ -85,3 +89,23 @@ def _packed(loader_states: list[Any]) -> bytes | None:
     except Exception:  # The resume says so.
         return None
     return packed if len(packed) <= _MOST_LOADER_BYTES else None
+
+
+@dataclass
+class LastRun:
+    """Remembers where a fit ended, for a checkpoint that the script or ``on_exception`` saves after it."""
+
+    counters: list[int]
+    state: dict[str, Any]
+    group: GroupState | None
+    run: int
+    exchange: Exchange = field(default_factory=lambda: Exchange("after"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def add_to(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
+        if stored.KEY not in checkpoint and self.counters == stored.counters(trainer):
+            with suppress(StoreLost):
+                peers = self.group.connect(self.run) if self.group else None
+                self.exchange.add(checkpoint, self.state, trainer, peers)

@@ -17,7 +17,7 @@ from lightning_safe.checkpoints.resume.loaders import Fingerprint, NextFetch
 from lightning_safe.checkpoints.resume.unsaved import Changes
 from lightning_safe.core import rng
 from lightning_safe.core.frames import stack
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.distributed.store import Peers
 from lightning_safe.findings import listed
 from lightning_safe.host import internals, loop_internals

@@ -13,7 +13,7 @@ from pytorch_lightning import Trainer
 from lightning_safe.checkpoints.resume.backup import Backup
 from lightning_safe.checkpoints.resume.writes import user_hooks
 from lightning_safe.core.frames import definition
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.core.reporting import must_arrive
 from lightning_safe.findings import listed, summarise
 

@@ -13,7 +13,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from lightning_safe.core.gpu_waits import reading
+from lightning_safe.core.tensors import reading
 
 KEY = "lightning_safe"
 FORMAT = 2

@@ -15,7 +15,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from lightning_safe.core import scoped
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.host import internals
 
 _EVENTS = {

@@ -17,7 +17,7 @@ from lightning_safe.checkpoints.signals.agreement import Agreement
 from lightning_safe.checkpoints.signals.stream_place import StreamPlace
 from lightning_safe.core import scoped
 from lightning_safe.core.builtin import BuiltinRun
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.distributed import echo
 from lightning_safe.findings import Finding, LightningSafeError, summarise
 from lightning_safe.host import internals, loop_internals

@@ -9,7 +9,7 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.core import scoped
 from lightning_safe.core.frames import unwound
-from lightning_safe.core.hooks import unhooked
+from lightning_safe.core.patches import unhooked
 from lightning_safe.host import internals
 
 # Methods that are hooked.

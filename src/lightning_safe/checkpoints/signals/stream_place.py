@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.resume import loaders
-from lightning_safe.core.hooks import Hooks
+from lightning_safe.core.patches import Hooks
 from lightning_safe.host import internals, loop_internals
 
 

@@ -20,8 +20,8 @@ from lightning_safe.replay.random_states import RandomStates
 from lightning_safe.replay.step import RecordedStep
 from lightning_safe.training.nan import origin as non_finite
 from lightning_safe.training.nan import readers, search, trace
-from lightning_safe.training.nan.gradient_probes import GradientProbes
 from lightning_safe.training.nan.origin import Kind, Origin
+from lightning_safe.training.nan.readers import GradientProbes
 
 # So many bad losses in a row train nothing, even if each step is skipped.
 LONGEST_SKIP = 20

@@ -1,18 +1,22 @@
-"""Brings the value of each loss to the host, without making the host wait for its device."""
+"""Reads each step's loss and a few of its gradients, without making the host wait for its device."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from lightning_safe.cuda import pinned
+from lightning_safe.core.tensors import is_plain
+from lightning_safe.cuda import recent_batches
 
 Label = TypeVar("Label")
 STEPS_PER_COPY = 50
 # Allocating pinned memory can wait for the GPU, so it is done for many values at once.
 SLOTS = 256
+PROBES, LARGEST = 6, 2**14
 
 
 class Reader(ABC, Generic[Label]):
@@ -38,7 +42,7 @@ class CUDAReader(Reader[Label]):
 
     def add(self, value: Tensor, label: Label) -> None:
         if not (free := self._free[value.dtype]):
-            pinned.keep_for_ever(slots := torch.empty(SLOTS, dtype=value.dtype, device="cpu", pin_memory=True))
+            recent_batches.keep_for_ever(slots := torch.empty(SLOTS, dtype=value.dtype, device="cpu", pin_memory=True))
             free += [(slot, torch.cuda.Event()) for slot in slots]
         slot, copied = free.pop()
         # In the stream's order, so before a CUDA graph writes the next loss to the same memory.
@@ -78,3 +82,20 @@ class LateReader(Reader[Label]):
     def _read(self, count: int) -> list[tuple[float, Label]]:
         due, self._held = self._held[:count], self._held[count:]
         return [(value.item(), label) for value, label in due]
+
+
+class GradientProbes:
+    """The first, the last and some between, of the small parameters that have a gradient on the CPU at first use."""
+
+    _weights: list[Tensor] | None = None
+
+    def are_finite(self, model: Module) -> bool:
+        if self._weights is None:
+            small = [w for w in model.parameters() if is_plain(w.grad) and w.is_cpu and w.numel() <= LARGEST]
+            places = {round(probe * (len(small) - 1) / (PROBES - 1)) for probe in range(PROBES)}
+            self._weights = [small[place] for place in places] if small else []
+        total = 0.0
+        for weight in self._weights:
+            if (gradient := weight.grad) is not None:
+                total += (gradient.float() if gradient.element_size() == 2 else gradient).sum().item()
+        return math.isfinite(total)

@@ -13,9 +13,8 @@ from lightning_safe.core.frames import unwound
 from lightning_safe.core.tensors import are_finite, is_plain
 from lightning_safe.replay.step import Replay
 from lightning_safe.training.nan import reasons
-from lightning_safe.training.nan.backward import first_to_spoil_a_weight
 from lightning_safe.training.nan.origin import Kind, Origin, in_data
-from lightning_safe.training.nan.tracing import Call, Tracer
+from lightning_safe.training.nan.tracing import Call, Tracer, first_to_spoil_a_weight
 
 _WRITE_STATISTICS = ("batch_norm", "instance_norm")
 _SELECT_FIRST = "select the valid values before this operation: a later mask hides the value, but not its gradient."

@@ -1,22 +1,29 @@
-"""Sees each call on torch that a replayed step makes, with the user's line and the layer."""
+"""Traces the calls on torch that a replayed step makes, and then its backward pass.
 
-from collections.abc import Iterable, Iterator
+That pass is run node by node, since torch's engine refuses to run in the fork of a process that has seen a GPU.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import currentframe
 from itertools import takewhile
 from time import monotonic
 from traceback import walk_stack
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_safe.core import graphs
+from lightning_safe.core import graphs, torch_internals
 from lightning_safe.core.frames import Line, user_line
+from lightning_safe.core.tensors import are_finite
 from lightning_safe.replay import no_gpu
 from lightning_safe.replay.step import Replay
 
 _IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod", "ifloordiv", "setitem"}
+Blame = TypeVar("Blame")
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,3 +125,46 @@ def _stand_in_for_collective(name: str, args: list[Any]) -> None:
     if name.startswith("all_gather") and len(args) > 1 and isinstance(own := args[1], Tensor):
         for target in tensors_in(args[:1]):
             target.detach().view(-1, own.numel()).copy_(own.detach().flatten())
+
+
+def first_to_spoil_a_weight(loss: Tensor, blame: Callable[[Any, Tensor], Blame]) -> Blame | None:
+    """Follows gradients that are not finite from the node that made them, and gives the first to reach a leaf."""
+    root = loss.grad_fn
+    waiting = Counter(child for node in graphs.nodes(root) for child in graphs.children(node))
+    arrived: dict[Any, dict[int, Tensor]] = {root: {loss.output_nr: torch.ones_like(loss)}}
+    blamed: dict[Any, Blame] = {}
+    ready = [root] if root is not None else []
+    while ready:
+        node = ready.pop()
+        for (child, slot), gradient in zip(node.next_functions, _apply(node, arrived.pop(node, {})), strict=True):
+            if child is None:
+                continue
+            if gradient is not None and not are_finite([gradient])[0]:
+                blamed.setdefault(child, blamed.get(node) or blame(node, gradient))
+            if graphs.operation(child) == "AccumulateGrad":
+                if child in blamed:
+                    return blamed[child]
+                continue
+            if gradient is not None:
+                expected, slots = torch_internals.results_of(child)[slot], arrived.setdefault(child, {})
+                slots[slot] = gradient.sum_to_size(expected.shape).to(expected.dtype) + slots.get(slot, 0)
+            waiting[child] -= 1
+            ready += [] if waiting[child] else [child]
+    return None
+
+
+@torch.no_grad()
+def _apply(node: Any, arrived: dict[int, Tensor]) -> list[Tensor | None]:
+    if not arrived:
+        return [None] * len(node.next_functions)
+    results = torch_internals.results_of(node)
+    if callable(node):
+        return _as_list(node(*(arrived.get(slot) for slot in range(len(results)))))
+    # A Function of the user's returns a value for each argument, and its node has an edge only for each tensor.
+    given = [arrived.get(slot, torch.zeros(result.shape, dtype=result.dtype)) for slot, result in enumerate(results)]
+    needed = (g for g, needs in zip(_as_list(node.apply(*given)), node.needs_input_grad, strict=False) if needs)
+    return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+def _as_list(gradients: Any) -> list[Tensor | None]:
+    return list(gradients) if isinstance(gradients, tuple) else [gradients]

@@ -1,9 +1,10 @@
-"""An error while a batch was loaded: which sample could not be read or collated."""
+"""Explains an error in loading a batch: a sample that cannot be read or collated, or a worker that died or hung."""
 
 import dis
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import combinations, islice
 from types import CodeType
@@ -12,13 +13,15 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from lightning_safe.batches.shapes import SCALARS
-from lightning_safe.core import loader_internals
-from lightning_safe.core.frames import Line, is_from_signal_handler, printed, user_line
-from lightning_safe.core.samples import Samples
+from lightning_safe.core import catalogue, loader_internals
+from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.frames import Line, definition, is_from_signal_handler, printed, user_line
+from lightning_safe.core.loader_internals import recording_indices
+from lightning_safe.core.samples import Samples, name_of
 from lightning_safe.errors import rereading
 from lightning_safe.errors.failure import Failure
 from lightning_safe.errors.known_errors import with_known_cause
-from lightning_safe.findings import Finding, listed, summarise
+from lightning_safe.findings import Finding, listed, name_ending, summarise
 
 _READ_AGAIN = "confirmed by reading this batch again, outside the worker."
 _NOT_A_SAMPLES_FAULT = {"shared-memory-full", "too-many-open-files", "host-memory-full", "cuda-in-dataset"}
@@ -29,6 +32,21 @@ _TYPE_NAMES = {"None": "NoneType", "text": "str", "a mapping": "dict"}
 _FIXES = {
     "sample-shapes": "resize, crop or pad to one size in the dataset, or pass a collate_fn that pads.",
     "sample-type": "return tensors, arrays, numbers or strings, laid out alike in every sample; or pass a collate_fn.",
+}
+# The evidence and the fix, where the signal comes from outside.
+_BY_SIGNAL = {
+    "SIGKILL": (
+        "likely the system's out-of-memory killer, or the job's memory limit; dmesg or the scheduler would say so.",
+        "lower num_workers and prefetch_factor, or ask for more memory. Each worker copies the data that it touches.",
+    ),
+    "SIGBUS": (
+        "likely a full /dev/shm, through which workers pass their batches.",
+        "give the container more (--shm-size=8g or --ipc=host), or lower num_workers.",
+    ),
+    "SIGTERM": (
+        "likely a scheduler or a launcher that is ending the job, and no fault of the dataset.",
+        "look in its log for a time limit, a pre-emption or another rank's error.",
+    ),
 }
 
 
@@ -184,3 +202,64 @@ def _layout(value: Any, path: str, with_sizes: bool, depth: int = 0) -> Iterator
             yield from _layout(item, f"{path}[{key!r}]", with_sizes, depth + 1)
     else:
         yield path, f"of type {type(value).__name__}"
+
+
+def dead_worker(failure: Failure) -> Finding | None:
+    if not (pids := _pids(failure)) or not (worker := loader_internals.dead_worker(pids)):
+        return None
+    samples = worker.unfinished
+    message = f"worker {worker.number} of the loader of {name_of(worker.dataset)} {name_ending(worker.code)}"
+    line = samples.reader if samples else definition(getattr(type(worker.dataset), "__iter__", None))
+    # The error strikes wherever the main process happens to be, so that line is not to blame.
+    where = failure.at(line) if line else failure.position
+    if known := _BY_SIGNAL.get(name_ending(worker.code).split()[-1]):
+        return Finding("loader-worker-died", f"{message}.", where=where, evidence=known[0], fix=known[1])
+    fix = "run with num_workers=0 under `python -X faulthandler` to see the line"
+    if samples and (keys := rereading.that_crashes(samples)):
+        evidence = "confirmed: reading that sample ends another process too."
+        return Finding(
+            "loader-worker-died", f"{message} on {samples.name(keys)}.", where, evidence, f"{fix}, or leave it out."
+        )
+    return Finding(
+        "loader-worker-died",
+        f"{message}.",
+        where=where,
+        evidence="confirmed by its exit status. What it printed, if anything, is above.",
+        fix=f"{fix}.",
+        details=(f"it had not delivered {samples.name(samples.keys, most=32)}",) if samples else (),
+    )
+
+
+def _pids(failure: Failure) -> list[int]:
+    if named := re.search(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)", str(failure.error)):
+        return list(map(int, re.findall(r"\d+", named[1])))
+    return loader_internals.dying_workers(failure.error)
+
+
+def slow_worker(failure: Failure) -> Finding | None:
+    if "loader-timeout" not in failure.suspects or not (samples := loader_internals.awaited_samples(failure.lines)):
+        return None
+    return Finding(
+        "loader-timeout",
+        f"a worker did not deliver {samples.name(samples.keys, most=32)} within the loader's timeout.",
+        where=failure.at(samples.reader),
+        evidence="confirmed: the loader was waiting for this batch.",
+        fix=catalogue.entries()["loader-timeout"].fix,
+    )
+
+
+class SampleIndices(BuiltinCheck):
+    """Keeps the indices that the loaders have last drawn, so that a finding can name the sample."""
+
+    name = "sample-indices"
+
+    def __init__(self, run: BuiltinRun) -> None:
+        super().__init__(run)
+        self._stack = ExitStack()
+
+    def on_connected(self) -> None:
+        """Before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""
+        self._stack.enter_context(recording_indices())
+
+    def close(self) -> None:
+        self._stack.close()

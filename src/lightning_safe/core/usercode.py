@@ -1,4 +1,4 @@
-"""Reads which names a function uses, where its source may not be at hand."""
+"""Reads which names the user's functions use, also where their source is not at hand."""
 
 import dis
 from collections.abc import Iterator

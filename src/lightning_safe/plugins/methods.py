@@ -1,0 +1,158 @@
+"""Wraps the methods of a safe Trainer that are called outside a run. Unlike a hook, these stay, and are pickled."""
+
+import functools
+import inspect
+import os
+from contextlib import suppress
+from dataclasses import replace
+from types import MethodType
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from lightning_safe.checkpoints import atomic_save, checkpoint_internals, last_checkpoint
+from lightning_safe.checkpoints.resume import exact_resume
+from lightning_safe.core.frames import stack, user_place
+from lightning_safe.core.options import Options
+from lightning_safe.core.patches import Hooks
+from lightning_safe.findings import Finding
+from lightning_safe.host import internals
+from lightning_safe.host.internals import options_of, reporter_for
+from lightning_safe.host.namespaces import home_of
+from lightning_safe.migration.uncaught import removed_api
+from lightning_safe.plugins import mixed_packages
+
+_NAMES = ("fit", "validate", "test", "predict")
+
+
+class MethodWrapper:
+    """``inspect`` takes it for the bound method. A real one would be pickled by its name, and lose the wrapper."""
+
+    def __init__(self, trainer: Trainer, name: str) -> None:
+        self.trainer, self.name = trainer, name
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = property(lambda self: self.__wrapped__.__doc__)  # type: ignore[assignment]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return MethodType
+
+    @property
+    def __wrapped__(self) -> Any:
+        method = inspect.getattr_static(type(self.trainer), self.name)
+        return method.__get__(self.trainer, type(self.trainer)) if hasattr(method, "__get__") else method
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__self__", "__func__", "__code__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.trainer, self.name), vars(self)
+
+
+class EntryPoint(MethodWrapper):
+    # From resume_from_checkpoint, on the one for `fit`, until a fit from it has succeeded.
+    resume_path: str | os.PathLike[str] | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        path = self._path_to_resume(args, kwargs)
+        try:
+            result = self.__wrapped__(*args, **kwargs | ({"ckpt_path": path} if path else {}))
+        except Exception as error:
+            with suppress(Exception):  # The user's own error must arrive.
+                self._explain(error, [*args, *kwargs.values()])
+            raise
+        if path:
+            self.resume_path = None
+        return result
+
+    def _path_to_resume(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | os.PathLike[str] | None:
+        path = getattr(vars(self.trainer).get("fit"), "resume_path", None)
+        if not path or _is_given(self.name, args, kwargs):
+            return None
+        lines = stack()
+        if self.name == "fit":
+            # The Tuner's trial is a fit too, and would use the path up.
+            is_trial = any(line.in_framework and line.function in ("lr_find", "scale_batch_size") for line in lines)
+            return None if is_trial else path
+        message = f"{self.name} does not load resume_from_checkpoint, as from Lightning 1.5 on. Up to 1.4 it did."
+        fix = f"to use those weights, write trainer.{self.name}(model, ckpt_path={os.fspath(path)!r})."
+        reporter_for(self.trainer).warn(Finding("changed-meaning", message, where=user_place(lines), fix=fix))
+        return None
+
+    def _explain(self, error: Exception, given: list[object]) -> None:
+        trainer, report = self.trainer, reporter_for(self.trainer)
+        if mixed_packages.annotate(error, [*given, *mixed_packages.parts_of(trainer)], home_of(trainer), report):
+            return
+        if isinstance(error, TypeError) and (finding := removed_api(error)):
+            report.annotate(error, [replace(finding, where=finding.where or user_place(stack()))])
+
+
+def _is_given(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    position = list(inspect.signature(getattr(Trainer, name)).parameters).index("ckpt_path") - 1
+    return len(args) > position or bool(kwargs.get("ckpt_path"))
+
+
+def wrap_entry_points(trainer: Trainer, resume_path: str | os.PathLike[str] | None) -> None:
+    state = vars(trainer)
+    for name in _NAMES:
+        if inspect.isfunction(inspect.getattr_static(type(trainer), name, None)):
+            state.setdefault(name, EntryPoint(trainer, name))
+    if isinstance(fit := state.get("fit"), EntryPoint):
+        fit.resume_path = resume_path
+
+
+class SaveCheckpoint(MethodWrapper):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hooks, report = Hooks(), reporter_for(self.trainer)
+        if options_of(self.trainer).is_enabled(atomic_save.AtomicSave.name):
+            with report.optional("the repair atomic-save"):
+                atomic_save.attach(self.trainer, hooks, report)
+        if last_run := getattr(internals.guard_of(self.trainer), "last_run", None):
+
+            def add(checkpoint: dict[str, Any]) -> None:
+                with report.optional("the repair exact-resume"):
+                    last_run.add_to(checkpoint, self.trainer)
+
+            last_run.exchange.attach(self.trainer, hooks, add)
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            hooks.remove()
+
+
+class ParsePath:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def __call__(self, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, connector = self.trainer, checkpoint_internals.connector(self.trainer)
+        parse = MethodType(getattr(type(connector), checkpoint_internals.PARSE_PATH), connector)
+        if ckpt_path != "last":
+            return parse(state_fn, ckpt_path, *args, **kwargs)
+        optional = functools.partial(reporter_for(trainer).optional, "the repair last-checkpoint")
+        chosen = fallback = None
+        with optional():
+            fallback = last_checkpoint.instead_of_dangling_link(trainer, state_fn == "fit")
+        if fallback is None:
+            hooks = Hooks()
+            with optional():
+                last_checkpoint.hide_stale_signal_files(trainer, hooks)
+            try:
+                chosen = parse(state_fn, ckpt_path, *args, **kwargs)
+            finally:
+                hooks.remove()
+            with optional():
+                fallback = last_checkpoint.instead_of_damaged_file(trainer, chosen, state_fn == "fit")
+        with optional():
+            internals.guard_of(trainer).fallback = fallback
+        return fallback[0] if fallback else chosen
+
+
+def wrap_checkpoint_methods(trainer: Trainer, options: Options) -> None:
+    if options.is_enabled(atomic_save.AtomicSave.name) or options.is_enabled(exact_resume.ExactResume.name):
+        vars(trainer).setdefault("save_checkpoint", SaveCheckpoint(trainer, "save_checkpoint"))
+    if options.is_enabled(last_checkpoint.LastCheckpoint.name):
+        vars(checkpoint_internals.connector(trainer))[checkpoint_internals.PARSE_PATH] = ParsePath(trainer)
