@@ -77,6 +77,12 @@ def cpu():
 
 
 @pytest.fixture(scope="session")
+def stock_cpu():
+    """The same, in processes that have never imported us."""
+    yield from _serve(CUDA_VISIBLE_DEVICES="", TESTS_STOCK=1)
+
+
+@pytest.fixture(scope="session")
 def standin_variables(tmp_path_factory):
     return cuda_standin.build(tmp_path_factory.mktemp("standin"))
 

@@ -18,7 +18,7 @@ from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning_safe import LightningSafeError, SafeTrainer
 from lightning_safe.checkpoints.keep_good_checkpoint import GoodFiles
 from tests.checkpoints.test_writing import saving, small_disk, with_ballast
-from tests.support import spies
+from tests.healthy.observed import collectives
 from tests.support.models import QUIET, Net, Steps, findings_warned, loader
 from tests.support.programs import wait_for
 
@@ -307,7 +307,7 @@ def test_two_ranks_agree_on_the_best_file_with_the_collectives_of_stock(cpu):
             flags = dict(max_epochs=4, enable_checkpointing=True, accelerator="cpu", devices=2, strategy="ddp")
             saver = ModelCheckpoint(folder, "model", save_last="link")
             build(**QUIET | flags, callbacks=[saver]).fit(Model(), loader())
-            return spies.collectives(), Path(saver.best_model_path).stem
+            return collectives(), Path(saver.best_model_path).stem
 
         return zip(*(outcome.value for outcome in cpu.run_ranks(program, TORCH_FR_BUFFER_SIZE=5000)), strict=True)
 

@@ -15,7 +15,7 @@ from lightning_safe.core import torch_internals
 from lightning_safe.distributed.flight_recorder import _KNOWN_FUNCTIONS, _KNOWN_HANDLERS
 from lightning_safe.host import internals
 from lightning_safe.launch import ddp
-from tests.support.models import Net, findings_warned, loader, one_cpu
+from tests.support.models import Net, loader, one_cpu
 from tests.support.versions import BROADCASTS_EVERY_STEP, reads_saved_tensors
 
 pytestmark = pytest.mark.compat
@@ -130,13 +130,3 @@ def test_compiled_modules_are_seen_through():
     assert torch_internals.uncompiled(torch.compile(layer, backend="eager")) is layer
     layer.compile(backend="eager")
     assert "_compiled_call_impl" in vars(layer)
-
-
-def test_a_name_that_has_gone_turns_its_check_off_and_training_goes_on(monkeypatch):
-    def renamed(model, datamodule):
-        return model._a_name_from_the_future
-
-    monkeypatch.setattr(internals, "moves_batches_itself", renamed)
-    with findings_warned() as said:
-        (trainer := one_cpu()).fit(Net(), loader())
-    assert [finding.id for finding in said] == ["check-unavailable"] and trainer.global_step == 16

@@ -34,7 +34,8 @@ def watching():
         name = "watches"
 
         def on_batch(self, batch):
-            pairs.append((batch.tolist() if torch.is_tensor(batch) else batch, self.run.sample_indices()))
+            samples = self.run.samples()
+            pairs.append((batch.tolist() if torch.is_tensor(batch) else batch, samples and samples.indices))
 
     return Watches, pairs
 

@@ -1,29 +1,30 @@
 """Each realistic program, with Lightning's default flags, on stock and with us: the two must not be told apart."""
 
+import functools
 import importlib
 import os
 import pkgutil
 import re
 import runpy
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
-import torch
 
 import lightning_safe
-from lightning_safe import Check, SafeTrainer
+from lightning_safe import Check
 from lightning_safe.core.options import Options
+from lightning_safe.plugins.builtin import enabled
+from tests.healthy import observed
+from tests.healthy.observed import plain_fit
 from tests.healthy.programs import PROGRAMS
-from tests.support import spies
-from tests.support.models import Net, loader, rank, weights
+from tests.support import cuda_standin
+from tests.support.models import Net, loader
 from tests.support.nccl import allow_objects
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, Server
 
 TABLE = runpy.run_path(str(ROOT / "docs/write_checks.py"))
-# A progress bar is drawn by the clock. What it shows is compared through progress_bar_metrics.
-_BY_THE_CLOCK = re.compile(r"it/s|s/it|\d+%\||━")
 
 
 def discovered():
@@ -41,26 +42,7 @@ def discovered():
 
 
 def observe(server, program, ranks, safe, **hardware):
-    def build(ddp="ddp", **flags):
-        defaults = {"max_epochs": 2, "accelerator": "cpu", "devices": ranks, "strategy": ddp if ranks > 1 else "auto"}
-        return (SafeTrainer if safe else pl.Trainer)(**{**defaults, **hardware, **flags})
-
-    def main():
-        looked, log = spies.checks_that_look(), Path(f"output{rank()}")
-        with log.open("w") as file:
-            os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
-        pl.seed_everything(1)
-        trainer, *results = program(build)
-        trainer.strategy.barrier()
-        text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|_[0-9a-f-]{36}", "", log.read_text()).replace("SafeDDP", "DDP")
-        return looked, {
-            "weights": weights(trainer.lightning_module),
-            "metrics": repr([trainer.callback_metrics, trainer.progress_bar_metrics, trainer.logged_metrics, results]),
-            "random state": torch.get_rng_state().tolist(),
-            "collectives": spies.collectives(),
-            "output": [line for line in text.splitlines() if line.strip() and not _BY_THE_CLOCK.search(line)],
-        }
-
+    main = functools.partial(observed.run, program, ranks, safe, hardware)
     os.mkdir("run"), os.chdir("run")
     outcomes = server.run_ranks(main, ranks, TORCH_FR_BUFFER_SIZE=5000)
     assert not any(outcome.code for outcome in outcomes), [path.read_text() for path in Path().glob("output*")]
@@ -78,24 +60,19 @@ def checks_expected(strategy, device, failing=False, manual=False):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_cannot_tell_that_we_are_there(cpu, name, ranks):
-    unwatched, stock = observe(cpu, PROGRAMS[name], ranks, safe=False)
+def test_a_program_cannot_tell_that_we_are_there(cpu, stock_cpu, name, ranks):
+    _, stock = observe(stock_cpu, PROGRAMS[name], ranks, safe=False)
     looked, ours = observe(cpu, PROGRAMS[name], ranks, safe=True)
     for theirs, own in zip(stock, ours, strict=True):
+        assert "\n".join(own["output"]) == "\n".join(theirs["output"])
         assert own == theirs
     assert stock[0]["output"] and bool(stock[0]["collectives"]) == (ranks > 1)
-    assert not unwatched
     assert looked == checks_expected(
         "DDP" if ranks > 1 else "One device", "cpu", failing="error" in name, manual="manual" in name
     )
 
 
-def plain_fit(build):
-    (trainer := build()).fit(Net(), loader())
-    return (trainer,)
-
-
-def test_on_the_stand_in_gpu(standin):
+def test_on_the_stand_in_gpu(standin, standin_variables):
     """Its kernels compute nothing, so neither the weights nor the loss mean anything."""
 
     class Model(Net):
@@ -106,17 +83,19 @@ def test_on_the_stand_in_gpu(standin):
         (trainer := build()).fit(Model(), loader())
         return (trainer,)
 
-    _, [stock] = observe(standin, program, 1, safe=False, accelerator="cuda")
+    with closing(Server(TESTS_STOCK=1, **standin_variables)) as never_imports_us:
+        _, [stock] = observe(never_imports_us, program, 1, safe=False, accelerator="cuda")
     looked, [ours] = observe(standin, program, 1, safe=True, accelerator="cuda")
     assert ours == stock and looked == checks_expected("One device", "cuda")
 
 
-def test_on_nccl(standin_nccl):
+def test_on_nccl(standin_nccl, standin_variables):
     def program(build):
         allow_objects()
         return plain_fit(build)
 
-    _, stock = observe(standin_nccl, program, 2, safe=False, accelerator="cuda")
+    with closing(Server(TESTS_STOCK=1, **cuda_standin.with_nccl(standin_variables))) as never_imports_us:
+        _, stock = observe(never_imports_us, program, 2, safe=False, accelerator="cuda")
     looked, ours = observe(standin_nccl, program, 2, safe=True, accelerator="cuda")
     for name in ("collectives", "random state", "files"):  # The stand-in's kernels compute nothing.
         assert [own[name] for own in ours] == [own[name] for own in stock]
@@ -134,7 +113,7 @@ def test_on_xla(cpu):
 
 @pytest.mark.parametrize("check", discovered(), ids=lambda cls: cls.name)
 def test_every_check_is_listed_and_runs_in_this_suite(check):
-    assert check in Options().enabled() and check.__doc__
+    assert check in enabled(Options()) and check.__doc__
     machines = [("One device", "cpu", True, True), ("DDP", "cpu", True), ("DDP", "cuda"), ("One device", "xla")]
     assert any(check.name in checks_expected(*machine) for machine in machines)
 

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from lightning_safe import Check, SafeDDPStrategy
 from lightning_safe.core.options import Options
-from lightning_safe.core.patches import Hook, Hooks
+from lightning_safe.core.patches import Hook, Patches
 from lightning_safe.plugins.builtin import enabled
 from tests.support.models import AllStages, Net, ddp, loader, one_cpu, weights
 from tests.support.programs import ROOT, run_script
@@ -93,7 +93,7 @@ class Owner:
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_a_copy_has_its_own_plain_method(duplicate):
-    owner, hooks, calls = Owner(), Hooks(), []
+    owner, hooks, calls = Owner(), Patches(), []
     for _ in range(2):
         hooks.before(owner, "method", lambda: calls.append(1))
     again = duplicate(owner)
@@ -101,7 +101,7 @@ def test_a_copy_has_its_own_plain_method(duplicate):
 
 
 def test_a_wrapper_that_the_user_adds_during_a_run_stays():
-    owner, hooks, calls = Owner(), Hooks(), []
+    owner, hooks, calls = Owner(), Patches(), []
     hooks.before(owner, "method", lambda: calls.append(1))
     owner.method = theirs = lambda inner=owner.method: inner()
     hooks.remove()

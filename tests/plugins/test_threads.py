@@ -19,7 +19,7 @@ from torch.utils.data import _utils, dataloader
 from lightning_safe import SafeTrainer
 from lightning_safe.checkpoints.resume.tripwires import Tripwire
 from lightning_safe.core import scoped
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
 from lightning_safe.cuda import warmup
 from tests.support.models import Net, loader, weights
 
@@ -115,7 +115,7 @@ def test_shared_changes_can_end_in_any_order(order):
     for number, stack in enumerate(stacks):
         stack.enter_context(scoped.wrapped(module, "call", lambda call, number=number: [*call(), number]))
         stack.enter_context(scoped.variables({"TESTS_SHARED": str(number)}))
-        (hooks := Hooks()).before(owner, "forward", print)
+        (hooks := Patches()).before(owner, "forward", print)
         stack.callback(hooks.remove)
     for number in order:
         assert (module.call(), os.environ["TESTS_SHARED"]) == (left, str(left[-1]))

@@ -1,13 +1,17 @@
 """Shows what the checks did, so that a test of silence can assert that they looked. Each spy calls the real thing."""
 
+import functools
+import inspect
 import os
+import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
-from lightning_safe.core import torch_internals
-from lightning_safe.core.dispatch import Dispatcher
+from lightning_safe.core.options import Options
 from lightning_safe.distributed import watchdog
+from lightning_safe.plugins.builtin import enabled
 from tests.support.programs import wait_for
 
 
@@ -24,22 +28,38 @@ def spy(owner, name, listener):
 
 
 def checks_that_look():
-    """Gives a set, which gains the name of each check or repair that is called from now on."""
+    """Gives a set, which gains the name of each check or repair that looks at the run from now on.
+
+    A check has looked once an event has made it call something outside its own file. One that returns at once has not.
+    """
     names = set()
-
-    def add_listeners(checks, event, *_):
-        names.update(method.__self__.name for method in checks.listeners(event))
-
-    spy(Dispatcher, "call", lambda _, method, *__: names.add(method.__self__.name))
-    spy(Dispatcher, "emit", add_listeners)
-    spy(Dispatcher, "explain", lambda checks, _: add_listeners(checks, "explain"))
+    for cls in enabled(Options()):
+        for event in cls.events:
+            setattr(cls, event, _noting(getattr(cls, event), cls.name, names))
     return names
 
 
-def collectives():
-    """Every collective of this process so far, with its group and sizes. It needs TORCH_FR_BUFFER_SIZE on torch 2.9."""
-    entries = torch_internals.flight_recorder(nccl=dist.get_backend() == "nccl") if dist.is_initialized() else []
-    return [(entry["process_group"][0], entry["profiling_name"], entry["input_sizes"]) for entry in entries]
+def _noting(method, name, names):
+    def profile(frame, event, called):
+        is_ours = frame.f_code.co_filename == method.__code__.co_filename
+        is_resting = frame.f_code.co_filename.endswith(("builtin.py", "dispatch.py", "spies.py"))
+        of_torch = event == "c_call" and isinstance(getattr(called, "__self__", None), torch.Tensor)
+        if of_torch or (event == "call" and not is_ours and not is_resting):
+            names.add(name)
+            sys.setprofile(None)
+
+    @functools.wraps(method)
+    def wrapper(*args):
+        if name in names:
+            return method(*args)
+        sys.setprofile(profile)
+        try:
+            result = method(*args)
+            return list(result) if inspect.isgenerator(result) else result
+        finally:
+            sys.setprofile(None)
+
+    return wrapper
 
 
 def impatient():

@@ -217,7 +217,7 @@ def test_a_compiled_update_compiles_no_check(cpu):
         return {Path(frame.co_filename or "").parent.name for frame in torch._dynamo.utils.get_compilation_metrics()}
 
     folders = cpu.run(program).healthy()
-    assert "optim" in folders and not folders & {"checks", "diagnosis", "replay"}
+    assert "optim" in folders and not folders & {"core", "host", "training", "nan", "replay"}
 
 
 def test_a_step_too_large_to_replay_is_not_called_out_of_memory():

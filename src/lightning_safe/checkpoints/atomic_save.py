@@ -25,11 +25,12 @@ import torch
 from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints import checkpoint_internals, contents, folders
-from lightning_safe.core.builtin import BuiltinRun
-from lightning_safe.core.patches import Hook, Hooks
+from lightning_safe.core.facts import BuiltinRun
+from lightning_safe.core.patches import Hook, Patches
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import Finding, in_units
 from lightning_safe.host.repair import Repair
+from lightning_safe.host.run import TrainerRun
 
 Fill = Callable[[BinaryIO], object]
 
@@ -48,19 +49,20 @@ class AtomicSave(Repair):
     """Streams a local checkpoint to a file beside its target, syncs it and renames it. Raises every write error."""
 
     name = "atomic-save"
+    needs = (TrainerRun, *checkpoint_internals.NAMES)
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
         return IS_SUPPORTED and run.device.type != "xla"
 
     def start(self) -> None:
-        attach(self.run.trainer, self.run.hooks, self.run.report)
+        attach(self.run.trainer, self.patches, self.run.report)
 
 
-def attach(trainer: Trainer, hooks: Hooks, report: Reporter) -> None:
+def attach(trainer: Trainer, patches: Patches, report: Reporter) -> None:
     io = checkpoint_internals.torch_io(trainer, "save_checkpoint")
     if IS_SUPPORTED and io is not None and not isinstance(io.save_checkpoint, Hook):
-        hooks.around(io, "save_checkpoint", functools.partial(_save, report))
+        patches.around(io, "save_checkpoint", functools.partial(_save, report))
 
 
 def _save(

@@ -11,19 +11,27 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.folders import Plan, local_path
 from lightning_safe.checkpoints.load_errors import FailedLoad
-from lightning_safe.core.frames import stack, unwound
-from lightning_safe.core.patches import unhooked
-from lightning_safe.host import internals
+from lightning_safe.core import torch_internals
+from lightning_safe.core.frames import unwound
+from lightning_safe.core.objects import inherits
+from lightning_safe.core.patches import Patches, unhooked
+from lightning_safe.core.private import Private
+from lightning_safe.host import internals, loop_internals
 
 # Methods that are wrapped.
 LINK = "_link_checkpoint"
 PARSE_PATH = "_parse_ckpt_path"
 SAVE_TOP_K = "_save_topk_checkpoint"
+NAMES = (
+    *loop_internals.CONNECTOR_NAMES,
+    Private(".trainer.connectors.checkpoint_connector", PARSE_PATH),
+    Private(".callbacks.model_checkpoint", f"{LINK} {SAVE_TOP_K} _find_last_checkpoints"),
+    Private(".callbacks.model_checkpoint", "_enable_version_counter _every_n_train_steps _train_time_interval"),
+    Private(".plugins.io.async_plugin", "_executor _error _WrappingCheckpointIO"),
+    Private("lightning_fabric.plugins.io.torch_io", "_atomic_save"),
+)
+MODEL_NAMES = (Private("torch.nn.modules.module", "_state_dict_hooks"), *torch_internals.MODULE_NAMES)
 _PACKAGES = ("pytorch_lightning.", "lightning.", "lightning_fabric.")
-
-
-def connector(trainer: Trainer) -> Any:
-    return trainer._checkpoint_connector
 
 
 def torch_io(trainer: Trainer, method: str) -> Any:
@@ -65,7 +73,7 @@ def reads_with_torch(trainer: Trainer) -> bool:
 
 
 def savers(trainer: Trainer) -> list[Any]:
-    return [callback for callback in trainer.checkpoint_callbacks if internals.inherits(callback, "ModelCheckpoint")]
+    return [callback for callback in trainer.checkpoint_callbacks if inherits(callback, "ModelCheckpoint")]
 
 
 def linking_savers(trainer: Trainer) -> list[Any]:
@@ -89,7 +97,7 @@ def plans(trainer: Trainer) -> Iterator[Plan]:
     is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
     if is_trial or not is_plain or torch_io(trainer, "save_checkpoint") is None:
         return
-    may_end_early = any(internals.inherits(callback, "EarlyStopping", "Timer") for callback in trainer.callbacks)  # type: ignore[attr-defined]
+    may_end_early = any(inherits(callback, "EarlyStopping", "Timer") for callback in trainer.callbacks)  # type: ignore[attr-defined]
     for saver in savers(trainer):
         folder = local_path(saver.dirpath)
         if folder is None or not _is_lightnings(type(saver)) or not (saves := _saves_left(trainer, saver)):
@@ -153,12 +161,21 @@ def hyperparameters(trainer: Trainer) -> Iterator[tuple[str, object]]:
         yield from dict(getattr(owner, "hparams", None) or {}).items()
 
 
-def loads_weights_only() -> bool:
-    """Whether the running call would load under ``weights_only``. Before it took that argument, Lightning never did."""
-    if os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true"):
-        return False
-    calls = (line.frame.f_locals for line in stack() if line.function == "_run" and line.in_framework)
-    return any(call.get("weights_only", False) is not False for call in calls)
+def loads_weights_only(arguments: dict[str, Any]) -> bool:
+    """Tells whether a call would load under ``weights_only``. Before it took that argument, Lightning never did."""
+    is_forced = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+    return not is_forced and arguments.get("weights_only", False) is not False
+
+
+def after_local_saves(trainer: Trainer, patches: Patches, tell: Callable[[object, Path], None]) -> None:
+    """Has ``tell`` called with each checkpoint that ``torch.save`` has written to a local file, perhaps in a thread."""
+
+    def listener(checkpoint: object, path: object, *_: Any, **__: Any) -> None:
+        if (file := local_path(path)) and os.path.isfile(file):
+            tell(checkpoint, file)
+
+    if (io := torch_io(trainer, "save_checkpoint")) is not None:
+        patches.after(io, "save_checkpoint", listener, with_arguments=True)
 
 
 def failed_load(trainer: Trainer, error: BaseException) -> FailedLoad | None:
@@ -166,7 +183,7 @@ def failed_load(trainer: Trainer, error: BaseException) -> FailedLoad | None:
     if not trainer.ckpt_path or not steps & {"resume_start", "restore_model", "restore_optimizers_and_schedulers"}:
         return None
     file = local_path(trainer.ckpt_path) if reads_with_torch(trainer) else None
-    contents = None if "resume_start" in steps else connector(trainer)._loaded_checkpoint
+    contents = None if "resume_start" in steps else loop_internals.loaded_checkpoint(trainer)
     return FailedLoad(str(trainer.ckpt_path), file, contents)
 
 

@@ -2,16 +2,19 @@ from pathlib import Path
 
 import torch
 
-from lightning_safe.checkpoints import contents, folders
+from lightning_safe.checkpoints import checkpoint_internals, contents, folders
 from lightning_safe.checkpoints.folders import Plan
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.findings import Finding, in_units
+from lightning_safe.host.repair import TrainerCheck
+from lightning_safe.host.run import TrainerRun
 
 
-class CheckpointFolder(BuiltinCheck):
+class CheckpointFolder(TrainerCheck):
     """Before the first step, stops if the checkpoints' folder cannot be written, and warns if it lacks the space."""
 
     name = "checkpoint-folder"
+    needs = (TrainerRun, *checkpoint_internals.NAMES, *checkpoint_internals.MODEL_NAMES)
     _plans: list[Plan] | None = None
 
     @classmethod
@@ -19,28 +22,32 @@ class CheckpointFolder(BuiltinCheck):
         return run.stage == "fit"
 
     def on_epoch_start(self) -> None:
-        """Not at ``start``: a run may have nothing left to train, and the user's hooks may yet make the folder."""
+        """Looks once. At ``start``, a run may have nothing left to train, and a hook may yet make the folder."""
         if self._plans is not None or self.run.rank != 0:
             return
-        self._plans = self.run.checkpoint_plans()
+        self._plans = list(checkpoint_internals.plans(trainer := self.run.trainer))
+        if self._plans:
+            checkpoint_internals.after_local_saves(trainer, self.patches, self._after_save)
         for plan in self._plans:
             if reason := folders.why_unwritable(plan.folder):
                 (self.run.report.stop if plan.is_certain else self.run.report.warn)(_unwritable(plan.folder, reason))
-            elif self.run.layout != "sharded" and self.run.saves_model_as_it_is():
+            elif self.run.layout != "sharded" and checkpoint_internals.saves_model_as_it_is(trainer):
                 self._check_space(plan.folder, plan.files, self._least_size(plan))
 
-    def after_save(self, checkpoint: object, file: Path) -> None:
+    def _after_save(self, checkpoint: object, file: Path) -> None:
         for plan in [plan for plan in self._plans or () if plan.folder == file.parent]:
             self._plans = [other for other in self._plans or () if other.folder != plan.folder]
             has_optimizers = isinstance(checkpoint, dict) and "optimizer_states" in checkpoint
             if has_optimizers != plan.weights_only:
                 self._check_space(plan.folder, plan.files - 1, file.stat().st_size)
+        if not self._plans:
+            self.patches.remove()
 
     def _least_size(self, plan: Plan) -> int:
-        """Adam's two moments are counted before they exist. Other optimizers' state shows in the first file."""
+        """Estimates a file's size, with Adam's two moments. Other optimizers' state shows in the first file."""
         adams = [] if plan.weights_only else [o for o in self.run.optimizers() if isinstance(o, torch.optim.Adam)]
         trained = (p for adam in adams for group in adam.param_groups for p in group["params"] if p.requires_grad)
-        weights = [*self.run.model.parameters(), *self.run.saved_buffers()]
+        weights = [*self.run.model.parameters(), *checkpoint_internals.saved_buffers(self.run.trainer)]
         return contents.size_of(weights) + 2 * contents.size_of(trained)
 
     def _check_space(self, folder: Path, files: int, size: int) -> None:

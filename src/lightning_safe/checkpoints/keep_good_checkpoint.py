@@ -16,10 +16,11 @@ from pytorch_lightning import Trainer
 from torch import nn
 
 from lightning_safe.checkpoints import atomic_save, checkpoint_internals, contents, folders
-from lightning_safe.core.builtin import BuiltinRun
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host.repair import Repair
+from lightning_safe.host.run import TrainerRun
 
 Faults = set[tuple[str, str]]
 
@@ -29,6 +30,7 @@ class KeepGoodCheckpoint(Repair):
     dangling."""
 
     name = "keep-good-checkpoint"
+    needs = (TrainerRun, *checkpoint_internals.NAMES)
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -43,16 +45,16 @@ class KeepGoodCheckpoint(Repair):
         self._stock_best: dict[int, str] = {}  # By callback, while `best_model_path` names an older, good file.
         self._postponed: dict[str, Callable[[], None]] = {}
         self._queued: list[Future[None]] = []
-        trainer, hooks = self.run.trainer, self.run.hooks
+        trainer, patches = self.run.trainer, self.patches
         self._savers = checkpoint_internals.savers(trainer)
         self._linking = checkpoint_internals.linking_savers(trainer) if atomic_save.IS_SUPPORTED else []
         for saver in self._savers if self.run.layout != "sharded" else ():
-            hooks.around(saver, checkpoint_internals.SAVE_TOP_K, functools.partial(self._save_top_k, saver))
+            patches.around(saver, checkpoint_internals.SAVE_TOP_K, functools.partial(self._save_top_k, saver))
         if self.run.rank == 0:
-            hooks.around(trainer.strategy.checkpoint_io, "save_checkpoint", self._save)
-            hooks.around(trainer.strategy.checkpoint_io, "remove_checkpoint", self._remove)
+            patches.around(trainer.strategy.checkpoint_io, "save_checkpoint", self._save)
+            patches.around(trainer.strategy.checkpoint_io, "remove_checkpoint", self._remove)
             for saver in self._linking:
-                hooks.around(saver, checkpoint_internals.LINK, self._link)
+                patches.around(saver, checkpoint_internals.LINK, self._link)
 
     def on_epoch_start(self) -> None:
         if self._files is None and self.run.rank == 0 and self.run.layout != "sharded":
@@ -75,7 +77,7 @@ class KeepGoodCheckpoint(Repair):
             return proceed(*args, **kwargs)
         finally:
             self._saving = None
-            if saver.monitor is None and saver.save_top_k and (good := self.run.call(self._read_best, saver)):
+            if saver.monitor is None and saver.save_top_k and (good := self.guarded(self._read_best, saver)):
                 self._stock_best[id(saver)], saver.best_model_path = saver.best_model_path, good
 
     def _topic(self, saver: Any) -> str:
@@ -89,7 +91,7 @@ class KeepGoodCheckpoint(Repair):
         if len(args) < 2:  # Lightning passes both by position.
             return proceed(*args, **kwargs)
         name = name_of(args[1])
-        finding = self.run.call(self._before_save, args[0], name)
+        finding = self.guarded(self._before_save, args[0], name)
         result = proceed(*args, **kwargs)
         self._postponed.pop(name, None)
         if self._files:
@@ -145,10 +147,10 @@ class KeepGoodCheckpoint(Repair):
         )
 
     def _remove(self, proceed: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
-        if self.run.call(self._spares, name := name_of(path)):
+        if self.guarded(self._spares, name := name_of(path)):
             return
         remove = functools.partial(proceed, path, *args, **kwargs)
-        if self._linking and self.run.call(self._is_linked, name):
+        if self._linking and self.guarded(self._is_linked, name):
             self._postponed[name] = remove  # Lightning removes the old file before it moves the link.
         elif folders.has_room(name, 1):
             self._after_saves(remove)
@@ -187,7 +189,7 @@ class KeepGoodCheckpoint(Repair):
         """Removes a file after the pending saves. AsyncCheckpointIO would do it while it still writes the new one."""
         while self._queued and self._queued[0].done():
             self._queued.pop(0).result()  # An error is raised one save late, as AsyncCheckpointIO raises its own.
-        if not self.run.call(self._queue, remove):
+        if not self.guarded(self._queue, remove):
             remove()
 
     def _queue(self, remove: Callable[[], None]) -> bool:

@@ -17,19 +17,21 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints import checkpoint_internals, files, folders, load_errors
 from lightning_safe.checkpoints.signals import signal_internals
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals
 from lightning_safe.host.repair import Repair
+from lightning_safe.host.run import TrainerRun
 
 
 class LastCheckpoint(Repair):
     """Has `ckpt_path="last"` load the newest sound file, if the last one is cut short or its link dangles."""
 
     name = "last-checkpoint"
+    needs = (TrainerRun, *checkpoint_internals.NAMES)
 
     def on_connected(self) -> None:
-        """Lightning chooses the file before the run, when the ranks cannot yet compare notes."""
+        """Reports the choice. Lightning makes it before the run, when the ranks cannot yet compare notes."""
         guard, run = internals.guard_of(self.run.trainer), self.run
         if getattr(guard, "fallback", None) is None:
             return
@@ -42,7 +44,7 @@ class LastCheckpoint(Repair):
 
 
 def instead_of_dangling_link(trainer: Trainer, for_training: bool) -> tuple[str, Finding] | None:
-    """Lightning would say that there is no checkpoint, and start again from nothing."""
+    """Chooses another file if every "last" is a dangling link. Lightning would start again from nothing."""
     names = checkpoint_internals.last_files(trainer, checkpoint_internals.savers(trainer))
     all_dangle = names and all(name.is_symlink() and not os.path.exists(name) for name in names)
     return _instead_of(trainer, names[0], for_training) if all_dangle else None
@@ -126,7 +128,7 @@ def exists(path: str) -> bool:
     return bool(get_filesystem(path).exists(path))
 
 
-def hide_stale_signal_files(trainer: Trainer, hooks: Hooks) -> None:
+def hide_stale_signal_files(trainer: Trainer, patches: Patches) -> None:
     """Hides from "last" a signal's checkpoint that is unfinished, or that a process passed without removing it."""
 
     def find(saver: Any, proceed: Callable[..., set[str]], *args: Any) -> set[str]:
@@ -134,7 +136,7 @@ def hide_stale_signal_files(trainer: Trainer, hooks: Hooks) -> None:
 
     for saver in checkpoint_internals.savers(trainer):
         if folders.local_path(saver.dirpath or trainer.default_root_dir):
-            hooks.around(saver, signal_internals.FIND_LAST, functools.partial(find, saver))
+            patches.around(saver, signal_internals.FIND_LAST, functools.partial(find, saver))
 
 
 def _listing(folder: str) -> list[str]:

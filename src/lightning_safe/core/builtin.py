@@ -1,134 +1,79 @@
-"""The facts and events that our own checks have beyond the public ones. A host provides them."""
+"""The base class of our own checks and repairs, with the events that they have beyond the public ones."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 
-from lightning_safe.check import Check, Position, Run
-from lightning_safe.checkpoints.folders import Plan
-from lightning_safe.checkpoints.load_errors import FailedLoad
-from lightning_safe.core.samples import Samples
-from lightning_safe.cuda.recent_batches import RecentBatches
-from lightning_safe.distributed.children import Children
-from lightning_safe.distributed.process_group import GroupState
-from lightning_safe.distributed.rendezvous import Rendezvous
+from lightning_safe.check import Check
+from lightning_safe.core.facts import BuiltinRun, LearningFacts, SyncedMetric
+from lightning_safe.core.patches import Patches
+from lightning_safe.core.private import Private
+
+StepEvent = Literal[
+    "on_batch", "before_training_step", "before_backward", "before_optimizer_step", "before_update", "on_batch_end"
+]
+Event = Literal[
+    "before_rendezvous",
+    "after_rendezvous",
+    "on_device",
+    "on_connected",
+    "before_setup",
+    "start",
+    "on_epoch_start",
+    StepEvent,
+    "before_step_metric",
+    "before_epoch_metrics",
+    "on_epoch_end",
+    "on_success",
+    "on_failure",
+    "explain",
+]
+Needs = tuple[type | Private, ...]
 
 
-class SyncedMetric(NamedTuple):
-    """A logged value that is about to be reduced across ranks.
-
-    Attributes:
-        key: Tells it from every other of its loop.
-        hook: The loop, method and loader that logged it.
-        group: The name of the process group.
-        attribute: For a torchmetrics object, its name on the model.
-    """
-
-    key: str
-    name: str
-    hook: str
-    group: str
-    attribute: str | None
-
-
-class Length(NamedTuple):
-    """Each is infinite where it is not known."""
-
-    epochs: float
-    batches_per_epoch: float
-    steps_per_epoch: float
-    steps: float
+def overridden_events(cls: type, base: type) -> frozenset[Event]:
+    """Returns the events of a base class for which a class has methods of its own."""
+    events = (name for name in get_args(Event) if hasattr(base, name))
+    return frozenset(name for name in events if getattr(cls, name) is not getattr(base, name))
 
 
 class EndEpoch(StopIteration):
     """Raised by a repair to end the epoch before this batch."""
 
 
-class BuiltinRun(Run):
-    """A fact is read when it is first asked for, so one that cannot be read costs only the checks that need it.
+class BuiltinCheck(Check[BuiltinRun]):
+    """A check of ours. It is built, and asked whether it applies, at the first event that it has a method for.
 
     Attributes:
-        group: The default process group, if it holds exactly the run's ranks. Only then is ``peers`` shared.
-        children: The ranks that this process has started.
-        makes_group: The run is about to make the default process group.
-        wraps_whole_model: DDP will insist on the same parameters on every rank.
-        needs_every_gradient: DDP waits for a gradient for each parameter in every step.
-        splits_data: Each rank is meant to get other data than all the others.
-        reduces_in_group: A synced metric is a collective on the group that it names.
-        batches_trained: Over all epochs.
-        evaluation: The name of the latest evaluation loop, and how many batches it has begun.
-        samples: Those of the batch in progress, where they are known. ``sample_indices`` gives only their indices.
-        hook_owners: The model, data module, callbacks and all else whose methods the user may have written.
-        unprepared: The objects whose ``prepare_data`` this rank has not run.
-        recent_batches: What `gpu-errors` keeps of the last batches of a run on a GPU.
-        replay_step: Gives a function that repeats the step at a position on a copy of the model.
-        replay: Runs a step of the loop in progress again in a fork, under an analysis, or says why it cannot.
-        scaler: The gradient scaler of mixed precision.
-        schedules: Each learning-rate scheduler, and whether Lightning has been told to step it with the optimizer.
-        length: How many epochs, and how many batches and optimizer steps in each, the fit is set to have.
-        is_smoke_test: The run is only meant to show that the code runs.
-        is_cut_short: The fit has been stopped early, or its epochs are limited to a part of the data.
-        clears_gradients_itself: Clearing the gradients is up to the user's code.
-        wrapper: The DDP module around the whole model.
-        keep_until_the_end: Enters a context, and leaves it in order with those of the host and the repairs.
-        owners: The model, the data module and the callbacks, where the user's state lives.
-        checkpoint_plans: The local files that the rest of this fit will save, as far as that can be known.
-        saves_model_as_it_is: No code of the user's can take weights or hyperparameters out of a checkpoint.
-        loads_weights_only: A checkpoint given to this call would be loaded under ``weights_only``.
-        failed_load: The checkpoint whose restore raised an error, if one did.
+        needs: The groups of facts that it reads, and the private names that it reads or writes itself. If a name has
+            gone, or one behind its facts or events, it is not built.
+        events: Those that it has methods for.
     """
 
-    group: GroupState | None
-    children: Children | None
-    local_rank: int
-    makes_group: bool
-    rendezvous: Rendezvous
-    stall_seconds: float
-    wants_warmup: bool
-    precision: str
-    compute_dtype: torch.dtype
-    wraps_whole_model: bool
-    needs_every_gradient: bool
-    splits_data: bool
-    reduces_in_group: bool
-    batches_trained: Callable[[], int]
-    loaders: Callable[[], list[Any]]
-    samples: Callable[[], Samples | None]
-    sample_indices: Callable[[], list[int] | None]
-    loaders_without_batches: Callable[[], list[Any]]
-    empty_validation_loaders: Callable[[], list[Any]]
-    validation_loaders: Callable[[], list[Any]]
-    optimizers: Callable[[], list[torch.optim.Optimizer]]
-    logged_names: Callable[[], list[str]]
-    evaluation: Callable[[], tuple[str, int]]
-    received_sigterm: Callable[[], bool]
-    hook_owners: Callable[[], list[object]]
-    unprepared: Callable[[], Iterable[object]]
-    recent_batches: RecentBatches
-    replay_step: Callable[[Position], Callable[[Any, Any], object]]
-    replay: Callable[..., Any]
-    scaler: Any
-    schedules: Callable[[], list[tuple[Any, bool]]]
-    length: Callable[[], Length]
-    is_smoke_test: bool
-    is_cut_short: Callable[[], bool]
-    clears_gradients_itself: bool
-    wrapper: torch.nn.parallel.DistributedDataParallel | None
-    keep_until_the_end: Callable[[AbstractContextManager[None]], None]
-    owners: Callable[[], list[object]]
-    checkpoint_plans: Callable[[], list[Plan]]
-    saves_model_as_it_is: Callable[[], bool]
-    saved_buffers: Callable[[], Iterable[object]]
-    hyperparameters: Callable[[], Iterable[tuple[str, object]]]
-    loads_weights_only: Callable[[], bool]
-    failed_load: Callable[[BaseException], FailedLoad | None]
+    needs: ClassVar[Needs] = ()
+    events: ClassVar[frozenset[Event]] = frozenset()
 
+    def __init_subclass__(cls) -> None:
+        cls.events = overridden_events(cls, BuiltinCheck)
 
-class BuiltinCheck(Check[BuiltinRun]):
-    """It is built, and asked whether it applies, at the first event that it has a method for, or else at ``start``."""
+    @functools.cached_property
+    def patches(self) -> Patches:
+        """Its own patches, which go when it is closed or dropped. An error of their listeners drops it."""
+        return Patches(functools.partial(self.run.checks.contain, self))
+
+    def guarded(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls a function unless this check has been dropped, and drops it if the function raises."""
+        return self.run.checks.call(self, function, *args)
+
+    def sleep(self, until: float = math.inf) -> None:
+        """Hears no event of a step before ``on_batch_end`` of the batch with this count. Other events still come."""
+        self.run.checks.sleep(self, until)
+
+    def wake(self) -> None:
+        self.run.checks.sleep(self, 0)
 
     def before_rendezvous(self) -> None:
         """The default process group is about to be made."""
@@ -145,7 +90,8 @@ class BuiltinCheck(Check[BuiltinRun]):
     def before_setup(self) -> None:
         """The model is complete, and has not been moved or wrapped."""
 
-    def on_epoch_start(self) -> None: ...
+    def on_epoch_start(self) -> None:
+        """A training epoch has had its first hooks, and is about to fetch a batch."""
 
     def before_training_step(self, args: Sequence[Any]) -> None:
         """The batch is on the device. An optimizer such as LBFGS runs the step several times for one batch."""
@@ -156,23 +102,34 @@ class BuiltinCheck(Check[BuiltinRun]):
     def on_batch_end(self) -> None:
         """A training batch has had its hooks."""
 
-    def before_step_metric(self, metric: SyncedMetric) -> None: ...
+    def before_step_metric(self, metric: SyncedMetric) -> None:
+        """A value that a step has logged is about to be reduced across ranks."""
 
-    def before_epoch_metrics(self, metrics: Sequence[SyncedMetric]) -> None: ...
+    def before_epoch_metrics(self, metrics: Sequence[SyncedMetric]) -> None:
+        """The values of an epoch are about to be reduced across ranks."""
 
-    def after_save(self, checkpoint: object, file: Path) -> None:
-        """This rank has written a local file with ``torch.save``, perhaps in a thread."""
-
-    def on_success(self) -> None: ...
+    def on_success(self) -> None:
+        """The run has come to its end without an error."""
 
     def on_failure(self) -> None:
-        """Comes before ``explain``."""
+        """An error is ending the run. This comes before ``explain``."""
 
 
 class TrainingCheck(BuiltinCheck):
     """Judges how a fit learns, so it hears nothing of the Tuner's trials, which diverge and stand still on purpose."""
 
+    needs: ClassVar[Needs] = (LearningFacts,)
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.stage == "fit"
+
 
 def is_power_of_two(count: int) -> bool:
-    """Work that grows with the model is done at these counts, where its cost fades."""
+    """Tells the counts at which work that grows with the model is done, so that its cost fades."""
     return count.bit_count() == 1
+
+
+def next_power_of_two(count: int) -> int:
+    """Returns the first that is greater than ``count``."""
+    return 1 << count.bit_length()

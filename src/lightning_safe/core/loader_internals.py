@@ -11,8 +11,17 @@ from torch.utils.data import IterableDataset, dataloader
 
 from lightning_safe.core import scoped
 from lightning_safe.core.frames import Line, unwound
+from lightning_safe.core.private import Private
 from lightning_safe.core.samples import Samples
 
+NAMES = (
+    Private(
+        "torch.utils.data.dataloader",
+        "_BaseDataLoaderIter _next_index _dataset _collate_fn _auto_collation _num_workers _prefetch_factor _in_order "
+        "_send_idx _rcvd_idx _task_info _workers _next_data _get_data _try_get_data _process_data",
+    ),
+    Private("torch.utils.data._utils.fetch", "_MapDatasetFetcher"),
+)
 # Beside those that the workers hold: the batch in progress, and the one that Lightning may have fetched ahead.
 _KEPT = 2
 _drawn: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()

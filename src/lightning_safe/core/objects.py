@@ -14,3 +14,8 @@ def own_attributes(model: Module) -> Iterator[tuple[str, Any]]:
         for name, value in vars(module).items():
             if name not in _NOT_THE_USERS:
                 yield f"{path}.{name}".lstrip("."), value
+
+
+def inherits(value: object, *names: str) -> bool:
+    """Tells whether a value's class or a base has one of these names, which covers both Lightning packages."""
+    return any(base.__name__ in names for base in type(value).__mro__)

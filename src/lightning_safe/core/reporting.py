@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from lightning_safe.core.frames import is_from_signal_handler, stack, user_line
+from lightning_safe.core.private import Private, missing
 from lightning_safe.findings import Finding, LightningSafeError, LightningSafeWarning, summarise
+
+
+class Unremarkable(RuntimeError):
+    """Drops a check without a warning, as when the store has gone with a rank 0 that has finished."""
 
 
 def split_names(names: str | Iterable[str]) -> frozenset[str]:
@@ -81,6 +86,12 @@ class Reporter:
             "check-unavailable", f"{what} is off for this run, which goes on.", evidence=evidence, fix=fix
         )
         self._warn(finding, what, self._is_first)
+
+    def finds(self, what: str, needs: Iterable[Private], package: str = "") -> bool:
+        """Looks up private names before they are used. If one has gone, a warning says what is off."""
+        if gone := missing(needs, package):
+            self.unavailable(what, gone)
+        return not gone
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:

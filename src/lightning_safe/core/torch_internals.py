@@ -1,4 +1,4 @@
-"""The private names of torch and Python that we use. tests/core/test_internals.py fails when one of them changes."""
+"""Reads and calls what torch and Python keep private. Whoever calls a function here declares its names."""
 
 from __future__ import annotations
 
@@ -21,6 +21,33 @@ import torch
 import torch.distributed as dist
 from torch import overrides
 from torch.nn import Module
+
+from lightning_safe.core.private import Private
+
+_C10D = "torch._C._distributed_c10d"
+MODULE_NAMES = (Private("torch.nn.modules.module", "_modules _parameters _buffers _non_persistent_buffers_set"),)
+VERSION_NAMES = (Private("torch._C", "_version"),)
+MODE_SENSITIVE_NAMES = (
+    Private("torch.nn.modules.dropout", "_DropoutNd"),
+    Private("torch.nn.modules.batchnorm", "_NormBase"),
+)
+COMPILER_NAMES = (Private("torch._dynamo.eval_frame", "skip_code cached_backends"),)
+FUNCTION_MODE_NAMES = (
+    *COMPILER_NAMES,
+    Private("torch.overrides", "_get_current_function_mode_stack _pop_mode _push_mode"),
+    Private("torch.nn.modules.module", "_call_impl"),
+)
+SCHEDULE_NAMES = (Private("torch.optim.lr_scheduler", "_schedulers _milestones"),)
+DDP_NAMES = (
+    Private("torch.nn.parallel.distributed", "_comm_hooks _ddp_params_and_buffers_to_ignore"),
+    Private("torch.distributed.algorithms.join", "_join_config"),
+)
+STORE_NAMES = (Private("torch.distributed.distributed_c10d", "_get_default_store _world"),)
+COLLECTIVE_NAMES = (Private(_C10D, "_dump_fr_trace _get_sequence_number_for_group _get_backend"),)
+WORKER_NAMES = (
+    Private("torch.utils.data._utils.signal_handling", "_set_worker_signal_handlers"),
+    Private("torch.utils.data._utils.worker", "_worker_loop ManagerWatchdog"),
+)
 
 
 def on_cuda_initialisation(callback: Callable[[], None]) -> None:

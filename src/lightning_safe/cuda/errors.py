@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_safe.batches import fields
 from lightning_safe.core import signatures, tensors
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.signatures import Allocation, allocation_in, squash
 from lightning_safe.cuda import environment_rules, facts, warmup
 from lightning_safe.cuda.environment_rules import why_no_gpu

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_safe.core import scoped, tensors, torch_internals
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.cuda import environment_rules, facts
 from lightning_safe.findings import Finding, in_units, summarise
 

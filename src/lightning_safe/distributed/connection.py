@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import is_from_signal_handler
+from lightning_safe.core.reporting import Unremarkable
 
 Result = TypeVar("Result")
 _TIMEOUT_SECONDS = 10
@@ -20,7 +21,7 @@ _TIMEOUT_SECONDS = 10
 CLOSING, _LOOK_SECONDS = "closing", 0.4
 
 
-class StoreLost(RuntimeError):
+class StoreLost(Unremarkable):
     """A request to the store cannot be made.
 
     Attributes:

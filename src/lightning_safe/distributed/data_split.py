@@ -5,7 +5,8 @@ import torch
 from torch.utils.data import DistributedSampler, Subset, TensorDataset
 
 from lightning_safe.batches.shapes import is_array, is_dense_on_cpu
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun, DataFacts
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding
 
@@ -19,6 +20,7 @@ class DataSplit(BuiltinCheck):
     """Warns if the ranks have split the same data into training and validation in different ways."""
 
     name = "data-split"
+    needs = (DataFacts,)
     _compared = False
 
     @classmethod
@@ -26,7 +28,7 @@ class DataSplit(BuiltinCheck):
         return run.stage == "fit" and run.group is not None
 
     def on_epoch_start(self) -> None:
-        """No dataset is asked for an item or for its length."""
+        """Compares the splits once, without asking a dataset for an item or for its length."""
         if self._compared or not (loaders := self.run.validation_loaders()):
             return
         self._compared = True
@@ -50,7 +52,7 @@ class DataSplit(BuiltinCheck):
                 )
 
     def _compare_indices(self, topic: str, train: Any, held_out: list[Any]) -> str:
-        """Training sets may differ, as when each rank draws its own subsample, as long as none has held-out rows."""
+        """Looks for held-out rows in a training set. Those may differ otherwise, as if each rank draws a subsample."""
         for number, part in enumerate(held_out):
             if not isinstance(part, Subset) or not (own := _keys(part, _MOST_HELD_OUT)):
                 continue
@@ -88,7 +90,7 @@ def _keys(subset: Subset[Any], most: int) -> list[Any]:
 
 
 def _sum_of_bits(dataset: object) -> int | None:
-    """Exact, and the same however the rows are ordered or divided."""
+    """Returns a checksum that is the same however the rows are ordered or divided."""
     if not isinstance(dataset, TensorDataset) or not is_dense_on_cpu(rows := dataset.tensors[0]):
         return None
     whole_numbers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}.get(rows.element_size())

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun, SyncedMetric
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun, MetricFacts, SyncedMetric
 from lightning_safe.core.frames import stack, user_place
 from lightning_safe.findings import Finding, listed
 
@@ -28,6 +29,7 @@ class MetricNames(BuiltinCheck):
     """Stops ranks that average different metrics with each other, as Lightning pairs them by order alone."""
 
     name = "metric-names"
+    needs = (MetricFacts,)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
@@ -40,7 +42,7 @@ class MetricNames(BuiltinCheck):
         return run.group is not None and run.reduces_in_group
 
     def before_step_metric(self, metric: SyncedMetric) -> None:
-        """A steady run repeats its names, so the store hears only of new ones, and now and then of the rest."""
+        """Compares new names at once, and the rest now and then, since a steady run repeats its names."""
         history = self._histories[metric.group]
         is_new = (history.last, metric.name) not in history.pairs
         if is_new:
@@ -61,12 +63,12 @@ class MetricNames(BuiltinCheck):
         self._compare_objects([metric for metric in metrics if metric.attribute is not None])
 
     def on_epoch_start(self) -> None:
-        """Not at an epoch's end: with no collective ahead, rank 0 may have exited and taken the store with it."""
+        """Compares now, as at an epoch's end, with no collective ahead, rank 0 may have exited with the store."""
         for group in self._histories:
             self._compare(group)
 
     def _compare(self, group: str) -> None:
-        """With the first rank to get this far. Nobody waits: it is the later of two ranks that finds the difference."""
+        """Compares with the first rank to get this far. Nobody waits: the later of two ranks finds the difference."""
         history = self._histories[group]
         own: list[Any] = [self.run.rank, history.checksum, history.last, history.novelty]
         first = json.loads(self.run.peers.first(f"metric/{group}/{history.count}", json.dumps(own)))
@@ -75,7 +77,7 @@ class MetricNames(BuiltinCheck):
             self._stop({rank[0]: [rank[shown]] for rank in (first, own)})
 
     def _compare_objects(self, metrics: Sequence[SyncedMetric]) -> None:
-        """Users also compute torchmetrics by hand, unseen, so these cannot be counted as the values are."""
+        """Compares torchmetrics by name. Users also compute them by hand, unseen, so they cannot be counted."""
         now = self.run.batches_trained()
         if now != self._objects_at:
             self._objects_at, self._objects = now, defaultdict(dict)

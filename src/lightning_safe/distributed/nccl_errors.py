@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager
 from time import monotonic
 
 from lightning_safe.core import scoped, torch_internals
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.process_group import GroupState

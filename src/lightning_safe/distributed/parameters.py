@@ -11,7 +11,8 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from lightning_safe.core import torch_internals
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.distributed.store import Peers, digest
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed

@@ -1,8 +1,8 @@
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
 
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun, RankFacts
 from lightning_safe.distributed import rendezvous, slurm
 from lightning_safe.distributed.children import exit_with
 from lightning_safe.errors.failure import Failure
@@ -13,10 +13,7 @@ class RendezvousCheck(BuiltinCheck):
     """Stops for a port, a rank or SLURM settings that cannot work, and reports ranks that do not arrive."""
 
     name = "rendezvous"
-
-    def __init__(self, run: BuiltinRun) -> None:
-        super().__init__(run)
-        self._watching = ExitStack()
+    needs = (RankFacts,)
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -26,13 +23,13 @@ class RendezvousCheck(BuiltinCheck):
         meeting, seconds = self.run.rendezvous, self.run.stall_seconds
         self.run.report.stop(*rendezvous.impossible_rank(meeting))
         if meeting.launcher == "SLURMEnvironment" and self.run.report.wants("slurm-without-srun"):
-            self.run.report.stop(*self._watching.enter_context(slurm.looking_for_srun(os.environ, meeting, seconds)))
+            self.run.report.stop(*self.patches.enter(slurm.looking_for_srun(os.environ, meeting, seconds)))
         started = self.run.children.processes if self.run.children is not None else {}
         pids = {rank: process.pid for rank, process in started.items()}
-        self._watching.enter_context(rendezvous.watching_arrivals(meeting, seconds, self._warn, pids))
+        self.patches.enter(rendezvous.watching_arrivals(meeting, seconds, self._warn, pids))
 
     def after_rendezvous(self) -> None:
-        self.close()
+        self.patches.remove()
 
     def explain(self, failure: Failure) -> Iterable[Finding]:
         in_rendezvous = any(line.function == "init_process_group" for line in failure.lines)
@@ -40,9 +37,6 @@ class RendezvousCheck(BuiltinCheck):
         if is_suspect:
             return rendezvous.port_in_use(self.run.rendezvous.port)
         return rendezvous.loopback_across_hosts(self.run.rendezvous, failure.error)
-
-    def close(self) -> None:
-        self._watching.close()
 
     def _warn(self, finding: Finding) -> None:
         try:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_safe.core import tensors, torch_internals
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck, is_power_of_two
+from lightning_safe.core.builtin import TrainingCheck, is_power_of_two
+from lightning_safe.core.facts import BuiltinRun, LearningFacts, RankFacts
 from lightning_safe.core.tensors import reading
 from lightning_safe.distributed.flight_recorder import operations_started, sizes_sent
 from lightning_safe.distributed.store import digest
@@ -35,14 +36,14 @@ class ReplicaDrift(TrainingCheck):
     """Warns if the ranks' copies of a trained parameter have come to differ."""
 
     name = "replica-drift"
+    needs = (LearningFacts, RankFacts, *torch_internals.DDP_NAMES, *torch_internals.COLLECTIVE_NAMES)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
         self._averaged = {id(weight) for weight in run.model.parameters() if weight.requires_grad}
         self._wrapper = run.wrapper
-        self._batches = self._epochs = self._compared_at = 0
+        self._progress, self._compared_at = run.progress, 0
         self._backward: bool | None = None  # Whether the last one since an update was averaged.
-        self._updates: Counter[int] = Counter()  # By the optimizer's id.
         self._stepped_without_backward: dict[int, Optimizer] = {}
         self._is_off = self._is_due = False
         self._operations: int | None = None  # Before the first step.
@@ -54,10 +55,13 @@ class ReplicaDrift(TrainingCheck):
         return run.stage == "fit" and run.group is not None and run.wraps_whole_model
 
     def on_epoch_start(self) -> None:
-        self._epochs += 1
         if self._operations is None:
             self._operations = operations_started()
-        self._is_due |= self._epochs <= 8 or is_power_of_two(self._epochs) or self._batches >= self._compared_at + 100
+        self._is_due |= (
+            self._progress.epochs <= 8
+            or is_power_of_two(self._progress.epochs)
+            or self._progress.batches >= self._compared_at + 100
+        )
 
     def before_training_step(self, args: Sequence[Any]) -> None:
         if self._is_due:
@@ -67,23 +71,23 @@ class ReplicaDrift(TrainingCheck):
         self._backward = self._wrapper is not None and self._wrapper.require_backward_grad_sync
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._updates[id(optimizer)] += 1
         self._is_off |= self._backward is False  # Local steps, under `no_sync`.
         if self._backward is None:
             self._stepped_without_backward[id(optimizer)] = optimizer
         self._backward = None
 
     def on_batch_end(self) -> None:
-        self._batches += 1
-        self._is_due = self._batches % FIRST_BATCH == 0 and is_power_of_two(self._batches // FIRST_BATCH)
+        self._is_due = self._progress.batches % FIRST_BATCH == 0 and is_power_of_two(
+            self._progress.batches // FIRST_BATCH
+        )
 
     def on_success(self) -> None:
-        """Only now is it known that no hook averages the replicas at the end."""
+        """Compares once more. Only now is it known that no hook averages the replicas at the end."""
         self._compare(is_last=True)
 
     def _compare(self, is_last: bool = False) -> None:
-        run, wrapper, self._is_due, self._compared_at = self.run, self._wrapper, False, self._batches
-        if self._is_off or wrapper is None or not self._batches or torch_internals.is_joining(wrapper):
+        run, wrapper, self._is_due, self._compared_at = self.run, self._wrapper, False, self._progress.batches
+        if self._is_off or wrapper is None or not self._progress.batches or torch_internals.is_joining(wrapper):
             return
         if not all(
             getattr(hook, "__name__", "") in _AVERAGING for hook in torch_internals.communication_hooks(wrapper)
@@ -98,7 +102,7 @@ class ReplicaDrift(TrainingCheck):
         local = {id(weight) for weight in tensors.held_by(self._stepped_without_backward.values())}
         unaveraged = {name for name, one in weights.items() if id(one) in local or id(one) not in self._averaged}
         if unaveraged and self._apart_since is None:
-            self._apart_since = self._epochs, self._batches
+            self._apart_since = self._progress.epochs, self._progress.batches
         with reading():
             own = {name: _summary(weight) for name, weight in weights.items()}
         rates = [
@@ -127,20 +131,20 @@ class ReplicaDrift(TrainingCheck):
             reason = self._reason(weights[name], rates, their_rates) or _unequal_steps(steps[name], their_steps[name])
             if all(map(math.isfinite, sizes)) and (reason or not math.isclose(*sizes, rel_tol=TOLERANCE)):
                 self._is_off = True
-                when = f"after {self._batches} batches" + ", at the end of fit" * is_last
+                when = f"after {self._progress.batches} batches" + ", at the end of fit" * is_last
                 where = "" if is_last else str(run.position())
                 return run.report.warn(_finding(name, sorted([rank, run.rank]), when, where, reason or _UNKNOWN))
 
     def _steps_of(self, weights: Mapping[str, Tensor]) -> dict[str, int]:
-        """Not ``global_step``, which also counts an optimizer that one rank has to itself."""
+        """Counts each weight's updates. ``global_step`` also counts an optimizer that one rank has to itself."""
         steps: Counter[int] = Counter()
         for optimizer in self.run.optimizers():
-            steps.update(dict.fromkeys(map(id, tensors.held_by([optimizer])), self._updates[id(optimizer)]))
+            steps.update(dict.fromkeys(map(id, tensors.held_by([optimizer])), self._progress.updates[id(optimizer)]))
         return {name: steps[id(weight)] for name, weight in weights.items()}
 
     def _has_waited(self) -> bool:
-        epochs, batches = self._apart_since or (self._epochs, self._batches)
-        return self._epochs - epochs >= PATIENCE_EPOCHS or self._batches - batches >= PATIENCE_BATCHES
+        epochs, batches = self._apart_since or (self._progress.epochs, self._progress.batches)
+        return self._progress.epochs - epochs >= PATIENCE_EPOCHS or self._progress.batches - batches >= PATIENCE_BATCHES
 
     def _is_averaged_by_hand(self, weights: Mapping[str, Tensor], differing: list[str]) -> bool:
         """Whether the program has sent several parameters in one tensor, or most of what differs one by one.
@@ -156,9 +160,11 @@ class ReplicaDrift(TrainingCheck):
         return is_seen or self.run.peers.read(_BY_HAND) is not None
 
     def _first_if_different(self, own: dict[str, Any], progress: object, is_last: bool, has_moved_alone: bool) -> Any:
-        """What the first rank to get here has posted."""
+        """Returns what the first rank to get here has posted, if that differs from this rank's."""
         peers = self.run.peers
-        topic = f"replicas/{'end' if is_last else 'step'}/{self._batches}"  # The ranks may be in different epochs.
+        topic = (
+            f"replicas/{'end' if is_last else 'step'}/{self._progress.batches}"  # The ranks may be in different epochs.
+        )
         key = digest(str([checksum for checksum, _ in own.values()]))
         if peers.read(topic) is None:
             peers.post(f"{topic}/{key}", json.dumps([self.run.rank, own, progress]))

@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_safe.batches.checksum import checksum_of
-from lightning_safe.core import tensors
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core import tensors, torch_internals
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun, DataFacts, RankFacts
 from lightning_safe.distributed.flight_recorder import operations_started, sizes_sent
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding
@@ -19,6 +20,7 @@ class StreamShards(BuiltinCheck):
     """Warns if a stream, or a loader without a distributed sampler, has every rank train on the same batches."""
 
     name = "stream-shards"
+    needs = (DataFacts, RankFacts, *torch_internals.COLLECTIVE_NAMES)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
@@ -36,7 +38,9 @@ class StreamShards(BuiltinCheck):
             self._checksums = None
 
     def on_batch(self, batch: object) -> None:
-        if self._checksums is None or self.run.position().loop != "training":
+        if self._checksums is None:
+            return self.sleep()
+        if self.run.position().loop != "training":
             return
         if len(self._checksums) == _BATCHES_COMPARED:
             return self.on_epoch_end()
@@ -54,7 +58,7 @@ class StreamShards(BuiltinCheck):
             self._losses.append(loss.detach().clone())
 
     def on_epoch_end(self) -> None:
-        """Only the last rank to report can find that all agree."""
+        """Reports this rank's batches and losses. Only the last rank to do so can find that all agree."""
         checksums, kept, self._checksums, self._losses = self._checksums, self._losses, None, []
         # One batch again and again is a placeholder, as where the step makes its own data.
         if not (checksums and kept and self._has_samples) or len(set(checksums)) < min(2, len(checksums)):

@@ -4,12 +4,12 @@ import re
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 
 from torch.nn import Module
 
-from lightning_safe.core import torch_internals
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core import loader_internals, torch_internals
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import MetricFacts, RankFacts
 from lightning_safe.core.frames import Line, stack
 from lightning_safe.distributed import between_runs, flight_recorder, hang_findings, parameters, watchdog, worker_stacks
 from lightning_safe.distributed.activity import Activity, Meter
@@ -134,34 +134,34 @@ class WatchdogCheck(BuiltinCheck):
     """Reports a stall. Among several ranks, it also ends a proved deadlock and a wait for a rank that has failed."""
 
     name = "watchdog"
-
-    def __init__(self, run: BuiltinRun) -> None:
-        super().__init__(run)
-        self._running = ExitStack()
+    needs = (RankFacts, MetricFacts)
 
     def on_connected(self) -> None:
         run = self.run
-        with run.report.optional("the line of a stalled worker"):
-            run.keep_until_the_end(worker_stacks.answering_workers())
-        if run.group is not None:
+        if run.report.finds("the line of a stalled worker", (*torch_internals.WORKER_NAMES, *loader_internals.NAMES)):
+            with run.report.optional("the line of a stalled worker"):
+                run.patches.enter(worker_stacks.answering_workers())
+        if run.group is not None and run.report.finds(f"the check {self.name}", torch_internals.COLLECTIVE_NAMES):
             strict_model = run.model if run.needs_every_gradient else None
             facts = run.logged_names, run.evaluation, run.received_sigterm
             self._watch(GroupRank(run.position, run.group, run.peers, run.children, strict_model, *facts))
             between_runs.stop(run.group)
-            self._running.callback(between_runs.start, run.group, run.report, run.children)
+            self.patches.on_removal(between_runs.start, run.group, run.report, run.children)
 
     def start(self) -> None:
-        """A rank on its own is watched only from here on: before, it may well be downloading its data."""
+        """Begins to watch a rank that is on its own. Until now, it may well have been downloading its data."""
+        if self.run.group is None and "stall" not in self.run.report.stop_on:
+            self.sleep()  # Nothing will interrupt it.
         if self.run.group is not None or not self.run.report.wants("stall"):
             return
         wake_with = getattr(signal, "SIGURG", None) if threading.current_thread() is threading.main_thread() else None
         if wake_with is not None and "stall" in self.run.report.stop_on:
             previous = signal.signal(wake_with, lambda *_: self.on_success())
-            self._running.callback(signal.signal, wake_with, previous or signal.SIG_DFL)
+            self.patches.on_removal(signal.signal, wake_with, previous or signal.SIG_DFL)
         self._watch(LoneRank(self.run.position, wake_with))
 
     def on_batch(self, batch: object) -> None:
-        """Lightning's broadcast in each step swallows the error by which the watchdog ended a wait."""
+        """Raises if the watchdog has ended a wait, since Lightning's broadcast in each step swallows that error."""
         self.on_success()
 
     def on_success(self) -> None:
@@ -169,10 +169,10 @@ class WatchdogCheck(BuiltinCheck):
             raise LightningSafeError(*ending.findings)
 
     def on_failure(self) -> None:
-        self.close()
+        self.patches.remove()
 
     def explain(self, failure: Failure) -> Iterator[Finding]:
-        """A rank 0 that is waiting has posted the names of its metrics; one that has failed too will not."""
+        """Asks whether rank 0 has logged a missing metric. It has posted the names if it waits, not if it failed."""
         quoted = re.search(r"metric `?(.+?)`? which is not available|monitor='(.+?)'", str(failure.error))
         peers = self.run.peers
         if not (quoted and peers.rank and "metric-on-rank-zero" in failure.suspects):
@@ -187,12 +187,9 @@ class WatchdogCheck(BuiltinCheck):
                 fix=f"log it on every rank: self.log({name!r}, value, sync_dist=True), outside `if is_global_zero`.",
             )
 
-    def close(self) -> None:
-        self._running.close()
-
     def _watch(self, state: GroupRank | LoneRank) -> None:
         run = self.run
         speaks_for_node = run.group is not None and (run.rank == 1 or (run.rank > 0 and run.local_rank == 0))
         thread = watchdog.Watchdog(run.peers, state, run.report, run.stall_seconds, speaks_for_node)
         thread.start(state.interrupt)
-        self._running.callback(thread.stop)
+        self.patches.on_removal(thread.stop)

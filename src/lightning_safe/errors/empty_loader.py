@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DistributedSampler, IterableDataset, RandomSampler, Subset
 
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.samples import name_of
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed

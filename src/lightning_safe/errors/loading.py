@@ -14,7 +14,8 @@ from torch.utils.data import default_collate
 
 from lightning_safe.batches.shapes import SCALARS
 from lightning_safe.core import catalogue, loader_internals
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.frames import Line, definition, is_from_signal_handler, printed, user_line
 from lightning_safe.core.loader_internals import recording_indices
 from lightning_safe.core.samples import Samples, name_of

@@ -17,7 +17,7 @@ from lightning_safe.findings import LightningSafeError
 
 
 def attach(strategy: Strategy, group: GroupState) -> None:
-    """It stays after a run that fails, since that is when scripts save."""
+    """Hooks the save. The hook stays after a run that fails, since that is when scripts save."""
 
     def save(proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if group.aborted is None and group.is_current:
@@ -28,9 +28,9 @@ def attach(strategy: Strategy, group: GroupState) -> None:
             raise LightningSafeError(*hang_findings.after_nccl_abort(group.aborted.findings))
         proceed(*args, **kwargs)
 
-    Hook(strategy, "save_checkpoint", save)
+    Hook.on(strategy, "save_checkpoint").add(("around", save))
 
 
 def remove(strategy: Strategy) -> None:
     if isinstance(hook := vars(strategy).get("save_checkpoint"), Hook):
-        hook.remove()
+        hook.clear()

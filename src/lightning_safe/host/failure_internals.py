@@ -6,6 +6,7 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.check import Position
 from lightning_safe.core.frames import Line, definition, stack, unwound, user_line
+from lightning_safe.core.objects import inherits
 from lightning_safe.errors.failure import Failure
 from lightning_safe.host import internals, sample_internals
 
@@ -31,10 +32,10 @@ def describe(trainer: Trainer, error: Exception, at: Position, is_set_up: bool) 
 def _batch_being_loaded(lines: list[Line]) -> str:
     for line in lines:
         owner = line.frame.f_locals.get("self") if line.in_framework and line.function == "__next__" else None
-        if internals.inherits(owner, "_Sequential"):
+        if inherits(owner, "_Sequential"):
             loader = owner._iterator_idx  # type: ignore[union-attr]
             return f"batch {owner._idx}" + (f" of loader {loader}" if loader else "")  # type: ignore[union-attr]
-        if internals.inherits(owner, "_DataFetcher"):
+        if inherits(owner, "_DataFetcher"):
             return f"batch {owner.fetched}"  # type: ignore[union-attr]
     return ""
 

@@ -1,12 +1,8 @@
-"""Lightning's private names. tests/core/test_internals.py fails when one of them changes.
-
-Each is looked up when it is used, so one that has gone costs only the check that needs it. The only others that we use
-are the launchers' bases, in launch/ddp.py, and what our strategies and launchers inherit.
-"""
+"""Reads and calls what Lightning's Trainer keeps private. Whoever calls a function here declares its names."""
 
 import functools
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any
@@ -19,10 +15,12 @@ from pytorch_lightning.strategies import Strategy
 
 from lightning_safe.check import Position
 from lightning_safe.core import scoped
-from lightning_safe.core.builtin import SyncedMetric
+from lightning_safe.core.facts import SyncedMetric
 from lightning_safe.core.frames import Line, stack
+from lightning_safe.core.objects import inherits
 from lightning_safe.core.options import Options
-from lightning_safe.core.patches import unhooked
+from lightning_safe.core.patches import Hook, unhooked
+from lightning_safe.core.private import Private
 from lightning_safe.core.reporting import Reporter
 
 _LOOPS: dict[str | None, Any] = {
@@ -37,6 +35,30 @@ _LOOPS: dict[str | None, Any] = {
 AFTER_CLOSURE = "_after_closure"
 TEARDOWN = "_teardown"
 XLA_CLOSURE = "_xla_wrap_closure"
+
+# Without these no run is watched: the host would take the end of the Tuner's work for a failure.
+RUN_NAMES = (Private(".trainer.trainer", "_run"), Private(".utilities.exceptions", "_TunerExitException"))
+TUNER_NAMES = (Private(".tuner.lr_finder", "_try_loop_run"), Private(".tuner.batch_size_scaling", "_try_loop_run"))
+UPDATE_NAMES = (Private(".plugins.precision.precision", AFTER_CLOSURE),)
+DDP_NAMES = (Private(".strategies.ddp", "_ddp_kwargs _setup_model"),)
+REPLAY_NAMES = (
+    Private(".core.module", "_trainer"),
+    Private("lightning_fabric.utilities.device_dtype_mixin", "_device"),
+)
+LOGGED_NAMES = (
+    Private(".trainer.trainer", "_logger_connector"),
+    Private(".trainer.connectors.logger_connector.logger_connector", "_callback_metrics"),
+)
+METRIC_NAMES = (
+    Private(".loops.training_epoch_loop", "_results"),
+    Private(".loops.evaluation_loop", "_results"),
+    Private("torchmetrics.metric", "_computed"),
+)
+BATCH_NAMES = (
+    Private(".core.module", "_apply_batch_transfer_handler _call_batch_hook _current_fx_name"),
+    Private(".loops.evaluation_loop", "_evaluation_step"),
+    Private(".loops.prediction_loop", "_predict_step"),
+)
 
 
 def arguments_from_variables(trainer_class: type) -> dict[str, Any]:
@@ -65,13 +87,8 @@ def _is_from_lightning(function: object) -> bool:
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("pytorch_lightning.", "lightning."))
 
 
-def inherits(value: object, *names: str) -> bool:
-    """By name, to cover both Lightning packages."""
-    return any(base.__name__ in names for base in type(value).__mro__)
-
-
 def own_accelerator(strategy: object) -> Any:
-    return getattr(strategy, "_accelerator", None)
+    return getattr(strategy, "accelerator", None) if inherits(strategy, "Strategy") else None
 
 
 def configure_launcher(strategy: Strategy) -> None:
@@ -79,8 +96,7 @@ def configure_launcher(strategy: Strategy) -> None:
 
 
 def route_runs_through(trainer: Trainer, guard: object) -> None:
-    """``_run`` is inside the worker under every launcher, and inside Lightning's own handling of errors."""
-    trainer._run  # noqa: B018
+    """Puts the guard before ``_run``, which is inside each worker, and inside Lightning's own handling of errors."""
     vars(trainer)["_run"] = guard
 
 
@@ -88,8 +104,8 @@ def guard_of(trainer: Trainer | None) -> Any:
     return getattr(trainer, "_run", None)
 
 
-def run_unguarded(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
-    return type(trainer)._run(trainer, *args, **kwargs)
+def unguarded_run(trainer: Trainer) -> Callable[..., Any]:
+    return MethodType(type(trainer)._run, trainer)
 
 
 def restore_signal_handlers(trainer: Trainer) -> None:
@@ -163,18 +179,27 @@ def detach_for_replay(module: object, trainer: object) -> None:
 
 
 def position(trainer: Trainer) -> Position:
-    """In an evaluation, the batches are counted over all loaders."""
+    """Returns how far the run has come. In an evaluation, the batches are counted over all loaders."""
     name, fit_loop = _LOOPS[getattr(trainer.state.stage, "_value_", None)], trainer.fit_loop
-    loop: Any = fit_loop.epoch_loop if name == "training" else trainer._active_loop
-    batch = getattr(loop, "epoch_loop", loop).batch_progress.current.completed if loop else 0
+    loop = fit_loop.epoch_loop if name == "training" else active_loop(trainer)
+    batch = loop.batch_progress.current.completed if loop else 0
     return Position(name, fit_loop.epoch_progress.current.completed, batch, trainer.global_step, 0)
 
 
-def evaluation(trainer: Trainer) -> tuple[str, int]:
+def active_loop(trainer: Trainer) -> Any:
+    """Returns the loop that is running, or ``None``."""
+    return trainer.fit_loop if trainer.training else _evaluation_loop(trainer) if trainer.state.stage else None
+
+
+def _evaluation_loop(trainer: Trainer) -> Any:
     loops = {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
-    stage = getattr(trainer.state.fn, "value", None)
-    loop: Any = loops.get(stage or "", trainer.fit_loop.epoch_loop.val_loop)
-    return _LOOPS.get(stage, "validation"), loop.batch_progress.current.ready
+    return loops.get(getattr(trainer.state.fn, "value", ""), trainer.fit_loop.epoch_loop.val_loop)
+
+
+def evaluation(trainer: Trainer) -> tuple[str, int]:
+    """Returns the name of the run's evaluation loop, and how many batches that has begun."""
+    name = _LOOPS.get(getattr(trainer.state.fn, "value", None), "validation")
+    return name, _evaluation_loop(trainer).batch_progress.current.ready
 
 
 def batch_in_progress(lines: Iterable[Line]) -> Iterator[object]:
@@ -186,7 +211,7 @@ def batch_in_progress(lines: Iterable[Line]) -> Iterator[object]:
 
 
 def active_loaders(trainer: Trainer) -> list[Any]:
-    combined = getattr(trainer._active_loop, "_combined_loader", None)
+    combined = getattr(active_loop(trainer), "_combined_loader", None)
     return list(combined.flattened) if combined is not None else []
 
 
@@ -260,3 +285,8 @@ def reporter_for(trainer: Trainer | None) -> Reporter:
     options = options_of(trainer)
     # The global rank is not known until the ranks have met.
     return Reporter(options.ignore, options.stop_on, trainer is None or not (trainer.local_rank or trainer.node_rank))
+
+
+def is_in_run(trainer: Trainer) -> bool:
+    """Tells whether a host is watching this Trainer now."""
+    return type(vars(trainer.strategy).get("setup")) is Hook

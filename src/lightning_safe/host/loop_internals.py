@@ -12,21 +12,47 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_safe.core import scoped
-from lightning_safe.core.patches import Hook
-from lightning_safe.host.internals import inherits, is_stock
+from lightning_safe.core.objects import inherits
+from lightning_safe.core.patches import Patches
+from lightning_safe.core.private import Private
+from lightning_safe.host.internals import is_stock
 
 # Methods that are hooked.
 BEFORE_FIRST_ITER = "_load_combined_loader_states"
 LOADER_STATES = "_state_dicts"
 EVALUATION_END = "_on_evaluation_end"
 
-
-def checkpoint_connector(trainer: Trainer) -> Any:
-    return trainer._checkpoint_connector
-
-
-def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
-    return trainer._checkpoint_connector._loaded_checkpoint
+CONNECTOR_NAMES = (
+    Private(".trainer.trainer", "_checkpoint_connector"),
+    Private(".trainer.connectors.checkpoint_connector", "_loaded_checkpoint"),
+)
+# What reads how far an epoch has come, and whether a validation or a save follows.
+EPOCH_NAMES = (
+    *CONNECTOR_NAMES,
+    Private(".loops.fit_loop", "_combined_loader _data_fetcher _can_stop_early"),
+    Private(".loops.training_epoch_loop", "_should_check_val_fx _num_ready_batches_reached _should_accumulate"),
+    Private(".loops.training_epoch_loop", "_broadcast_sigterm_tensor", since=(2, 5, 2)),
+    Private(".callbacks.model_checkpoint", "_should_save_on_train_epoch_end"),
+)
+# What puts the loops and the loaders back where they were.
+RESUME_NAMES = (
+    *EPOCH_NAMES,
+    Private(".trainer.trainer", "_logger_connector _signal_connector"),
+    Private(".trainer.call", "_call_lightning_module_hook _call_callback_hooks"),
+    Private(".trainer.connectors.logger_connector.logger_connector", "_first_loop_iter"),
+    Private(".loops.loop", "_restarting"),
+    Private(".loops.loop", "_loaded_from_state_dict", since=(2, 5)),
+    Private(".loops.loop", "_resuming_from_checkpoint", since=(2, 5, 3)),
+    Private(".loops.fit_loop", f"_data_source _combined_loader_states_to_load {BEFORE_FIRST_ITER}"),
+    Private(".loops.fit_loop", "_last_train_dl_reload_epoch _should_reload_train_dl"),
+    Private(".loops.training_epoch_loop", "_batches_that_stepped _on_before_fetch _on_after_fetch"),
+    Private(".loops.evaluation_loop", f"_combined_loader _last_val_dl_reload_epoch {EVALUATION_END}"),
+    Private(".loops.fetchers", "_start_profiler _stop_profiler"),
+    Private(".utilities.combined_loader", f"_iterator _idx _flattened _load_state_dicts {LOADER_STATES}"),
+    Private(".callbacks.model_checkpoint", "_every_n_train_steps _last_global_step_saved _save_checkpoint"),
+    Private("lightning_fabric.utilities.distributed", "_sampler"),
+    Private("torch.utils.data.dataloader", "_iterator _next_index _num_yielded"),
+)
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:
@@ -113,14 +139,10 @@ def validates_now(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
 
 
-@contextmanager
-def validation_due(trainer: Trainer, is_due: bool) -> Iterator[None]:
-    """Meanwhile, this decides whether a validation follows the step."""
-    hook = Hook(trainer.fit_loop.epoch_loop, "_should_check_val_fx", lambda *_, **__: is_due)
-    try:
-        yield
-    finally:
-        hook.remove()
+def validation_due(trainer: Trainer, is_due: bool) -> Patches:
+    """Decides, for a ``with`` block, whether a validation follows the step."""
+    (patches := Patches()).around(trainer.fit_loop.epoch_loop, "_should_check_val_fx", lambda *_, **__: is_due)
+    return patches
 
 
 def set_epoch(trainer: Trainer, epoch: int) -> None:
@@ -284,3 +306,11 @@ def second_pass(fetcher: Any) -> Iterator[Callable[[], object]]:
     with ExitStack() as stack:
         stack.callback(setattr, fetcher.combined_loader, "_iterator", fetcher.combined_loader._iterator)
         yield stack.pop_all
+
+
+def checkpoint_connector(trainer: Trainer) -> Any:
+    return trainer._checkpoint_connector
+
+
+def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    return trainer._checkpoint_connector._loaded_checkpoint

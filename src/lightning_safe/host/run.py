@@ -3,25 +3,24 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_safe.check import Layout, Position, Stage
-from lightning_safe.checkpoints import checkpoint_internals
 from lightning_safe.core import torch_internals
-from lightning_safe.core.builtin import BuiltinRun, Length
-from lightning_safe.core.patches import Hooks
-from lightning_safe.core.reporting import Reporter
+from lightning_safe.core.builtin import TrainingCheck
+from lightning_safe.core.facts import BuiltinRun, DataFacts, HookFacts, Length, MetricFacts, RankFacts
+from lightning_safe.core.objects import inherits
+from lightning_safe.core.private import Private, missing
+from lightning_safe.core.samples import Samples
 from lightning_safe.cuda.recent_batches import RecentBatches
 from lightning_safe.distributed import process_group, watchdog
 from lightning_safe.distributed.children import Children
-from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.rendezvous import Rendezvous
-from lightning_safe.distributed.store import Peers
 from lightning_safe.host import internals, sample_internals
 from lightning_safe.host.replay_step import replay_step, step_in_a_fork
 from lightning_safe.replay.step import SECONDS, RecordedStep, Replay, replay
@@ -32,55 +31,76 @@ Fact = TypeVar("Fact")
 
 
 def _fact(read: Callable[[Any], Fact]) -> Fact:
-    """A cached property, typed as the plain attribute that `BuiltinRun` declares."""
+    """Makes a cached property that is typed as the plain attribute which `BuiltinRun` declares."""
     return cast(Fact, functools.cached_property(read))
 
 
-class Guarded(Protocol):
-    def __call__(self, method: Any, /, *args: Any) -> Any:
-        """Calls a method of a check or a repair, and drops its owner if it raises."""
-
-
 class TrainerRun(BuiltinRun):
-    """Repairs, unlike checks, may also use ``trainer``, ``hooks`` and ``call``."""
+    """Has every group of facts. Repairs may also use the Trainer itself.
+
+    Attributes:
+        arguments: The keywords of the call that has started the run, such as ``ckpt_path``.
+    """
+
+    private: ClassVar[Mapping[object, tuple[Private, ...]]] = {
+        DataFacts: sample_internals.LOADER_NAMES,
+        MetricFacts: internals.LOGGED_NAMES,
+        RankFacts: internals.DDP_NAMES,
+        HookFacts: internals.REPLAY_NAMES,
+        TrainingCheck: internals.TUNER_NAMES,
+        "before_optimizer_step": internals.UPDATE_NAMES,
+        "before_update": internals.UPDATE_NAMES,
+        "before_epoch_metrics": internals.METRIC_NAMES,
+        "before_training_step": torch_internals.COMPILER_NAMES,
+    }
 
     def __init__(
-        self,
-        trainer: Trainer,
-        report: Reporter,
-        peers: Peers,
-        group: GroupState | None,
-        position: Callable[[], Position],
-        hooks: Hooks,
-        call: Guarded,
+        self, trainer: Trainer, package: str, position: Callable[[], Position], arguments: dict[str, Any]
     ) -> None:
-        self.trainer, self.strategy = trainer, trainer.strategy
-        self.report, self.peers, self.group, self.position = report, peers, group, position
-        self.hooks, self.call, self.keep_until_the_end = hooks, call, hooks.enter
-        self.loaders = functools.partial(internals.active_loaders, trainer)
-        self.samples = functools.partial(sample_internals.samples, trainer)
-        self.sample_indices = functools.partial(sample_internals.sample_indices, trainer)
-        self.loaders_without_batches = functools.partial(sample_internals.loaders_without_batches, trainer)
-        self.empty_validation_loaders = functools.partial(sample_internals.empty_validation_loaders, trainer)
-        self.validation_loaders = functools.partial(internals.validation_loaders, trainer)
-        self.logged_names = functools.partial(internals.logged_names, trainer)
-        self.evaluation = functools.partial(internals.evaluation, trainer)
-        self.received_sigterm = lambda: trainer.received_sigterm
-        self.replay_step = functools.partial(replay_step, trainer)
-        self.schedules = self._schedules
-        self.owners = lambda: [self.model, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
-        self.replay, self.length = self._replay, self._length
-        self.is_cut_short = lambda: trainer.should_stop or trainer.limit_train_batches != 1.0
-        self.optimizers = lambda: trainer.optimizers
-        self.batches_trained = lambda: trainer.fit_loop.total_batch_idx + 1
-        self.hook_owners = lambda: [self.model, self.strategy, trainer, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
-        self.unprepared = self._unprepared
-        self.checkpoint_plans = lambda: list(checkpoint_internals.plans(trainer))
-        self.saves_model_as_it_is = functools.partial(checkpoint_internals.saves_model_as_it_is, trainer)
-        self.saved_buffers = functools.partial(checkpoint_internals.saved_buffers, trainer)
-        self.hyperparameters = functools.partial(checkpoint_internals.hyperparameters, trainer)
-        self.loads_weights_only = checkpoint_internals.loads_weights_only
-        self.failed_load = functools.partial(checkpoint_internals.failed_load, trainer)
+        self.trainer, self.strategy, self.package = trainer, trainer.strategy, package
+        self.position, self.arguments = position, arguments
+
+    def loaders(self) -> list[Any]:
+        return internals.active_loaders(self.trainer)
+
+    def validation_loaders(self) -> list[Any]:
+        return internals.validation_loaders(self.trainer)
+
+    def loaders_without_batches(self) -> list[Any]:
+        return sample_internals.loaders_without_batches(self.trainer)
+
+    def empty_validation_loaders(self) -> list[Any]:
+        return sample_internals.empty_validation_loaders(self.trainer)
+
+    def samples(self) -> Samples | None:
+        return None if missing(sample_internals.SAMPLE_NAMES, self.package) else sample_internals.samples(self.trainer)
+
+    def logged_names(self) -> list[str]:
+        return internals.logged_names(self.trainer)
+
+    def evaluation(self) -> tuple[str, int]:
+        return internals.evaluation(self.trainer)
+
+    def received_sigterm(self) -> bool:
+        return self.trainer.received_sigterm
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return self.trainer.optimizers
+
+    def batches_trained(self) -> int:
+        return self.trainer.fit_loop.total_batch_idx + 1
+
+    def is_cut_short(self) -> bool:
+        return self.trainer.should_stop or self.trainer.limit_train_batches != 1.0
+
+    def owners(self) -> list[object]:
+        return [self.model, self.trainer.datamodule, *self.trainer.callbacks]  # type: ignore[attr-defined]
+
+    def hook_owners(self) -> list[object]:
+        return [self.model, self.strategy, self.trainer, *self.owners()[1:]]
+
+    def replay_step(self, at: Position) -> Callable[[Any, Any], object]:
+        return replay_step(self.trainer, at)
 
     @_fact
     def model(self) -> LightningModule:  # type: ignore[override]
@@ -98,7 +118,7 @@ class TrainerRun(BuiltinRun):
     def layout(self) -> Layout:
         if self.world_size == 1:
             return "single"
-        return "sharded" if internals.inherits(self.strategy, *_SHARDING) else "replicated"
+        return "sharded" if inherits(self.strategy, *_SHARDING) else "replicated"
 
     @_fact
     def rank(self) -> int:
@@ -150,7 +170,7 @@ class TrainerRun(BuiltinRun):
     @_fact
     def wraps_whole_model(self) -> bool:
         strategy = self.strategy
-        if self.layout != "replicated" or not internals.inherits(strategy, "DDPStrategy"):
+        if self.layout != "replicated" or not inherits(strategy, "DDPStrategy"):
             return False
         options = internals.ddp_options(strategy)
         is_stock = internals.is_stock(strategy.setup) and not internals.builds_ddp_itself(type(strategy))
@@ -193,16 +213,18 @@ class TrainerRun(BuiltinRun):
     def recent_batches(self) -> RecentBatches:
         return RecentBatches(self.device)
 
-    def _replay(self, step: RecordedStep, analyse: Callable[[Replay], Any], seconds: float = SECONDS) -> Any:
+    def replay(self, step: RecordedStep, analyse: Callable[[Replay], Any], seconds: float = SECONDS) -> Any:
+        if gone := missing(internals.REPLAY_NAMES, self.package):
+            return gone.removesuffix(".")
         run = step_in_a_fork(self.trainer, step.at or self.position(), step.is_before_move)
         return replay(step, self.model, self.device, run, analyse, seconds)
 
-    def _schedules(self) -> list[tuple[Any, bool]]:
+    def schedules(self) -> list[tuple[Any, bool]]:
         configs, is_automatic = self.trainer.lr_scheduler_configs, self.model.automatic_optimization
         return [(config.scheduler, is_automatic and config.interval == "step") for config in configs]
 
-    def _length(self) -> Length:
-        """``estimated_stepping_batches`` would set the loaders up, and log."""
+    def length(self) -> Length:
+        """Counts from the limits, since ``estimated_stepping_batches`` would set the loaders up, and log."""
         trainer = self.trainer
         epochs, steps = (math.inf if n is None or n < 0 else n for n in (trainer.max_epochs, trainer.max_steps))
         batches = trainer.num_training_batches
@@ -212,7 +234,7 @@ class TrainerRun(BuiltinRun):
             epochs = math.ceil(steps / per_epoch) if math.isfinite(steps) else math.inf
         return Length(epochs, batches, per_epoch, steps)
 
-    def _unprepared(self) -> Iterator[object]:
+    def unprepared(self) -> Iterator[object]:
         trainer = self.trainer
         for owner in (trainer.datamodule, self.model):  # type: ignore[attr-defined]
             if owner is not None and (trainer.local_rank or (trainer.node_rank and not owner.prepare_data_per_node)):

@@ -5,16 +5,22 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
+from lightning_safe.core import loader_internals
 from lightning_safe.core.loader_internals import latest_samples
+from lightning_safe.core.private import Private
 from lightning_safe.core.samples import Samples
 from lightning_safe.host import internals
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
+LOADER_NAMES = tuple(
+    Private(f".loops.{loop}_loop", "_combined_loader _data_fetcher") for loop in ("fit", "evaluation", "prediction")
+)
+SAMPLE_NAMES = (*LOADER_NAMES, Private(".utilities.combined_loader", "_iterator"), *loader_internals.NAMES)
 
 
 def samples(trainer: Trainer) -> Samples | None:
     """``None`` for a batch that joins those of several loaders."""
-    fetcher = getattr(trainer._active_loop, "_data_fetcher", None)
+    fetcher = getattr(internals.active_loop(trainer), "_data_fetcher", None)
     if fetcher is None or fetcher.iterator is None:
         return None
     iterators = getattr(fetcher.iterator._iterator, "iterators", [])
@@ -26,10 +32,6 @@ def samples(trainer: Trainer) -> Samples | None:
     if found and any(internals.user_hook(*owners, hook) for hook in _BATCH_HOOKS):
         return replace(found, rearranged=True)
     return found
-
-
-def sample_indices(trainer: Trainer) -> list[int] | None:
-    return found.indices if (found := samples(trainer)) else None
 
 
 def loaders_without_batches(trainer: Trainer) -> list[Any]:

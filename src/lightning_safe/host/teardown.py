@@ -9,13 +9,18 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
+from lightning_safe.core.private import Private
 from lightning_safe.core.signatures import Role, recognise, text_of
 from lightning_safe.distributed.hang_findings import NCCL_ABORTED
 from lightning_safe.host import internals
 from lightning_safe.host.run import TrainerRun
 
 log = logging.getLogger("lightning_safe")
+NAMES = (
+    Private(".trainer.trainer", f"{internals.TEARDOWN} _signal_connector"),
+    Private(".trainer.connectors.signal_connector", "_original_handlers"),
+)
 
 
 def quiet_sigterm(trainer: Trainer) -> None:
@@ -37,7 +42,7 @@ def keep_first_error(run: TrainerRun) -> None:
     Both fail on a dead context or without the other ranks. These hooks come off at that teardown, or when an error
     keeps Lightning from reaching it.
     """
-    trainer, hooks = run.trainer, Hooks()
+    trainer, patches = run.trainer, Patches()
     # A worker of the process launcher ends without a clean-up.
     if (run.device.type == "cpu" and run.world_size == 1) or internals.has_process_launcher(trainer):
         return
@@ -47,12 +52,12 @@ def keep_first_error(run: TrainerRun) -> None:
             proceed(*args)
         except BaseException as error:
             if not _is_a_consequence(error):  # It is the user's code, so an error of its own still arrives.
-                hooks.remove()
+                patches.remove()
                 raise
             log.debug("The clean-up failed on what the first error had broken.", exc_info=True)
 
     def teardown(proceed: Callable[[], None]) -> None:
-        hooks.remove()
+        patches.remove()
         try:
             proceed()
         except RuntimeError:  # Whatever its text: a device that has failed once fails again in many ways.
@@ -61,9 +66,9 @@ def keep_first_error(run: TrainerRun) -> None:
             run.group.unwinding = False
         internals.restore_signal_handlers(trainer)  # The teardown's last act, which it may not have reached.
 
-    hooks.around(trainer, internals.TEARDOWN, teardown)
+    patches.around(trainer, internals.TEARDOWN, teardown)
     for owner in filter(None, [*trainer.callbacks, trainer.datamodule]):  # type: ignore[attr-defined]
-        hooks.around(owner, "on_exception", on_exception)
+        patches.around(owner, "on_exception", on_exception)
 
 
 def _is_a_consequence(error: BaseException) -> bool:

@@ -7,13 +7,12 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.resume.exchange import LastRun
 from lightning_safe.core.options import Options
-from lightning_safe.core.patches import Hook
 from lightning_safe.core.reporting import Reporter
+from lightning_safe.core.tracebacks import hide_our_frames
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals
 from lightning_safe.host.events import Host
-from lightning_safe.host.namespaces import home_of
-from lightning_safe.plugins import mixed_packages
+from lightning_safe.plugins import mixed_packages, xla_hooks
 from lightning_safe.plugins.builtin import enabled
 
 
@@ -27,27 +26,32 @@ class Guard:
         self.options = options
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 0.1.0 had ``ignore`` alone."""
+        """Loads a pickle. Those of 66bbf58 have ``ignore`` in place of the options."""
         self.trainer = state["trainer"]
         self.options = state.get("options") or Options(ignore=state["ignore"])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
-        if isinstance(vars(trainer.strategy).get("setup"), Hook):  # A run inside a run is watched as part of it.
-            return internals.run_unguarded(trainer, *args, **kwargs)
-        host, failed = Host(trainer, enabled(self.options)), True
+        if internals.is_in_run(trainer):  # A run inside a run is watched as part of it.
+            return internals.unguarded_run(trainer)(*args, **kwargs)
+        host, failed = Host(trainer, enabled(self.options), kwargs), True
         try:
             with host.report.optional("the comparison of Lightning's packages"):
                 parts = mixed_packages.parts_of(trainer)
-                host.report.warn_from_leader(*mixed_packages.unrecognised_checkpoints(parts, home_of(trainer)))
+                host.report.warn_from_leader(*mixed_packages.unrecognised_checkpoints(parts, host.package))
+            xla_hooks.attach(trainer, host.patches, host.report)
             host.attach()
             if getattr(trainer.strategy, "has_old_default", False):
-                host.hooks.before(trainer.strategy, "setup", functools.partial(_fit_old_default, host.report))
-            results = internals.run_unguarded(trainer, *args, **kwargs)
+                host.patches.before(
+                    trainer.strategy, "setup", functools.partial(_fit_old_default, host.report, trainer)
+                )
+            results = internals.unguarded_run(trainer)(*args, **kwargs)
             host.checks.emit("on_success")
             failed = False
         except Exception as error:
-            if (cause := host.handle(error)) is error:
+            cause = host.handle(error)
+            hide_our_frames(error)  # Here too, since a worker's error reaches its parent as text.
+            if cause is error:
                 raise
             raise cause.with_traceback(error.__traceback__) from None
         finally:

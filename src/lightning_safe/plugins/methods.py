@@ -12,13 +12,17 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints import atomic_save, checkpoint_internals, last_checkpoint
 from lightning_safe.checkpoints.resume import exact_resume
+from lightning_safe.core.dispatch import lacking
 from lightning_safe.core.frames import stack, user_place
 from lightning_safe.core.options import Options
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
+from lightning_safe.core.tracebacks import hide_our_frames
 from lightning_safe.findings import Finding
-from lightning_safe.host import internals
+from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.host.namespaces import home_of
+from lightning_safe.host.repair import Repair
+from lightning_safe.host.run import TrainerRun
 from lightning_safe.migration.uncaught import removed_api
 from lightning_safe.plugins import mixed_packages
 
@@ -53,6 +57,8 @@ class MethodWrapper:
 
 
 class EntryPoint(MethodWrapper):
+    """Stands before ``fit``, ``validate``, ``test`` and ``predict``, for what happens before and after a run."""
+
     # From resume_from_checkpoint, on the one for `fit`, until a fit from it has succeeded.
     resume_path: str | os.PathLike[str] | None = None
 
@@ -60,9 +66,11 @@ class EntryPoint(MethodWrapper):
         path = self._path_to_resume(args, kwargs)
         try:
             result = self.__wrapped__(*args, **kwargs | ({"ckpt_path": path} if path else {}))
-        except Exception as error:
+        except BaseException as error:
             with suppress(Exception):  # The user's own error must arrive.
-                self._explain(error, [*args, *kwargs.values()])
+                if isinstance(error, Exception):
+                    self._explain(error, [*args, *kwargs.values()])
+            hide_our_frames(error)
             raise
         if path:
             self.resume_path = None
@@ -105,30 +113,32 @@ def wrap_entry_points(trainer: Trainer, resume_path: str | os.PathLike[str] | No
 
 
 class SaveCheckpoint(MethodWrapper):
+    """Makes a save atomic, and adds the place at which a fit has ended."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        hooks, report = Hooks(), reporter_for(self.trainer)
-        if options_of(self.trainer).is_enabled(atomic_save.AtomicSave.name):
-            with report.optional("the repair atomic-save"):
-                atomic_save.attach(self.trainer, hooks, report)
-        if last_run := getattr(internals.guard_of(self.trainer), "last_run", None):
+        trainer = self.trainer
+        with Patches() as patches:
+            if not internals.is_in_run(trainer) and _is_on(atomic_save.AtomicSave, trainer):
+                with (report := reporter_for(trainer)).optional("the repair atomic-save"):
+                    atomic_save.attach(trainer, patches, report)
+            if last_run := getattr(internals.guard_of(trainer), "last_run", None):
 
-            def add(checkpoint: dict[str, Any]) -> None:
-                with report.optional("the repair exact-resume"):
-                    last_run.add_to(checkpoint, self.trainer)
+                def add(checkpoint: dict[str, Any]) -> None:
+                    with reporter_for(trainer).optional("the repair exact-resume"):
+                        last_run.add_to(checkpoint, trainer)
 
-            last_run.exchange.attach(self.trainer, hooks, add)
-        try:
+                last_run.exchange.attach(trainer, patches, add)
             return self.__wrapped__(*args, **kwargs)
-        finally:
-            hooks.remove()
 
 
 class ParsePath:
+    """Has ``ckpt_path="last"`` choose a valid file."""
+
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
 
     def __call__(self, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, connector = self.trainer, checkpoint_internals.connector(self.trainer)
+        trainer, connector = self.trainer, loop_internals.checkpoint_connector(self.trainer)
         parse = MethodType(getattr(type(connector), checkpoint_internals.PARSE_PATH), connector)
         if ckpt_path != "last":
             return parse(state_fn, ckpt_path, *args, **kwargs)
@@ -137,13 +147,10 @@ class ParsePath:
         with optional():
             fallback = last_checkpoint.instead_of_dangling_link(trainer, state_fn == "fit")
         if fallback is None:
-            hooks = Hooks()
-            with optional():
-                last_checkpoint.hide_stale_signal_files(trainer, hooks)
-            try:
+            with Patches() as patches:
+                with optional():
+                    last_checkpoint.hide_stale_signal_files(trainer, patches)
                 chosen = parse(state_fn, ckpt_path, *args, **kwargs)
-            finally:
-                hooks.remove()
             with optional():
                 fallback = last_checkpoint.instead_of_damaged_file(trainer, chosen, state_fn == "fit")
         with optional():
@@ -154,5 +161,10 @@ class ParsePath:
 def wrap_checkpoint_methods(trainer: Trainer, options: Options) -> None:
     if options.is_enabled(atomic_save.AtomicSave.name) or options.is_enabled(exact_resume.ExactResume.name):
         vars(trainer).setdefault("save_checkpoint", SaveCheckpoint(trainer, "save_checkpoint"))
-    if options.is_enabled(last_checkpoint.LastCheckpoint.name):
-        vars(checkpoint_internals.connector(trainer))[checkpoint_internals.PARSE_PATH] = ParsePath(trainer)
+    if _is_on(last_checkpoint.LastCheckpoint, trainer):
+        vars(loop_internals.checkpoint_connector(trainer))[checkpoint_internals.PARSE_PATH] = ParsePath(trainer)
+
+
+def _is_on(repair: type[Repair], trainer: Trainer) -> bool:
+    """Tells whether a repair is enabled and has its private names. If one has gone, the run warns of that."""
+    return options_of(trainer).is_enabled(repair.name) and lacking(repair, TrainerRun, home_of(trainer)) == ""

@@ -7,9 +7,9 @@ from torch.nn import Module
 
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import stack, unwound, user_line, user_place
+from lightning_safe.core.objects import inherits
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import Finding, listed
-from lightning_safe.host import internals
 from lightning_safe.host.namespaces import STANDALONE, UNIFIED, namespace_of
 from lightning_safe.migration import items_of
 
@@ -43,7 +43,7 @@ def annotate(error: Exception, values: Iterable[object], namespace: str, report:
 def unrecognised_checkpoints(values: Iterable[object], namespace: str) -> list[Finding]:
     """Such a callback runs, but the Trainer adds its own beside it, and ``ckpt_path="best"`` asks that one."""
     objects = _bound(values)
-    if not any(internals.inherits(part, "Checkpoint") and namespace_of(part) != namespace for part in objects):
+    if not any(inherits(part, "Checkpoint") and namespace_of(part) != namespace for part in objects):
         return []
     message = (
         f"the Trainer is {namespace}'s, and does not know a checkpoint callback from {_other(namespace)} as one: "
@@ -62,7 +62,7 @@ def _is_about(part: object, text: str) -> bool:
     role, name = _role(part), type(part).__name__
     if role in ("model", "strategy", "accelerator", "plugin"):
         return re.search(rf"\b{re.escape(name)}\b", text) is not None
-    if internals.inherits(part, "Checkpoint") and f"more than one stateful callback of type `{name}`" in text:
+    if inherits(part, "Checkpoint") and f"more than one stateful callback of type `{name}`" in text:
         return True  # The second is the one that the Trainer has added, not knowing the first.
     # Lightning takes what it does not recognise for a list of callbacks or loggers, or for a loader.
     return f"'{name}' object is not iterable" in text or (role == "data module" and "invalid dataloader" in text)
@@ -81,7 +81,7 @@ def _bound(values: Iterable[object]) -> list[object]:
 
 
 def _role(part: object) -> str:
-    return next((role for base, role in _ROLES.items() if internals.inherits(part, base)), "plugin")
+    return next((role for base, role in _ROLES.items() if inherits(part, base)), "plugin")
 
 
 def _finding(message: str, objects: list[object], namespace: str) -> Finding:

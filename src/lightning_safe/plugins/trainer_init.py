@@ -108,12 +108,12 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
     methods.wrap_entry_points(trainer, call.resume_path)
     if call.terminate_on_nan:
         options |= Options(checks=(TerminateOnNaN,))
-    with reporter.optional("every check"):
+    if reporter.finds("every check", internals.RUN_NAMES, namespace):
         internals.route_runs_through(trainer, Guard(trainer, options))
-    with reporter.optional("the care of checkpoints between runs"):
-        methods.wrap_checkpoint_methods(trainer, options)
+        with reporter.optional("the care of checkpoints between runs"):
+            methods.wrap_checkpoint_methods(trainer, options)
     with reporter.optional("the safe launcher"):
-        upgrade.complete(trainer, namespace)
+        upgrade.complete(trainer, namespace, reporter)
     if (call.is_old or call.has_old_value) and not problems:
         with reporter.optional("the watch over what old code reads from the Trainer"):
             reads.watch(trainer, importlib.import_module(namespace).Trainer, call)

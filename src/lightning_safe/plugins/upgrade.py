@@ -6,6 +6,9 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
+from lightning_safe.core.objects import inherits
+from lightning_safe.core.private import Private
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.host import internals
 from lightning_safe.host.namespaces import adopt, class_for, counterpart, stock_base
 from lightning_safe.migration import SAFE_PREFIX, NewCallback, strategy_in
@@ -15,6 +18,15 @@ from lightning_safe.plugins.xla import SafeXLAStrategy
 from lightning_safe.xla import runtime
 
 SAFE_CLASSES = (SafeCUDAAccelerator, SafeXLAAccelerator, SafeDDPStrategy, SafeXLAStrategy)
+LAUNCHER_NAMES = (
+    Private(".strategies.launchers.subprocess_script", "_SubprocessScriptLauncher _call_children_scripts"),
+    Private(".strategies.launchers.multiprocessing", "_MultiProcessingLauncher _strategy _start_method _already_fit"),
+    Private(".strategies.launchers.multiprocessing", "_wrapping_function _recover_results_in_main_process"),
+    Private("lightning_fabric.strategies.launchers.subprocess_script", "_ChildProcessObserver _run"),
+    Private("lightning_fabric.utilities.distributed", "_set_num_threads_if_needed"),
+    Private("lightning_fabric.utilities.seed", "_collect_rng_states _set_rng_states"),
+    Private(".trainer.trainer", "_signal_connector"),
+)
 
 
 def safe_class_for(stock: type, namespace: str, among: Iterable[type] = SAFE_CLASSES) -> Any:
@@ -34,7 +46,7 @@ def plugins_in(arguments: dict[str, Any]) -> list[Any]:
     """The accelerator and the strategy, as names or objects, and an accelerator that the strategy holds."""
     accelerator, strategy = arguments.get("accelerator"), strategy_in(arguments)
     return [
-        None if internals.inherits(accelerator, "Strategy") else accelerator,
+        None if inherits(accelerator, "Strategy") else accelerator,
         strategy,
         internals.own_accelerator(strategy),
     ]
@@ -70,14 +82,15 @@ def _xla_parts(arguments: dict[str, Any], namespace: str) -> dict[str, Any]:
     return parts
 
 
-def complete(trainer: Trainer, namespace: str) -> None:
+def complete(trainer: Trainer, namespace: str, report: Reporter) -> None:
+    """Upgrades the accelerator, the strategy and the launcher that Lightning has built."""
     strategy = trainer.strategy
     # Ours need a torch-xla that we can use; if Lightning has accepted another, its own classes stay.
     among = SAFE_CLASSES if runtime.is_usable() else (SafeCUDAAccelerator, SafeDDPStrategy)
     make_safe(trainer.accelerator, namespace, among)
     if make_safe(strategy, namespace, among) and isinstance(strategy, SafeXLAStrategy):
         internals.configure_launcher(strategy)
-    if strategy.launcher is not None:
+    if strategy.launcher is not None and report.finds("the safe launcher", LAUNCHER_NAMES, namespace):
         from lightning_safe.launch.ddp import SafeProcessLauncher, SafeScriptLauncher
 
         # Whichever strategy it belongs to.

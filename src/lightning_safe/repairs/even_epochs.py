@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_safe.checkpoints.resume import stored
 from lightning_safe.core import tensors, torch_internals
-from lightning_safe.core.builtin import BuiltinRun, EndEpoch
+from lightning_safe.core.builtin import EndEpoch
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.usercode import instructions
 from lightning_safe.distributed.epoch_end import SIGNAL, Trial
 from lightning_safe.distributed.store import LONGEST_WAIT
@@ -41,7 +42,7 @@ class _Batch(enum.IntEnum):
     NOT_LAST = 2
 
 
-class _Place(NamedTuple):
+class _Standing(NamedTuple):
     """Where a rank is, and what it is about to do.
 
     Attributes:
@@ -63,6 +64,7 @@ class EvenEpochs(Repair):
     """Ends a training epoch on every rank at the shortest rank's last batch, where the ranks would otherwise hang."""
 
     name = "even-epochs"
+    needs = (TrainerRun, *loop_internals.EPOCH_NAMES, *torch_internals.DDP_NAMES, *torch_internals.COLLECTIVE_NAMES)
 
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
@@ -78,7 +80,7 @@ class EvenEpochs(Repair):
         self._is_apart = False  # The ranks may validate, or end an epoch, after different steps.
         self._finding: Callable[[str], Finding] | None = None
         self._reason, self._leader = "", 0  # What a rank did that needed the others, and that rank.
-        self._places: dict[int, _Place] = {}
+        self._places: dict[int, _Standing] = {}
         self._validation: Trial | None = None
         self._epoch_end: Trial | None = None
 
@@ -87,15 +89,15 @@ class EvenEpochs(Repair):
         return run.stage == "fit" and run.group is not None
 
     def on_connected(self) -> None:
-        hooks, call, fit_loop = self.run.hooks, self.run.call, self._trainer.fit_loop
-        hooks.before(fit_loop, "run", lambda: setattr(self, "_has_begun", True))
-        hooks.after(fit_loop, "setup_data", functools.partial(call, self._on_loader))
-        hooks.before(fit_loop, "on_run_end", functools.partial(call, self._end_trial, "came to the end of the fit"))
+        patches, fit_loop = self.patches, self._trainer.fit_loop
+        patches.before(fit_loop, "run", lambda: setattr(self, "_has_begun", True))
+        patches.after(fit_loop, "setup_data", self._on_loader)
+        patches.before(fit_loop, "on_run_end", functools.partial(self._end_trial, "came to the end of the fit"))
         connector = loop_internals.checkpoint_connector(self._trainer)
-        hooks.around(connector, "dump_checkpoint", self._save_reason)
-        hooks.before(connector, "restore_training_state", functools.partial(call, self._restore_reason))
-        hooks.around(self._loop, "advance", self._advance)
-        hooks.around(self._loop, "on_advance_end", self._advance_end)
+        patches.around(connector, "dump_checkpoint", self._save_reason)
+        patches.before(connector, "restore_training_state", self._restore_reason)
+        patches.around(self._loop, "advance", self._advance)
+        patches.around(self._loop, "on_advance_end", self._advance_end)
 
     def on_epoch_start(self) -> None:
         if self._uncut is not None and torch_internals.is_joining(self._trainer.model):
@@ -114,7 +116,7 @@ class EvenEpochs(Repair):
             trial.stop()
 
     def _save_reason(self, proceed: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """A run whose epochs have been cut must be resumed so too."""
+        """Adds to a checkpoint why the epochs are cut, since the resumed run must cut them too."""
         checkpoint = proceed(*args, **kwargs)
         if self._reason not in ("", SIGNAL) and isinstance(entry := checkpoint.get(stored.KEY), dict):
             entry["cut"] = [self._reason, self._leader, self.run.world_size]
@@ -194,7 +196,7 @@ class EvenEpochs(Repair):
             trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
 
     def _advance(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call, progress = self.run.call, self._loop.batch_progress
+        call, progress = self.guarded, self._loop.batch_progress
         if self._epoch_end is not None:
             call(self._end_trial)
         if self._is_apart and not progress.current.ready:
@@ -213,14 +215,14 @@ class EvenEpochs(Repair):
     def _advance_end(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not (self._is_apart or self._uncut):
             return proceed(*args, **kwargs)
-        is_due = self.run.call(self._before_validation)
+        is_due = self.guarded(self._before_validation)
         with nullcontext() if is_due is None else loop_internals.validation_due(self._trainer, is_due):
             result = proceed(*args, **kwargs)
-        self.run.call(self._after_validation)
+        self.guarded(self._after_validation)
         return result
 
     def _vote(self, own: _Batch) -> None:
-        """Through the store, and before the step: on NCCL, no collective in a step holds the host back."""
+        """Compares batches through the store before the step, since on NCCL no collective holds the host back."""
         if self._has_voted or not self._votes:
             return
         self._has_voted = True
@@ -316,13 +318,13 @@ class EvenEpochs(Repair):
             self._warn_of_cut()
 
     def _end_trial(self, reason: str = "") -> None:
-        """For the ranks that went ahead, which are now at their next step or have no next one."""
+        """Ends the trial on the ranks that went ahead, which are now at their next step or have no next one."""
         if (trial := self._epoch_end) is not None:
             self._epoch_end = None
             self._note(trial.result(reason), trial.leader)
 
     def _start_epoch(self) -> None:
-        """When the checkpoint is due shows only after the validation loaders' set-up."""
+        """Cuts the loader if a save is due at the epoch's end. That shows only after the validation loaders' set-up."""
         trainer = self._trainer
         if not self._lengths or torch_internals.is_joining(trainer.model):
             self._is_apart = not self._reason
@@ -356,7 +358,7 @@ class EvenEpochs(Repair):
 
     def _compare(
         self, batch: _Batch, agree: Callable[[set[int]], bool], choice: int | None = None, validates: bool = False
-    ) -> dict[int, _Place]:
+    ) -> dict[int, _Standing]:
         """Every rank's place, unless a vote shows that they agree."""
         trainer, peers = self._trainer, self.run.peers
         if self._is_off or torch_internals.is_joining(trainer.model):
@@ -369,7 +371,7 @@ class EvenEpochs(Repair):
         self._is_off = self._timeouts > 1
         if not votes or agree(votes):
             return {}
-        own = _Place(
+        own = _Standing(
             batch,
             validates,
             bool(internals.is_stopping(trainer)),
@@ -380,7 +382,7 @@ class EvenEpochs(Repair):
             self._settings(),
         )
         places = peers.all_gather(f"places/{self._round}", own, LONGEST_WAIT) or {}
-        return {rank: _Place(*place) for rank, place in places.items()}
+        return {rank: _Standing(*place) for rank, place in places.items()}
 
     def _trial(self, topic: str, ahead: list[int], *settings: Any) -> Trial:
         return Trial(self.run.peers, f"{topic} trial/{self._round}", ahead, self.run.position, *settings)
@@ -392,7 +394,7 @@ class EvenEpochs(Repair):
         return self.run.model.automatic_optimization or self._has_backward
 
     def _settings(self) -> dict[str, object]:
-        """Replicas that share their gradients drift apart, or mispair them, unless they share these too."""
+        """Returns the settings that replicas must share, or they drift apart or mispair their gradients."""
         groups = [group for one in self._trainer.optimizers if self._averages_gradients() for group in one.param_groups]
         values = tree_leaves([value for group in groups for name, value in group.items() if name != "params"])
         scalars = [value for value in values if isinstance(value, Tensor) and value.numel() == 1]
@@ -400,7 +402,7 @@ class EvenEpochs(Repair):
         return {"optimizer's settings": str(numbers), "accumulate_grad_batches": self._trainer.accumulate_grad_batches}
 
     def _state(self) -> dict[str, object]:
-        """Norms, since a version counter misses a write through ``.data``, and counts one that changes nothing."""
+        """Returns the settings and the weights' norms. A version counter would miss a write through ``.data``."""
         norms = {
             name: torch.linalg.vector_norm(weight.detach(), dtype=torch.promote_types(weight.dtype, torch.float32))
             for name, weight in self.run.model.named_parameters()
@@ -413,7 +415,7 @@ class EvenEpochs(Repair):
             self._reason, self._leader = reason, leader
 
     def _warn_of_cut(self) -> None:
-        """A run that stops here anyway leaves no batch out."""
+        """Warns, unless the run stops here anyway and so leaves no batch out."""
         if not internals.is_stopping(self._trainer):
             self._warn()
 

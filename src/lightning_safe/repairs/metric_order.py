@@ -2,17 +2,19 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lightning_safe.core.builtin import BuiltinRun, SyncedMetric
+from lightning_safe.core.facts import BuiltinRun, MetricFacts, SyncedMetric
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host import internals
 from lightning_safe.host.repair import Repair
+from lightning_safe.host.run import TrainerRun
 
 
 class MetricOrder(Repair):
     """If ranks log the same epoch metrics from one hook in different orders, has all reduce them in one order."""
 
     name = "metric-order"
+    needs = (TrainerRun, MetricFacts)
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -22,7 +24,7 @@ class MetricOrder(Repair):
         self._agreed: dict[str, tuple[int, dict[str, str]]] = {}
 
     def before_epoch_metrics(self, metrics: Sequence[SyncedMetric]) -> None:
-        """Hook by hook, since the progress bar has rank 0 reduce a step's metrics before a later hook logs its own."""
+        """Agrees hook by hook: for the progress bar, rank 0 reduces a step's metrics before a later hook logs."""
         by_hook: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for metric in metrics:
             by_hook[metric.hook, metric.group][metric.key] = metric.name

@@ -12,13 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_safe.batches import cast_tensors, fields
 from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.transfer import CANNOT_REBUILD, Transfer
-from lightning_safe.core import signatures
+from lightning_safe.core import signatures, torch_internals
 from lightning_safe.core.frames import unwound, user_line
 from lightning_safe.core.patches import unhooked
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host import internals
 from lightning_safe.host.repair import Repair
+from lightning_safe.host.run import TrainerRun
 from lightning_safe.repairs.first_attempt import FirstAttempt
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -31,27 +32,27 @@ class MoveObjects(Repair):
     plain objects once a step has failed without them."""
 
     name = "move-objects"
+    needs = (TrainerRun, *internals.BATCH_NAMES, *torch_internals.VERSION_NAMES)
     _transfer: Transfer | None = None
     _loans: Loans | None = None
 
     def start(self) -> None:
         trainer, strategy = self.run.trainer, self.run.strategy
         self._attempted: set[str] = set()
-        internals.moves_batches_itself(self.run.model, None)  # Raises now, if a name that each step needs has gone.
         # Our strategies have a method below the public one, which serves a subclass that calls super() too.
         if hasattr(strategy, "lightnings_batch_to_device"):
-            self.run.hooks.around(strategy, "lightnings_batch_to_device", self._batch_to_device)
+            self.patches.around(strategy, "lightnings_batch_to_device", self._batch_to_device)
         elif _is_stock(strategy.batch_to_device, "Strategy.batch_to_device"):
-            self.run.hooks.around(strategy, "batch_to_device", self._batch_to_device)
+            self.patches.around(strategy, "batch_to_device", self._batch_to_device)
         # The base class casts nothing, and a user's version may want the whole batch.
         cast = trainer.precision_plugin.convert_input
         if internals.is_stock(cast) and not _is_stock(cast, "Precision.convert_input"):
-            self.run.hooks.around(trainer.precision_plugin, "convert_input", _cast)
+            self.patches.around(trainer.precision_plugin, "convert_input", _cast)
         if self.run.device.type != "cpu":
             for step in _STEPS:
-                self.run.hooks.around(strategy, step, functools.partial(self._attempt, step))
+                self.patches.around(strategy, step, functools.partial(self._attempt, step))
             for loop, method in internals.batch_methods(trainer):
-                self.run.hooks.after(loop, method, self._give_back)
+                self.patches.after(loop, method, self._give_back)
 
     def close(self) -> None:
         self._give_back()

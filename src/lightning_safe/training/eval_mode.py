@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from lightning_safe.check import Position
 from lightning_safe.core import tensors, torch_internals
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck
+from lightning_safe.core.builtin import TrainingCheck
+from lightning_safe.core.facts import BuiltinRun, LearningFacts
 from lightning_safe.findings import Finding, listed
 
 UPDATES_IN_A_ROW = 2
@@ -31,17 +32,18 @@ class EvalMode(TrainingCheck):
     """Warns if a hook has left a whole network in eval mode, while it is still being trained."""
 
     name = "eval-mode"
+    needs = (LearningFacts, *torch_internals.MODE_SENSITIVE_NAMES)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
         self._trained: dict[int, _Trained | None] = {}
 
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
+    def on_epoch_start(self) -> None:
+        if not self._trained.keys() >= set(map(id, self.run.optimizers())):
+            self.wake()
 
     def before_training_step(self, args: Sequence[Any]) -> None:
-        """A step that sets the mode itself knows what it does, so only a change between steps counts."""
+        """Notes a change of mode between two steps. A step that sets the mode itself knows what it does."""
         for trained in filter(None, self._trained.values()):
             if trained.was_training and (module := trained.module()) is not None and not module.training:
                 trained.since, trained.updates = self.run.position(), 0
@@ -50,6 +52,8 @@ class EvalMode(TrainingCheck):
         if id(optimizer) not in self._trained:
             self._trained[id(optimizer)] = _trained_by(optimizer, self.run.model)
         if (trained := self._trained[id(optimizer)]) is None:
+            if not any(self._trained.values()) and self._trained.keys() >= set(map(id, self.run.optimizers())):
+                self.sleep()  # No layer that is trained depends on the mode.
             return
         for other in filter(None, self._trained.values()):
             other.was_training = (module := other.module()) is None or module.training

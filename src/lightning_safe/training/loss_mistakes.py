@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from lightning_safe.core import tensors, torch_internals
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck
+from lightning_safe.core.builtin import TrainingCheck
+from lightning_safe.core.facts import BuiltinRun, LearningFacts
 from lightning_safe.core.graphs import children, nodes, operation
 from lightning_safe.findings import Finding
 from lightning_safe.training.observer import Marks, Observer
@@ -32,6 +33,7 @@ class LossMistakes(TrainingCheck):
     """Warns of a softmax before cross-entropy, and of a column that the loss broadcasts against a row."""
 
     name = "loss-mistakes"
+    needs = (LearningFacts, *torch_internals.FUNCTION_MODE_NAMES)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
@@ -40,10 +42,6 @@ class LossMistakes(TrainingCheck):
         self._is_suspect = False
         self._observer: Notes | None = None
         self._findings: dict[str, Finding] = {}
-
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
 
     def before_training_step(self, args: Sequence[Any]) -> None:
         if self._is_suspect and self._observer is None:
@@ -69,6 +67,8 @@ class LossMistakes(TrainingCheck):
             self.close()
             self._left, self._is_suspect = 0, False
             self.on_success()
+        if not (self._left or self._is_suspect):
+            self.sleep()
 
     def on_success(self) -> None:
         self.run.report.warn(*self._findings.values())

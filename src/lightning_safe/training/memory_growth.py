@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck, is_power_of_two
+from lightning_safe.core.builtin import TrainingCheck, is_power_of_two, next_power_of_two
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.errors import holders
 from lightning_safe.errors.failure import Failure
 from lightning_safe.errors.holders import Holder, Size
@@ -42,20 +43,21 @@ class MemoryGrowth(TrainingCheck):
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
         self._followed: dict[str, _Growth] = {}
-        self._batches = self._epochs = self._searched_at = 0
+        self._searched_at = 0
 
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
+    @property
+    def _batches(self) -> int:
+        return self.run.progress.batches
 
     def on_epoch_start(self) -> None:
-        self._epochs += 1
-        if self._epochs > 1 and (self._epochs <= 4 or self._batches >= self._searched_at + 256):
+        if (epochs := self.run.progress.epochs) > 1 and (epochs <= 4 or self._batches >= self._searched_at + 256):
             self._search()
         self._look(is_new_epoch=True)
 
     def on_batch_end(self) -> None:
-        self._batches = count = self._batches + 1
+        count = self._batches
+        next_look = count - count % BATCHES_PER_LOOK + BATCHES_PER_LOOK
+        self.sleep(until=min(next_look, max(FIRST_SEARCH, next_power_of_two(count))))
         if (count >= FIRST_SEARCH and is_power_of_two(count)) or count % BATCHES_PER_SEARCH == 0:
             self._search()
         elif count % BATCHES_PER_LOOK:
@@ -63,7 +65,7 @@ class MemoryGrowth(TrainingCheck):
         self._look(is_new_epoch=False)
 
     def on_success(self) -> None:
-        """A buffer may be meant to grow for the whole run, and has done no harm. But graphs are of no use in it."""
+        """Warns of graphs that have piled up. A buffer without them may be meant to grow, and has done no harm."""
         self._look(is_new_epoch=True, is_over=True)
         for growth in self._followed.values():
             if growth.last.has_graphs and growth.epochs >= 2 and _is_large(growth):
@@ -99,7 +101,7 @@ class MemoryGrowth(TrainingCheck):
                 self._judge(growth)
 
     def _judge(self, growth: _Growth) -> None:
-        """A buffer may stop at any size, so it counts only once it holds more than is left."""
+        """Warns if the memory will run out. A buffer may stop at any size, so it must hold more than is left."""
         size, length, at = growth.last, self.run.length(), self.run.position()
         if size.bytes <= (free := holders.free_memory(size.device)):
             return

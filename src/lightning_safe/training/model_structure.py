@@ -1,4 +1,5 @@
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.errors.model import inspect_model
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from lightning_safe.core.builtin import BuiltinRun
+from lightning_safe.core.facts import BuiltinRun
 
 # A run of fewer batches only shows that the code runs.
 FEWEST_BATCHES = 4

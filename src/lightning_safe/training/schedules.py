@@ -1,5 +1,4 @@
 import math
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -8,7 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
 from lightning_safe.core import torch_internals
-from lightning_safe.core.builtin import BuiltinRun, Length, TrainingCheck, is_power_of_two
+from lightning_safe.core.builtin import TrainingCheck, is_power_of_two
+from lightning_safe.core.facts import BuiltinRun, LearningFacts, Length
 from lightning_safe.findings import Finding
 from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_overdue
 
@@ -20,12 +20,12 @@ class Schedules(TrainingCheck):
     """Warns of a learning-rate schedule that counts steps, but is not stepped with its optimizer."""
 
     name = "schedules"
+    needs = (LearningFacts, *torch_internals.SCHEDULE_NAMES)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
-        self._epochs = 0
-        # By id: how often each optimizer has been stepped, and the count that each followed scheduler began with.
-        self._updates: Counter[int] = Counter()
+        self._progress = run.progress
+        # By id, the count that each followed scheduler began with.
         self._first_counts: dict[int, float] = {}
 
     @classmethod
@@ -33,15 +33,14 @@ class Schedules(TrainingCheck):
         return run.stage == "fit" and not run.is_smoke_test
 
     def on_epoch_start(self) -> None:
-        self._epochs += 1
-        if self._epochs == 1:
+        if self._progress.epochs == 1:
             by_epoch = [scheduler for scheduler, is_per_step in self.run.schedules() if not is_per_step]
             self._first_counts = {id(part): part.last_epoch for part in by_epoch if hasattr(part, "last_epoch")}
 
     def before_update(self, optimizer: Optimizer) -> None:
         if not self._first_counts:
-            return
-        self._updates[id(optimizer)] = count = self._updates[id(optimizer)] + 1
+            return self.sleep()
+        count = self._progress.updates[id(optimizer)]
         if is_power_of_two(count):
             for scheduler in self._followed():
                 if _is_overruled(scheduler):
@@ -50,19 +49,19 @@ class Schedules(TrainingCheck):
             self._judge()
 
     def on_success(self) -> None:
-        """A program may begin to step its scheduler after a warm-up of any length."""
-        if is_conclusive(self.run, max(self._updates.values(), default=0)):
+        """Judges at the end, since a program may begin to step its scheduler after a warm-up of any length."""
+        if is_conclusive(self.run, max(self._progress.updates.values(), default=0)):
             self._judge()
 
     def _judge(self) -> None:
         for scheduler in self._followed():
             stepped = scheduler.last_epoch - self._first_counts.pop(id(scheduler))
-            updates, length = self._updates[id(getattr(scheduler, "optimizer", None))], self.run.length()
-            is_stepped_often = stepped > self._epochs or scheduler.last_epoch > self.run.position().epoch + 1
-            if is_stepped_often or updates < max(FEWEST_BATCHES, 2 * self._epochs):
+            updates, length = self._progress.updates[id(getattr(scheduler, "optimizer", None))], self.run.length()
+            is_stepped_often = stepped > self._progress.epochs or scheduler.last_epoch > self.run.position().epoch + 1
+            if is_stepped_often or updates < max(FEWEST_BATCHES, 2 * self._progress.epochs):
                 continue
             if math.isinf(length.batches_per_epoch):
-                length = length._replace(epochs=min(length.epochs, self._epochs * length.steps / updates))
+                length = length._replace(epochs=min(length.epochs, self._progress.epochs * length.steps / updates))
             if horizon := next(_horizons_in_steps(scheduler, length, self.run.world_size), None):
                 self.run.report.warn(self._finding(scheduler, horizon, stepped, updates))
 
@@ -73,7 +72,7 @@ class Schedules(TrainingCheck):
         return Finding(
             "schedule-per-epoch",
             f"{type(scheduler).__name__} has {horizon}, but has been stepped {stepped:g} time(s) in {updates} steps "
-            f"of its optimizer, or {self._epochs} epoch(s).",
+            f"of its optimizer, or {self._progress.epochs} epoch(s).",
             evidence=f"likely: that setting fits the run's {self.run.length().steps:.0f} steps, and not its epochs.",
             fix='return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}} from '
             "configure_optimizers. Under manual optimisation, call scheduler.step() after each step.",

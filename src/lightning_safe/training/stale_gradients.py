@@ -7,7 +7,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from lightning_safe.core import tensors
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck
+from lightning_safe.core.builtin import TrainingCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.frames import stack, user_place
 from lightning_safe.core.tensors import reading
 from lightning_safe.findings import Finding

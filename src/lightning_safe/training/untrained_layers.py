@@ -14,8 +14,9 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_safe.core import graphs, tensors
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck, is_power_of_two
+from lightning_safe.core import graphs, tensors, torch_internals
+from lightning_safe.core.builtin import TrainingCheck, is_power_of_two, next_power_of_two
+from lightning_safe.core.facts import BuiltinRun, LearningFacts
 from lightning_safe.core.frames import stack, user_line
 from lightning_safe.core.torch_internals import is_sensitive_to_mode
 from lightning_safe.findings import Finding, listed
@@ -42,6 +43,7 @@ class UntrainedLayers(TrainingCheck):
     """Warns of layers that get gradients but are in no optimizer, and of layers that are cut off from the loss."""
 
     name = "untrained-layers"
+    needs = (LearningFacts, *torch_internals.MODE_SENSITIVE_NAMES, *torch_internals.FUNCTION_MODE_NAMES)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
@@ -56,7 +58,6 @@ class UntrainedLayers(TrainingCheck):
         self._arrived: set[int] = set()
         self._observer: Cuts | None = None
         self._cuts: set[Cut] | None = None
-        self._batches = self._epochs = 0
         self._looked_at = -1
         self._is_due = True
 
@@ -64,14 +65,19 @@ class UntrainedLayers(TrainingCheck):
     def applies(cls, run: BuiltinRun) -> bool:
         return run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla" and not run.is_smoke_test
 
+    @property
+    def _batches(self) -> int:
+        return self.run.progress.batches
+
     def on_epoch_start(self) -> None:
-        self._epochs += 1
-        if self._epochs == 1 and self.run.position().step:
+        if (epochs := self.run.progress.epochs) == 1 and self.run.position().step:
             self._cuts = set()  # An earlier stage may have trained what is idle in a resumed run.
-        self._is_due |= self._epochs <= FIRST_EPOCHS or self._batches >= self._looked_at + BATCHES_PER_LOOK
+        self._is_due |= epochs <= FIRST_EPOCHS or self._batches >= self._looked_at + BATCHES_PER_LOOK
+        if self._is_due:
+            self.wake()
 
     def before_training_step(self, args: Sequence[Any]) -> None:
-        """One step is observed, and only from the moment that an idle layer runs in it."""
+        """Observes one step, and only from the moment that an idle layer runs in it."""
         if self._is_due and self.run.clears_gradients_itself:  # The step may call a bare `backward`.
             self._await_gradients()
         if self._idle and self._cuts is None and self._batches >= FEWEST_BATCHES:
@@ -111,7 +117,7 @@ class UntrainedLayers(TrainingCheck):
     def on_batch_end(self) -> None:
         if self._observer is not None or self._hooks:
             self.close()
-        self._batches = count = self._batches + 1
+        count = self._batches
         if self._is_due and self._looked_at == count - 1:  # A new orphan needs one more look.
             self._is_due = any(suspect.since == self._looked_at for suspect in self._orphans.values())
         self._is_due |= is_power_of_two(count)
@@ -119,6 +125,8 @@ class UntrainedLayers(TrainingCheck):
             since = max((suspect.since for suspect in (self._orphans | self._idle).values()), default=count)
             if is_overdue(self.run, count - since):
                 self._judge()
+        if not self._is_due and not (self._idle and self._cuts is None):
+            self.sleep(until=min(next_power_of_two(count), count - count % 1024 + 1024))
 
     def on_success(self) -> None:
         if is_conclusive(self.run, self._batches):
@@ -134,7 +142,7 @@ class UntrainedLayers(TrainingCheck):
         self._arrived.clear()
 
     def _await_gradients(self) -> None:
-        """A hook tells a new gradient from an old one that has been clipped or zeroed, which its values do not."""
+        """Hooks the orphans. That tells a new gradient from an old, clipped or zeroed one; its values do not."""
         if not self._hooks and (unsure := {suspect.id for suspect in self._orphans.values()} - self._reached):
             self._hooks = [
                 weight.register_post_accumulate_grad_hook(lambda weight: self._arrived.add(id(weight)))
@@ -152,7 +160,10 @@ class UntrainedLayers(TrainingCheck):
             suspects[name] = _Suspect(id(weight), tensors.checksum(weight), self._batches)
 
     def _untrained(self) -> dict[str, Tensor]:
-        """A layer in eval mode is meant to stay as it is. Lightning's finetuning callbacks leave BatchNorm unfrozen."""
+        """Returns the parameters that are meant to be trained, and have not been seen to be.
+
+        A layer in eval mode is meant to stay as it is. Lightning's finetuning callbacks leave BatchNorm unfrozen.
+        """
         return {
             name: weight
             for path, module in self.run.model.named_modules()
@@ -162,7 +173,7 @@ class UntrainedLayers(TrainingCheck):
         }
 
     def _judge(self) -> None:
-        """Each parameter is judged once."""
+        """Warns of the suspects that have not changed. Each parameter is judged once."""
         orphans, idle, self._orphans, self._idle = self._orphans, self._idle, {}, {}
         weights = self._untrained() if orphans or idle else {}
         if names := self._unchanged(orphans, weights):
@@ -176,7 +187,7 @@ class UntrainedLayers(TrainingCheck):
         self._trained |= {name: suspect.id for name, suspect in (orphans | idle).items()}
 
     def _unchanged(self, suspects: dict[str, _Suspect], weights: dict[str, Tensor]) -> list[str]:
-        """All or none: where some have changed, the user's own code looks after them."""
+        """Returns the suspects, or none if any has changed, since the user's own code then looks after them."""
         now = dict(self.run.model.named_parameters(remove_duplicate=False)) if suspects else {}
         kept = {name: suspect for name, suspect in suspects.items() if id(now.get(name)) == suspect.id}
         if any(tensors.has_changed(now[name], suspect.checksum) for name, suspect in kept.items()):

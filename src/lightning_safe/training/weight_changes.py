@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_safe.core import graphs, tensors, torch_internals
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck, is_power_of_two
+from lightning_safe.core.builtin import TrainingCheck, is_power_of_two, next_power_of_two
+from lightning_safe.core.facts import BuiltinRun, LearningFacts
 from lightning_safe.core.tensors import reading
 from lightning_safe.core.torch_internals import is_sensitive_to_mode
 from lightning_safe.findings import Finding
@@ -23,6 +24,7 @@ class WeightChanges(TrainingCheck):
     """Warns if a run, or many epochs of it, have changed no weight, and says why."""
 
     name = "weight-changes"
+    needs = (LearningFacts, *torch_internals.MODE_SENSITIVE_NAMES, *torch_internals.COMPILER_NAMES)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
@@ -35,13 +37,19 @@ class WeightChanges(TrainingCheck):
         self._next_look = FEWEST_BATCHES
         # Whether the last loss that was looked at is not 0. It is read only when no weight has changed.
         self._has_loss: Tensor | None = None
-        self._epochs = self._batches = self._backwards = self._updates = self._with_gradients = self._with_rate = 0
-        self._has_begun = self._has_learnt = self._has_graph = False
+        self._epochs = self._backwards = self._updates = self._with_gradients = self._with_rate = 0
+        self._first_batch = 0
+        self._has_begun = self._has_learnt = self._has_graph = self._is_due = False
         self._scale: float | None = None
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
         return run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla"
+
+    @property
+    def _batches(self) -> int:
+        """Those since the checksums were taken."""
+        return self.run.progress.batches - self._first_batch
 
     def on_epoch_start(self) -> None:
         if self._before and self._batches >= self._next_look:
@@ -59,7 +67,7 @@ class WeightChanges(TrainingCheck):
     def before_backward(self, loss: Tensor) -> None:
         if self._before:
             self._backwards += 1
-            is_due = is_power_of_two(self._backwards) and not tensors.is_capturing(self.run.device)
+            is_due = (self._is_due or is_power_of_two(self._backwards)) and not tensors.is_capturing(self.run.device)
             if is_due and isinstance(loss, Tensor):
                 # A loss of 0 is a placeholder, as while a buffer fills.
                 self._has_loss = loss.detach().any() if tensors.is_plain(loss) else None
@@ -71,15 +79,19 @@ class WeightChanges(TrainingCheck):
             self._with_rate += not self._with_rate and _has_rate([optimizer])
             if not self._with_gradients and (self._updates <= 64 or self._updates % 61 == 0):
                 self._with_gradients = any(weight.grad is not None for weight in tensors.held_by([optimizer]))
-            if is_power_of_two(self._updates) and self._with_rate:
+            if (self._is_due or is_power_of_two(self._updates)) and self._with_rate:
+                self._is_due = False
                 self._look_after_step(optimizer)
 
     def on_batch_end(self) -> None:
-        self._batches += 1
         if self._hook is not None:
             self._unhook()
         if self._before and not self._updates and is_power_of_two(self._batches):  # The program may update by hand.
             self._between |= _checksums(self._weights().values())
+        if self._has_begun and not self._before:
+            self.sleep()
+        elif self._with_gradients and self._with_rate and self._backwards and self._batches > FEWEST_BATCHES:
+            self._sleep_until_next_look()
 
     def on_epoch_end(self) -> None:
         self._epochs += 1
@@ -92,8 +104,15 @@ class WeightChanges(TrainingCheck):
         self._before, self._between = {}, {}
         self._unhook()
 
+    def _sleep_until_next_look(self) -> None:
+        """Skips to the step before the next power of two. Once all that an update needs has been seen, none counts."""
+        if is_power_of_two(self._batches + 1):
+            self._is_due = True
+        elif not self._is_due:
+            self.sleep(until=self._first_batch + next_power_of_two(self._batches) - 1)
+
     def _look_after_step(self, optimizer: Optimizer) -> None:
-        """Not where a hook would make torch compile the step again, or would be saved with the optimizer."""
+        """Takes checksums after this update, unless a hook would make torch compile again or would be saved."""
         due = tensors.held_by([optimizer])
 
         def look(*_: object) -> None:
@@ -122,8 +141,9 @@ class WeightChanges(TrainingCheck):
         if all(map(tensors.is_plain, (weights := self._weights()).values())):
             self._before = _checksums(weights.values())
         self._next_look, self._has_loss, self._has_seen_update = FEWEST_BATCHES, None, False
-        self._epochs = self._batches = self._backwards = self._updates = self._with_gradients = self._with_rate = 0
-        self._scale = self._read_scale()
+        self._epochs = self._backwards = self._updates = self._with_gradients = self._with_rate = 0
+        self._first_batch, self._scale, self._is_due = self.run.progress.batches, self._read_scale(), False
+        self.wake()
 
     def _read_scale(self) -> float | None:
         with reading():
@@ -144,7 +164,7 @@ class WeightChanges(TrainingCheck):
             self.run.report.warn(Finding("no-weight-changed", message, evidence=evidence, fix=cause[1]))
 
     def _cause(self, is_over: bool) -> tuple[str, str] | None:
-        """``None`` while a healthy run may still be waiting: to warm up, to fill a buffer, or to accumulate."""
+        """Returns the cause and its fix; ``None`` while a healthy run may be warming up, or filling a buffer."""
         if self._has_learnt:
             fix = (
                 "give the schedule the run's true length, such as trainer.estimated_stepping_batches, or stop earlier."
@@ -182,17 +202,17 @@ def _checksums(weights: Iterable[Tensor]) -> dict[int, Tensor]:
 
 
 def _has_graph(loss: Tensor) -> bool:
-    """A new tensor has only its own node, and that of Lightning's division for accumulation."""
+    """Tells whether a loss leads to weights. A new tensor has only its own node, and Lightning's division."""
     first = list(islice(graphs.nodes(loss.grad_fn), 3))
     return len(first) > 2 or any(isinstance(getattr(node, "variable", None), Parameter) for node in first)
 
 
 def _fits_buffers(model: Module) -> bool:
-    """As k-means or a memory bank does, with no gradient."""
+    """Tells whether the model may learn in its buffers with no gradient, as k-means or a memory bank does."""
     return any(list(part.buffers(recurse=False)) and not is_sensitive_to_mode(part) for part in model.modules())
 
 
 def _has_rate(optimizers: Sequence[Optimizer]) -> bool:
-    """A rate that is a tensor may be on the GPU, and is not read."""
+    """Tells whether any rate is not 0. One that is a tensor may be on the GPU, and is not read."""
     rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
     return any(not isinstance(rate, int | float) or rate != 0 for rate in rates)

@@ -1,7 +1,8 @@
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_safe.batches.checksum import checksum_of
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck
+from lightning_safe.core.builtin import TrainingCheck
+from lightning_safe.core.facts import BuiltinRun, DataFacts
 from lightning_safe.findings import Finding
 
 # Workers may well begin alike, as with a few batches for calibration.
@@ -12,6 +13,7 @@ class WorkerShards(TrainingCheck):
     """Warns if an iterable dataset gives each of a loader's workers the same batches."""
 
     name = "worker-shards"
+    needs = (DataFacts,)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
@@ -19,18 +21,15 @@ class WorkerShards(TrainingCheck):
         self._batches = self._pairs = 0
         self._checksums: list[int] = []  # The first worker's.
 
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
-
     def on_epoch_start(self) -> None:
         loader, *others = self.run.loaders() or [None]
         is_stream = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset) and not others
         self._workers = loader.num_workers if loader is not None and is_stream and self._workers is None else 0
+        self.wake() if self._workers > 1 else self.sleep()
 
     def on_batch(self, batch: object) -> None:
-        """Workers take turns, so this compares the first two workers' batches until a pair differs."""
-        if not self._workers or self._workers < 2 or self.run.position().loop != "training":
+        """Compares the batches of the first two workers, which take turns, until a pair differs."""
+        if not self._workers or self.run.position().loop != "training":
             return
         turn, self._batches = self._batches % self._workers, self._batches + 1
         if turn > 1:
@@ -47,6 +46,7 @@ class WorkerShards(TrainingCheck):
 
     def on_epoch_end(self) -> None:
         workers, self._workers = self._workers, 0
+        self.sleep()
         # One batch again and again is a placeholder, or is there to be overfitted.
         if workers and len(set(self._checksums[: self._pairs])) > 1:
             self.run.report.warn(

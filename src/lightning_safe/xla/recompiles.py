@@ -5,7 +5,8 @@ from collections import deque
 from torch import Tensor
 
 from lightning_safe.batches import fields
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.findings import Finding, listed
 
 # Bucketed lengths compile a dozen times and then settle, so a finding takes more than that.

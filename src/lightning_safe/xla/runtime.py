@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from lightning_safe.core import scoped
-from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.findings import Finding, summarise
 from lightning_safe.xla import internals
 

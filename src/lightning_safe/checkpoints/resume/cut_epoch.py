@@ -7,7 +7,7 @@ from pytorch_lightning import Trainer
 from lightning_safe.checkpoints.resume import attributes, settings, writes
 from lightning_safe.checkpoints.resume.attributes import Attributes
 from lightning_safe.core import torch_internals
-from lightning_safe.host import internals
+from lightning_safe.core.objects import inherits
 
 _SAMPLED_WEIGHTS = 32
 
@@ -17,7 +17,7 @@ class CutEpoch:
 
     def __init__(self, trainer: Trainer, found: Attributes) -> None:
         self._trainer, self._found = trainer, found
-        prunes = any(internals.inherits(callback, "ModelPruning") for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        prunes = any(inherits(callback, "ModelPruning") for callback in trainer.callbacks)  # type: ignore[attr-defined]
         has_hooks = prunes or writes.user_hooks(trainer, "on_train_epoch_end")
         self._before = (found.read(), self._training_marks()) if has_hooks else None
 
@@ -30,7 +30,7 @@ class CutEpoch:
         return {"trained": training != self._training_marks(), "changed": sorted(changed)}
 
     def _is_of_monitor(self, path: str) -> bool:
-        return internals.inherits(self._found.locate(path)[0], "Checkpoint", "EarlyStopping", "Timer")
+        return inherits(self._found.locate(path)[0], "Checkpoint", "EarlyStopping", "Timer")
 
     def _training_marks(self) -> object:
         """Differs once a weight, a learning rate or a schedule has changed."""

@@ -8,8 +8,8 @@ from lightning_safe.checkpoints.resume.exchange import Exchange, LastRun
 from lightning_safe.checkpoints.resume.recorder import Phase, Recorder
 from lightning_safe.checkpoints.resume.restorer import Restorer
 from lightning_safe.checkpoints.resume.saved_run import SavedRun
-from lightning_safe.core import scoped
-from lightning_safe.core.builtin import BuiltinRun
+from lightning_safe.core import loader_internals, scoped, torch_internals
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.repair import Repair
@@ -23,11 +23,20 @@ class ExactResume(Repair):
     """Saves the random state, the place in the data and the epoch's metrics, and resumes from exactly there."""
 
     name = "exact-resume"
+    needs = (
+        TrainerRun,
+        *loop_internals.RESUME_NAMES,
+        *metric_internals.NAMES,
+        *internals.TUNER_NAMES,
+        *loader_internals.NAMES,
+        *torch_internals.MODULE_NAMES,
+        *torch_internals.VERSION_NAMES,
+    )
 
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
         self._trainer = run.trainer
-        self._recorder = Recorder(run.trainer, run.peers, self._guarded)
+        self._recorder = Recorder(run.trainer, run.peers, self.guarded)
         self._exchange = Exchange("during")
         self._differences: list[str] = []
         self._said: set[str] = set()
@@ -45,48 +54,41 @@ class ExactResume(Repair):
         return run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla" and shares_store
 
     def on_connected(self) -> None:
-        """Before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""
-        hooks, recorder, record = self.run.hooks, self._recorder, self._recording
+        """Hooks the loops before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""
+        own, recorder = self.patches, self._recorder
         fit_loop, connector = self._trainer.fit_loop, loop_internals.checkpoint_connector(self._trainer)
         loop = fit_loop.epoch_loop
         internals.guard_of(self._trainer).last_run = None
-        self.run.peers.obstacle_to_saving = functools.partial(self._guarded, recorder.obstacle)
-        hooks.around(connector, "restore", self._restore_for_tuner)
-        hooks.around(connector, "restore_model", self._restore_model)
-        hooks.around(connector, "restore_callbacks", self._load_with)
-        hooks.around(connector, "restore_training_state", self._restore_training_state)
-        hooks.around(fit_loop, "run", self._run)
-        hooks.around(fit_loop, "setup_data", self._setup_data)
-        hooks.after(fit_loop, loop_internals.BEFORE_FIRST_ITER, self._before_first_iter)
-        hooks.around(fit_loop, "on_advance_start", self._epoch_hooks)
-        hooks.around(fit_loop, "on_advance_end", self._epoch_end)
-        hooks.around(loop, "reset", lambda proceed: None if self._starting else proceed())
-        hooks.around(loop, "on_run_start", self._epoch_start)
-        hooks.before(loop, "advance", record(recorder.before_step))
-        hooks.before(loop, "on_advance_end", record(recorder.after_step))
-        hooks.after(loop, "on_advance_end", record(recorder.enter, Phase.BETWEEN_BATCHES))
-        hooks.before(loop.val_loop, "run", record(recorder.before_validation))
-        hooks.before(loop.val_loop, loop_internals.EVALUATION_END, record(recorder.enter, Phase.VALIDATED))
+        self.run.peers.obstacle_to_saving = functools.partial(self.guarded, recorder.obstacle)
+        # A resume that has begun is finished even if this repair is dropped. Half of one would train on no batch.
+        lasting = self.run.patches if self.run.arguments.get("ckpt_path") else own
+        lasting.around(connector, "restore", self._restore_for_tuner)
+        lasting.around(connector, "restore_model", self._restore_model)
+        lasting.around(connector, "restore_callbacks", self._load_with)
+        lasting.around(connector, "restore_training_state", self._restore_training_state)
+        lasting.around(fit_loop, "run", self._run)
+        lasting.around(fit_loop, "setup_data", self._setup_data)
+        lasting.after(fit_loop, loop_internals.BEFORE_FIRST_ITER, self._before_first_iter)
+        lasting.around(fit_loop, "on_advance_start", self._epoch_hooks)
+        lasting.around(fit_loop, "on_advance_end", self._epoch_end)
+        lasting.around(loop, "reset", lambda proceed: None if self._starting else proceed())
+        lasting.around(loop, "on_run_start", self._epoch_start)
+        own.before(loop, "advance", recorder.before_step)
+        own.before(loop, "on_advance_end", recorder.after_step)
+        own.after(loop, "on_advance_end", functools.partial(recorder.enter, Phase.BETWEEN_BATCHES))
+        own.before(loop.val_loop, "run", recorder.before_validation)
+        own.before(loop.val_loop, loop_internals.EVALUATION_END, functools.partial(recorder.enter, Phase.VALIDATED))
 
     def start(self) -> None:
-        self._exchange.attach(self._trainer, self.run.hooks, functools.partial(self._guarded, self._add_state))
+        self._exchange.attach(self._trainer, self.patches, self._add_state)
 
     def close(self) -> None:
-        """After a signal, ``on_exception`` may save the same moment again, once this run's hooks are off."""
+        """Remembers the place after a signal, since ``on_exception`` may save it again once the hooks are off."""
         if self._restorer is not None:
             self._restorer.close()
         self._recorder.close()
         if self._trainer.received_sigterm and self._recorder.phase in _WHOLE_STEPS:
             self._remember_place()
-
-    def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self.run.call(self._call, function, *args)
-
-    def _recording(self, method: Callable[..., None], *args: Any) -> Callable[..., None]:
-        return lambda *_, **__: self.run.call(self._call, method, *args)
-
-    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
-        return method(*args)
 
     def _add_state(self, checkpoint: dict[str, Any]) -> None:
         if self._recorder.phase is not None:
@@ -115,7 +117,7 @@ class ExactResume(Repair):
         model, in_file = self.run.model, loop_internals.loaded_checkpoint(self._trainer)
         if self.run.precision == "64-true":  # Lightning converts the model only after the load, which rounds.
             self._trainer.precision_plugin.convert_module(model)
-        before = self._guarded(settings.versions, model) if not model.strict_loading else None
+        before = self.guarded(settings.versions, model) if not model.strict_loading else None
         self._load_with(proceed)
         if before:
             self._differences += settings.unloaded(before, settings.versions(model), in_file["state_dict"])
@@ -123,17 +125,17 @@ class ExactResume(Repair):
     def _load_with(self, proceed: Callable[[], None]) -> None:
         stack = ExitStack()
         if self._entry() is not None:
-            self._guarded(stack.enter_context, self._recorder.loading())
+            self.guarded(stack.enter_context, self._recorder.loading())
         proceed()
-        self._guarded(stack.close)
+        self.guarded(stack.close)
 
     def _restore_training_state(self, proceed: Callable[[], None]) -> None:
         if not self._is_tuners:
-            self._recorder.configured_rates = self._guarded(settings.learning_rates, self._trainer, "initial_lr")
+            self._recorder.configured_rates = self.guarded(settings.learning_rates, self._trainer, "initial_lr")
         proceed()
         if (entry := self._entry()) is not None:
             self._is_resuming = True
-            self._restorer = self._starting = self._ending = self._guarded(self._read, entry)
+            self._restorer = self._starting = self._ending = self.guarded(self._read, entry)
 
     def _read(self, entry: dict[str, Any]) -> Restorer | None:
         trainer, is_old = self._trainer, entry.get("format") == 1
@@ -173,19 +175,19 @@ class ExactResume(Repair):
             restorer.before_fit()
         proceed()
         self._report()
-        self._guarded(self._remember_place)
+        self.guarded(self._remember_place)
 
     def _setup_data(self, proceed: Callable[[], None]) -> None:
         if loop_internals.is_reloading(self._trainer):
-            self._guarded(self._recorder.before_load)
+            self.guarded(self._recorder.before_load)
         with self._unread:
             proceed()
         if self._is_starting_epoch:
-            self._guarded(self._recorder.before_epoch_hooks)
+            self.guarded(self._recorder.before_epoch_hooks)
 
     def _before_first_iter(self) -> None:
-        """What an iterator that is never used has taken from a queue would be lost."""
-        self._guarded(self._recorder.before_first_iter)
+        """Keeps an iterator that a resume will replace from reading. What it took from a queue would be lost."""
+        self.guarded(self._recorder.before_first_iter)
         is_coming = not self._has_begun and self._entry() is not None and not internals.is_tuning()
         self._is_unread = not self._starting.is_reload_due if self._starting else is_coming
         if self._is_unread:
@@ -202,29 +204,29 @@ class ExactResume(Repair):
             self._starting = restorer if restorer.is_mid_epoch else None
         with ExitStack() as stack:
             stack.enter_context(scoped.attribute(self, "_is_starting_epoch", True))
-            self._guarded(stack.enter_context, recorder.observing("on_train_epoch_start"))
+            self.guarded(stack.enter_context, recorder.observing("on_train_epoch_start"))
             proceed() if restorer is None else restorer.epoch_hooks(proceed)
-        self._guarded(recorder.after_epoch_hooks)
+        self.guarded(recorder.after_epoch_hooks)
         if self._starting is None:
             self._report_start()
 
     def _epoch_start(self, proceed: Callable[[Any], None], fetcher: Any) -> None:
         recorder, restorer = self._recorder, self._starting
         self._starting = None
-        self._guarded(recorder.before_epoch)
+        self.guarded(recorder.before_epoch)
         if restorer is None:
             if self._trainer.current_epoch > 0:  # The first epoch's iterator is made with the loader.
-                self._guarded(recorder.before_iter)
+                self.guarded(recorder.before_iter)
             proceed(fetcher)
         else:
             restorer.in_place_of_epoch_start()
             if recorder.waiting_sums:
                 results = metric_internals.training_results(self._trainer)
-                self.run.hooks.before(results, "update_metrics", functools.partial(self.run.call, self._continue_sum))
+                self.patches.before(results, "update_metrics", self._continue_sum, with_arguments=True)
             restorer.finish_step()
             self._report_start()
         if self._ending is not None:
-            self.run.hooks.after(self._trainer.fit_loop.epoch_loop, "advance", self._report)
+            self.run.patches.after(self._trainer.fit_loop.epoch_loop, "advance", self._report)
 
     def _continue_sum(self, key: str, *_: Any) -> None:
         if key in self._recorder.waiting_sums:
@@ -235,11 +237,11 @@ class ExactResume(Repair):
         results, sums = metric_internals.training_results(self._trainer), recorder.waiting_sums
         added = [key for key in sums if key not in results]
         for key in added:
-            self._guarded(metric_internals.add_logged_value, self._trainer, key, sums[key])
+            self.guarded(metric_internals.add_logged_value, self._trainer, key, sums[key])
         recorder.waiting_sums, self._ending = {}, None
-        with recorder.observing("on_train_epoch_end") if self._guarded(recorder.before_epoch_end) else nullcontext():
+        with recorder.observing("on_train_epoch_end") if self.guarded(recorder.before_epoch_end) else nullcontext():
             proceed() if restorer is None else restorer.epoch_end(proceed)
-        self._guarded(recorder.after_epoch_end)
+        self.guarded(recorder.after_epoch_end)
         for key in added:  # Lightning insists on the same arguments whenever a name is logged again.
             results.pop(key, None)
         self._report()
@@ -248,14 +250,14 @@ class ExactResume(Repair):
         """Joins what the ranks have found before the first step."""
         if self._is_resuming:
             self._is_resuming = False
-            found = self._guarded(self.run.peers.all_gather, "resume differences", self._differences) or {}
+            found = self.guarded(self.run.peers.all_gather, "resume differences", self._differences) or {}
             self._differences[:0] = [text for texts in found.values() for text in texts]
         self._report()
 
     def _report(self) -> None:
         """Says each difference once. Most are known before the first step, and so come in one finding."""
         if self._restorer is not None:
-            self._guarded(self._restorer.note_differences)
+            self.guarded(self._restorer.note_differences)
         if not self._differences:
             return
         new = [text for text in dict.fromkeys(self._differences) if text not in self._said]

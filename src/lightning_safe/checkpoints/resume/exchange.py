@@ -10,7 +10,7 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.resume import stored
 from lightning_safe.core.frames import stack
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Peers
@@ -31,10 +31,10 @@ class Exchange:
         self._saves: Counter[int] = Counter()
         self._was_alone = self._has_loader_states = False
 
-    def attach(self, trainer: Trainer, hooks: Hooks, add: Callable[[dict[str, Any]], None]) -> None:
+    def attach(self, trainer: Trainer, patches: Patches, add: Callable[[dict[str, Any]], None]) -> None:
         """Has ``add`` called for each full checkpoint before the user's hooks, which so have the last word."""
-        hooks.before(trainer.precision_plugin, "on_save_checkpoint", add)
-        hooks.around(loop_internals.checkpoint_connector(trainer), "dump_checkpoint", self._dump)
+        patches.before(trainer.precision_plugin, "on_save_checkpoint", add, with_arguments=True)
+        patches.around(loop_internals.checkpoint_connector(trainer), "dump_checkpoint", self._dump)
 
     def add(self, checkpoint: dict[str, Any], state: dict[str, Any], trainer: Trainer, peers: Peers | None) -> None:
         """Only rank 0 writes the file, so only there is the entry complete."""

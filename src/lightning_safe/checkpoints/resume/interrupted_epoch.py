@@ -8,6 +8,7 @@ from lightning_safe.checkpoints.resume.backup import Backup
 from lightning_safe.checkpoints.resume.recorder import Phase, Recorder
 from lightning_safe.checkpoints.resume.repeated_hooks import guarded, needing, reads_its_batch, shown
 from lightning_safe.checkpoints.resume.saved_run import SavedRun
+from lightning_safe.core.objects import inherits
 from lightning_safe.findings import listed
 from lightning_safe.host import internals, loop_internals
 
@@ -63,7 +64,7 @@ class InterruptedEpoch:
         elif writers:
             differences.append(f"{_shown(writers)} is not run again for this epoch, as it acts outside the process")
         left_out = {*writers, *self._saved.state.get("restoring hooks", ())}
-        changes = any(internals.inherits(callback, *_CHANGERS) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        changes = any(inherits(callback, *_CHANGERS) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         with ExitStack() as stack:
             if changes or writes.user_hooks(trainer, _START).keys() - left_out:
                 stack.callback(self._backup().restore)

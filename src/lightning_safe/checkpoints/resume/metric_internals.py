@@ -10,10 +10,17 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from lightning_safe.batches import map_tensors
+from lightning_safe.core.private import Private
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
 _SUMS = ("dim_zero_sum", "dim_zero_mean", "dim_zero_min", "dim_zero_max")
 _LATEST = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+NAMES = (
+    Private(".trainer.connectors.logger_connector.logger_connector", " ".join(_LATEST)),
+    Private(".trainer.connectors.logger_connector.result", "_Metadata _Sync _ResultMetric"),
+    Private(".loops.training_epoch_loop", "_results"),
+    Private("torchmetrics.metric", "_defaults _reductions _update_count _computed"),
+)
 # These keep a save quick and small, whatever is logged.
 _MOST_STATES, _MOST_STATE_BYTES, _MOST_SUMS, _MOST_LATEST = 128, 2**18, 64, 64
 

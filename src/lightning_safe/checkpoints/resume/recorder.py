@@ -17,7 +17,7 @@ from lightning_safe.checkpoints.resume.loaders import Fingerprint, NextFetch
 from lightning_safe.checkpoints.resume.unsaved import Changes
 from lightning_safe.core import rng
 from lightning_safe.core.frames import stack
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
 from lightning_safe.distributed.store import Peers
 from lightning_safe.findings import listed
 from lightning_safe.host import internals, loop_internals
@@ -355,7 +355,7 @@ class Recorder:
             if owner is self.trainer.lightning_module
         }
         if hooks:  # Only once the step is over, since a compiled step may call the profiler.
-            patches = Hooks()
+            patches = Patches()
             self._observing.callback(patches.remove)
 
             def watch() -> None:

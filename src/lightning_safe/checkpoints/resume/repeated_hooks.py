@@ -13,7 +13,7 @@ from pytorch_lightning import Trainer
 from lightning_safe.checkpoints.resume.backup import Backup
 from lightning_safe.checkpoints.resume.writes import user_hooks
 from lightning_safe.core.frames import definition
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
 from lightning_safe.core.reporting import must_arrive
 from lightning_safe.findings import listed, summarise
 
@@ -55,13 +55,10 @@ def guarded(
 
         return call
 
-    hooks = Hooks()
-    for label, owner in user_hooks(trainer, name).items():
-        hooks.around(owner, name, guard(label))
-    try:
+    with Patches() as patches:
+        for label, owner in user_hooks(trainer, name).items():
+            patches.around(owner, name, guard(label))
         yield
-    finally:
-        hooks.remove()
 
 
 def shown(label: str) -> str:

@@ -11,9 +11,10 @@ from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
 from lightning_safe.checkpoints.resume import loaders
 from lightning_safe.checkpoints.resume.attributes import Attributes, digest
 from lightning_safe.core import rng, torch_internals
+from lightning_safe.core.objects import inherits
 from lightning_safe.core.tensors import reading
 from lightning_safe.findings import listed
-from lightning_safe.host import internals, loop_internals
+from lightning_safe.host import loop_internals
 
 
 class Seeds:
@@ -125,7 +126,7 @@ def set_patience_used(trainer: Trainer, used: list[Any]) -> None:
 
 
 def _stoppers(trainer: Trainer) -> list[Any]:
-    return [callback for callback in trainer.callbacks if internals.inherits(callback, "EarlyStopping")]  # type: ignore[attr-defined]
+    return [callback for callback in trainer.callbacks if inherits(callback, "EarlyStopping")]  # type: ignore[attr-defined]
 
 
 def has_cudnn_dropout(trainer: Trainer) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from lightning_safe.core import scoped
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
 from lightning_safe.host import internals
 
 _EVENTS = {
@@ -59,13 +59,10 @@ def watching(trainer: Trainer, hooks: Collection[str], writers: set[str]) -> Ite
     def profile(proceed: Callable[[str], Any], action_name: str) -> Any:
         return watched(proceed, action_name) if action_name in hooks else proceed(action_name)
 
-    patches = Hooks()
-    if hooks:
-        patches.around(trainer.profiler, "profile", profile)  # type: ignore[attr-defined]
-    try:
+    with Patches() as patches:
+        if hooks:
+            patches.around(trainer.profiler, "profile", profile)  # type: ignore[attr-defined]
         yield
-    finally:
-        patches.remove()
 
 
 @contextmanager

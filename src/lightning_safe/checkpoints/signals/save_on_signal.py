@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from lightning_safe.checkpoints import contents, last_checkpoint
+from lightning_safe.checkpoints import checkpoint_internals, contents, last_checkpoint
 from lightning_safe.checkpoints.signals import signal_internals, workers
 from lightning_safe.checkpoints.signals.agreement import Agreement
 from lightning_safe.checkpoints.signals.stream_place import StreamPlace
-from lightning_safe.core import scoped
-from lightning_safe.core.builtin import BuiltinRun
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core import scoped, torch_internals
+from lightning_safe.core.facts import BuiltinRun
+from lightning_safe.core.objects import inherits
+from lightning_safe.core.patches import Patches
 from lightning_safe.distributed import echo
 from lightning_safe.findings import Finding, LightningSafeError, summarise
 from lightning_safe.host import internals, loop_internals
@@ -34,6 +35,7 @@ _SECONDS_TOGETHER, _SECONDS_ALONE = 60.0, 3.0
 _TRAINED, _VALIDATING, _BATCH_END, _EPOCH_END, _RUN_END = range(5)
 _RESUME_EARLIER = "resume from the newest checkpoint that you have."
 _REQUEUED = "Lightning has asked SLURM to requeue the job. If it has logged that this failed, submit the job again."
+_WORKERS = "the protection of loader workers from SIGTERM"
 _RANK_GONE = "a rank has failed or left."
 _NO_SAVER = "to have a signal save the run, give it a ModelCheckpoint. A trial run is never saved."
 
@@ -42,13 +44,20 @@ class SaveOnSignal(Repair):
     """After SIGTERM or SLURM's requeue signal, has the ranks agree on a step, save a checkpoint there and exit."""
 
     name = "save-on-signal"
+    needs = (
+        TrainerRun,
+        *signal_internals.NAMES,
+        *checkpoint_internals.NAMES,
+        *loop_internals.EPOCH_NAMES,
+        *internals.TUNER_NAMES,
+    )
 
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
         self._trainer, self._validation = run.trainer, run.trainer.fit_loop.epoch_loop.val_loop
         self._peers, self._files = run.peers, last_checkpoint.SignalFiles(run.trainer)
-        self._gradients = _Gradients(run.trainer, run.hooks)
-        self._stream = StreamPlace(run.trainer, run.hooks)
+        self._gradients = _Gradients(run.trainer, self.patches)
+        self._stream = StreamPlace(run.trainer, self.patches)
         self._keep_workers: Callable[[], None] = lambda: None
         self._shown = ExitStack()
         self._is_shown = self._has_told_batch_end = self._has_trained = False
@@ -64,24 +73,24 @@ class SaveOnSignal(Repair):
 
     def on_connected(self) -> None:
         """Covers the workers before the set-up, where ``estimated_stepping_batches`` may start them."""
-        with self.run.report.optional("the protection of loader workers from SIGTERM"):
-            self._keep_workers = self.run.hooks.enter(workers.surviving_sigterm())
+        if self.run.report.finds(_WORKERS, torch_internals.WORKER_NAMES):
+            with self.run.report.optional(_WORKERS):
+                self._keep_workers = self.patches.enter(workers.surviving_sigterm())
 
     def start(self) -> None:
-        trainer, hooks, fit_loop = self._trainer, self.run.hooks, self._trainer.fit_loop
-        signal_internals.epoch_is_ending(trainer)  # A name that has gone must show now, and not after the signal.
-        hooks.around(fit_loop, "run", self._run)
-        hooks.after(fit_loop, "on_advance_end", self._after_epoch)
-        hooks.after(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
-        hooks.before(self._validation, "on_run_start", self._before_validation)
-        hooks.after(self._validation, signal_internals.EVALUATION_STEP, self._after_validation_batch)
+        trainer, patches, fit_loop = self._trainer, self.patches, self._trainer.fit_loop
+        patches.around(fit_loop, "run", self._run)
+        patches.after(fit_loop, "on_advance_end", self._after_epoch)
+        patches.after(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
+        patches.before(self._validation, "on_run_start", self._before_validation)
+        patches.after(self._validation, signal_internals.EVALUATION_STEP, self._after_validation_batch)
         if self.run.world_size > 1:
-            hooks.after(fit_loop.epoch_loop.batch_progress, "increment_processed", self._before_batch_end_hooks)
-            hooks.before(self._validation, signal_internals.EVALUATED_LOADER, self._after_validation_loader)
-        hooks.enter(self._shown)
+            patches.after(fit_loop.epoch_loop.batch_progress, "increment_processed", self._before_batch_end_hooks)
+            patches.before(self._validation, signal_internals.EVALUATED_LOADER, self._after_validation_loader)
+        patches.enter(self._shown)
         self._peers.leave = self._leave
         for handler in (signal_internals.SIGTERM_HANDLER, signal_internals.REQUEUE_HANDLER):
-            hooks.around(signal_internals.signal_connector(trainer), handler, self._note)
+            patches.around(signal_internals.signal_connector(trainer), handler, self._note)
 
     def on_success(self) -> None:
         """Stops a script whose signal came after the last place at which the ranks could meet."""
@@ -96,7 +105,7 @@ class SaveOnSignal(Repair):
 
     def close(self) -> None:
         self._agreement.close()
-        if self._is_shown:
+        if self._peers.signal == signal.SIGTERM:  # Also if this repair is dropped, so that Lightning stops the run.
             signal_internals.signal_connector(self._trainer).received_sigterm = True
 
     def _note(self, lightnings_handler: object, number: int, frame: object) -> None:
@@ -119,7 +128,7 @@ class SaveOnSignal(Repair):
             with self.run.report.optional("the removal of a signal's checkpoint"):
                 self._files.find_earlier()
             if self._files.earlier:
-                self.run.hooks.around(self._trainer, "save_checkpoint", self._remove_passed_files)
+                self.patches.around(self._trainer, "save_checkpoint", self._remove_passed_files)
         try:
             proceed()
         except SystemExit:
@@ -168,7 +177,7 @@ class SaveOnSignal(Repair):
     def _may_hold_other_weights(self) -> bool:
         """A moving average often stands in for the weights during validation, and must not be saved as them."""
         if self.run.layout == "sharded":  # Its parameters come and go, so they cannot be compared.
-            return any(internals.inherits(c, "WeightAveraging") for c in self._trainer.callbacks)  # type: ignore[attr-defined]
+            return any(inherits(c, "WeightAveraging") for c in self._trainer.callbacks)  # type: ignore[attr-defined]
         return self._trained_weights is None or contents.has_changed(self.run.model, self._trained_weights)
 
     def _after_validation_batch(self) -> None:
@@ -262,15 +271,15 @@ class SaveOnSignal(Repair):
             if args != (signal_internals.SAVE_BARRIER,):  # A rank whose save has raised would not come to that one.
                 proceed(*args, **kwargs)
 
-        trainer, hooks, failure = self._trainer, Hooks(), ""
-        hooks.around(trainer.strategy, "barrier", barrier)
+        trainer, patches, failure = self._trainer, Patches(), ""
+        patches.around(trainer.strategy, "barrier", barrier)
         try:
             with scoped.attribute(self._files, "earlier", {}):  # They stay until every rank has written its part.
                 trainer.save_checkpoint(path, weights_only=False)
         except Exception as error:  # The script's own hooks run in there, and the run must still end as a signal's.
             failure = summarise(error)
         finally:
-            hooks.remove()
+            patches.remove()
         with suppress(Exception):
             if late_error := signal_internals.wait_for_writes(trainer, take_error=True):
                 failure = summarise(late_error)
@@ -311,8 +320,8 @@ class SaveOnSignal(Repair):
 class _Gradients:
     """Tells whether a save would lose gradients that wait for an optimizer's step. It looks only after a signal."""
 
-    def __init__(self, trainer: Trainer, hooks: Hooks) -> None:
-        self._trainer, self._hooks = trainer, hooks
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer, self._patches = trainer, patches
         self._since: tuple[int, float] | None = None
         self._steps = Counter[Optimizer]()
         self._stepped_in: dict[Optimizer, int] = {}
@@ -323,7 +332,7 @@ class _Gradients:
             return loop_internals.is_accumulating(trainer)
         if self._since is None:
             self._since = self._batch(), monotonic()
-            self._hooks.enter(register_optimizer_step_post_hook(self._note_step))
+            self._patches.enter(register_optimizer_step_post_hook(self._note_step))
         waited, usual = self._batch() - self._since[0], self._batch() / (trainer.global_step or math.inf)
         if waited > 2 * usual and (waited >= MOST_BATCHES or monotonic() - self._since[1] > MOST_SECONDS):
             return False

@@ -9,8 +9,9 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.core import scoped
 from lightning_safe.core.frames import unwound
+from lightning_safe.core.objects import inherits
 from lightning_safe.core.patches import unhooked
-from lightning_safe.host import internals
+from lightning_safe.core.private import Private
 
 # Methods that are hooked.
 SIGTERM_HANDLER = "_sigterm_notifier_fn"
@@ -20,6 +21,14 @@ EVALUATED_LOADER = "_store_dataloader_outputs"
 FIND_LAST = "_find_last_checkpoints"
 # The name that ``Trainer.save_checkpoint`` gives its closing barrier.
 SAVE_BARRIER = "Trainer.save_checkpoint"
+NAMES = (
+    Private(".trainer.trainer", "_signal_connector"),
+    Private(".trainer.connectors.signal_connector", f"{SIGTERM_HANDLER} {REQUEUE_HANDLER}"),
+    Private(".loops.evaluation_loop", f"{EVALUATION_STEP} {EVALUATED_LOADER}"),
+    Private(".loops.training_epoch_loop", "_is_training_done"),
+    Private(".utilities.combined_loader", "_state_dicts"),
+    Private("concurrent.futures.thread", "_shutdown"),
+)
 
 
 def signal_connector(trainer: Trainer) -> Any:
@@ -76,7 +85,7 @@ def requeue(trainer: Trainer, number: int) -> None:
 def wait_for_writes(trainer: Trainer, take_error: bool = False) -> BaseException | None:
     """Waits for AsyncCheckpointIO, and returns its error. One that is taken is not raised again at the teardown."""
     io: Any = trainer.strategy.checkpoint_io
-    if not internals.inherits(io, "AsyncCheckpointIO") or io._executor is None or io._executor._shutdown:
+    if not inherits(io, "AsyncCheckpointIO") or io._executor is None or io._executor._shutdown:
         return None
     io._executor.submit(lambda: None).result()
     error: BaseException | None = io._error

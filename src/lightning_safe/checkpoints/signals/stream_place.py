@@ -2,23 +2,23 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.resume import loaders
-from lightning_safe.core.patches import Hooks
+from lightning_safe.core.patches import Patches
 from lightning_safe.host import internals, loop_internals
 
 
 class StreamPlace:
     """It does nothing until it is first asked, since a run that is not stopping must not read the state so often."""
 
-    def __init__(self, trainer: Trainer, hooks: Hooks) -> None:
-        self._trainer, self._hooks = trainer, hooks
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer, self._patches = trainer, patches
         self._is_watching = self._has_tried = False
-        self._before_fetch = Hooks()
+        self._before_fetch = Patches()
 
     def has_its_place(self) -> bool:
         """False if a save made now would pass over a batch, and one made after the next step would not."""
@@ -26,15 +26,15 @@ class StreamPlace:
             return True
         if not self._is_watching:
             self._is_watching = True
-            self._hooks.before(self._trainer.fit_loop.epoch_loop, "advance", self._keep_states)
-            self._hooks.enter(ExitStack()).callback(self._before_fetch.remove)
+            self._patches.before(self._trainer.fit_loop.epoch_loop, "advance", self._keep_states)
+            self._patches.enter(self._before_fetch)
         return False
 
     def _is_ahead(self) -> bool:
         is_stateful = any(map(loaders.is_stateful, loop_internals.training_loaders(self._trainer)))
         return is_stateful and bool(loaders.fetched_ahead(internals.training_fetcher(self._trainer)))
 
-    def _keep_states(self, *_: object) -> None:
+    def _keep_states(self) -> None:
         def earlier(current: Callable[[], Any]) -> Any:
             return states if self._is_ahead() else current()
 

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from lightning_safe.check import Position
 from lightning_safe.core import tensors
-from lightning_safe.core.builtin import BuiltinRun, TrainingCheck, is_power_of_two
+from lightning_safe.core.builtin import TrainingCheck, is_power_of_two
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.samples import Samples
 from lightning_safe.cuda.recent_batches import HeldBatch
 from lightning_safe.errors.failure import Failure
@@ -72,12 +73,8 @@ class Loss(TrainingCheck):
         self._never_finite: set[int] | None = None
         self._probes = GradientProbes()
         self._deferred: Finding | None = None
-        self._batches = self._updates = self._losses_in_epoch = self._losses_in_last_epoch = self._replays = 0
+        self._updates = self._losses_in_epoch = self._losses_in_last_epoch = self._replays = 0
         self._has_updated = self._done = False
-
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
 
     def before_training_step(self, args: Sequence[Any]) -> None:
         if self._readers and not (self._done or tensors.is_capturing(self.run.device)):
@@ -112,11 +109,11 @@ class Loss(TrainingCheck):
         reader.add(value, step if step.held else _Step(step.at))
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """The last moment at which the step can be run again as it was."""
+        """Looks at the gradients, at the last moment at which the step can be run again as it was."""
         if self._done:
             return
         self._has_updated, self._updates = True, self._updates + 1
-        self._look_after_backward()
+        self._look_after_backward(self.run.progress.batches + 1)
         if self.run.scaler is not None:  # It skips the update, and bad gradients are its routine.
             return self._look_at_scale() if self._updates % UPDATES_PER_SCALE == 0 else None
         if self._suspect is not None and self._suspect.origin is None and self._can_read_weights:
@@ -126,13 +123,12 @@ class Loss(TrainingCheck):
         if self._done:
             return
         if not self._has_updated:
-            self._look_after_backward()
+            self._look_after_backward(self.run.progress.batches)
         elif self._readers:
             self._collect()
         if self._suspect is not None:
             self._judge()
-        self._batches += 1
-        if is_power_of_two(self._batches):
+        if is_power_of_two(self.run.progress.batches):
             self._probes = GradientProbes()
         self._step, self._has_updated = None, False
 
@@ -157,7 +153,7 @@ class Loss(TrainingCheck):
             self.run.report.warn(self._deferred)
 
     def on_failure(self) -> None:
-        """A hook may have raised for weights that a loss still unread has spoilt."""
+        """Reads the losses that have arrived, since a hook may have raised for the NaN weights that one has caused."""
         if self._on_cuda and self.run.world_size == 1:  # Other ranks must not be kept waiting.
             self._collect()
             self._judge()
@@ -199,14 +195,14 @@ class Loss(TrainingCheck):
         if len(self._row) >= self._losses_in_last_epoch > 1:
             self._say_row()
 
-    def _look_after_backward(self) -> None:
+    def _look_after_backward(self, batch: int) -> None:
         if self._readers:
             self._collect(waits=self._stops and self._on_cuda)
         if self._suspect is not None or self.run.scaler is not None or not self._can_read_weights:
             return
         if self._on_cpu:
             is_finite = self._probes.are_finite(self.run.model)
-        elif self._stops and is_power_of_two(self._batches + 1):
+        elif self._stops and is_power_of_two(batch):
             weights = self.run.model.parameters()
             is_finite = all(tensors.are_finite(weight.grad for weight in weights if weight.grad is not None))
         else:
@@ -255,7 +251,7 @@ class Loss(TrainingCheck):
             self._say_row()
 
     def _judge(self) -> None:
-        """Whether a suspect did harm shows in the weights, once the optimizer has had its turn."""
+        """Reports a suspect that has left NaN in the weights, and forgets it once the optimizer has had its turn."""
         if self._done or (suspect := self._suspect) is None:
             return
         if self._spoilt():
@@ -324,5 +320,5 @@ class Loss(TrainingCheck):
 
 
 def _applies_any_gradient(optimizer: Optimizer) -> bool:
-    """Other optimizers may skip a bad step, as torch's fused ones do for a scaler."""
+    """Tells whether it is sure to apply a bad gradient. Others may skip it, as fused ones do for a scaler."""
     return type(optimizer).step.__module__.startswith("torch.") and getattr(optimizer, "found_inf", None) is None

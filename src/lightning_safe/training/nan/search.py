@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from lightning_safe.core.builtin import BuiltinRun
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.replay.step import SECONDS, OverLimit, RecordedStep, Replay
 from lightning_safe.training.nan import origin as non_finite
 from lightning_safe.training.nan import rows, trace
