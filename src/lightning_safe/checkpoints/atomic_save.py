@@ -171,13 +171,14 @@ def _replace(target: Path, fill: Fill) -> bool:
     """Writes the target through a temporary file. Returns False if the folder refuses that file or its rename."""
     _sweep(target.parent)
     temporary = _temporary_name(target.parent)
-    is_filling = False
+    is_filling = is_renamed = False
     try:
         file = temporary.open("xb")
         is_filling = True
         _fill(file, fill)
         is_filling = False
         temporary.replace(target)
+        is_renamed = True
     except OSError as error:
         if error.errno not in _NO_SPACE:
             if is_filling:
@@ -191,9 +192,10 @@ def _replace(target: Path, fill: Fill) -> bool:
         else:
             raise  # Writing in place would only destroy the old file.
     finally:
-        _discard(temporary)
-        if temporary.exists():  # It cannot be deleted, so let it be the only one.
-            _has_rename[target.parent] = False
+        if not is_renamed:
+            _discard(temporary)
+            if temporary.exists():  # It cannot be deleted, so let it be the only one.
+                _has_rename[target.parent] = False
     _sync_folder(target.parent)
     return True
 
@@ -245,7 +247,10 @@ def _temporary_name(folder: Path) -> Path:
 
 def _sweep(folder: Path) -> None:
     """Removes the temporary files that killed processes have left."""
-    for path in folder.glob(f"{_PREFIX}*.tmp"):
+    names = []
+    with suppress(OSError):
+        names = os.listdir(folder)
+    for path in (folder / name for name in names if name.startswith(_PREFIX) and name.endswith(".tmp")):
         with suppress(OSError):
             if _owner_is_gone(path) or time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS:
                 path.unlink()

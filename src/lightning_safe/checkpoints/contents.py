@@ -2,7 +2,9 @@
 
 import io
 import math
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from lightning_safe.core.tensors import reading
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 _DEEPEST = 8
 
 
@@ -42,8 +45,8 @@ def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
     found = set()
     for name, tensor in tensors.items():
         if isinstance(tensor, Tensor) and _is_plain(tensor) and tensor.dtype in _FLOATS and tensor.numel():
-            extremes = torch.stack(tensor.detach().aminmax()).tolist()
-            found |= {(name, str(abs(value))) for value in extremes if not math.isfinite(value)}
+            extremes = tensor.detach().aminmax()
+            found |= {(name, str(abs(value))) for end in extremes if not math.isfinite(value := end.item())}
     return found
 
 
@@ -69,8 +72,29 @@ def gradient_overflowed(parameter: Tensor) -> bool:
     return gradient is not None and _is_plain(gradient) and not math.isfinite(torch.linalg.vector_norm(gradient))
 
 
+def holds_only_plain_types(value: object) -> bool:
+    """Tells quickly that ``weights_only=True`` takes a value. torch's own test reads a pickle in pure Python."""
+    pending, seen = [value], set[int]()
+    while pending:
+        part: Any = pending.pop()
+        if type(part) in (dict, OrderedDict, list, tuple):
+            if id(part) not in seen:
+                seen.add(id(part))
+                items = [
+                    *part,
+                    *(part.values() if isinstance(part, dict) else ()),
+                    *getattr(part, "__dict__", {}).values(),
+                ]
+                pending += [item for item in items if type(item) not in _SCALARS]
+        elif type(part) not in _SCALARS and not (type(part) is Tensor and _is_plain(part) and not vars(part)):
+            return False
+    return True
+
+
 def blocking_classes(value: object) -> list[str]:
-    """What ``weights_only=True`` would refuse in this value."""
+    """Returns what ``weights_only=True`` would refuse in this value."""
+    if holds_only_plain_types(value):
+        return []
     file = io.BytesIO()
     try:
         torch.save(type(value) if isinstance(value, nn.Module) else value, file)  # A module's weights may be huge.

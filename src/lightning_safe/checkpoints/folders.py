@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fsspec.core import url_to_fs
+from fsspec.core import strip_protocol
 from fsspec.utils import get_protocol
 
 
@@ -26,10 +26,15 @@ class Plan(NamedTuple):
 
 
 def local_path(path: object) -> Path | None:
-    """As Lightning reads it, with ``~`` and ``file://``. ``None`` for a URL, or for anything but a path."""
+    """Reads a path as Lightning does, with ``~`` and ``file://``. Returns ``None`` for a URL or a stream."""
     if not isinstance(path, str | os.PathLike) or get_protocol(str(path)) not in ("file", "local"):
         return None
-    return Path(url_to_fs(str(path))[1])
+    return Path(strip_protocol(str(path)))
+
+
+def name_of(path: object) -> str:
+    """Spells a local path in one way, and leaves a URL as it is."""
+    return str(local_path(path) or path)
 
 
 def why_unwritable(folder: Path) -> str | None:

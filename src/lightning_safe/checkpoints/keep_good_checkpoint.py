@@ -16,6 +16,7 @@ from pytorch_lightning import Trainer
 from torch import nn
 
 from lightning_safe.checkpoints import atomic_save, checkpoint_internals, contents, folders
+from lightning_safe.checkpoints.folders import name_of
 from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.findings import Finding, listed
@@ -200,11 +201,6 @@ class KeepGoodCheckpoint(Repair):
     def _wait_for_saves(self) -> None:
         if queued := checkpoint_internals.after_pending_saves(self.run.trainer, lambda: None):
             queued.result()
-
-
-def name_of(path: object) -> str:
-    """Spells a local path in one way, and leaves a URL as it is."""
-    return str(folders.local_path(path) or path)
 
 
 class GoodFiles:

@@ -80,8 +80,8 @@ class SignalFiles:
             names = [trainer.ckpt_path] if trainer.ckpt_path else []
             with suppress(OSError):
                 names += [_within(saver, name) for name in _listing(saver.dirpath)]
-            steps = {str(folders.local_path(name) or name): _signal_step(saver, name) for name in names}
-            self.earlier |= {name: step for name, step in steps.items() if step is not None}
+            steps = ((name, _signal_step(saver, name)) for name in names if "-signal-" in str(name))
+            self.earlier |= {folders.name_of(name): step for name, step in steps if step is not None}
 
     def new_path(self) -> str | None:
         """Returns a name that no file has, or ``None`` if the run saves no checkpoints."""
@@ -99,8 +99,8 @@ class SignalFiles:
         if not passed or internals.is_tuning():
             return
         self._has_saved = True
-        place = str(folders.local_path(path) or path)
-        homes = (str(folders.local_path(s.dirpath) or s.dirpath) for s in self._savers())
+        place = folders.name_of(path)
+        homes = (folders.name_of(s.dirpath) for s in self._savers())
         if weights_only or not any(place.startswith(os.path.join(home, "")) for home in homes):
             return
         with suppress(OSError):

@@ -38,7 +38,7 @@ class CheckpointLoading(TrainerCheck):
 
     def _after_save(self, checkpoint: object, file: Path) -> None:
         self.patches.remove()  # One file shows it.
-        if classes := files.blocking_classes(file):
+        if not contents.holds_only_plain_types(checkpoint) and (classes := files.blocking_classes(file)):
             kinds = ((path, f"{type(v).__module__}.{type(v).__qualname__}") for path, v in contents.leaves(checkpoint))
             places = [f"checkpoint{path} is a {kind}" for path, kind in kinds if kind in classes]
             self._warn(str(file), classes, places or [f"it holds {listed(classes)}"])

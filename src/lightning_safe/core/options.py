@@ -29,5 +29,9 @@ class Options:
         checks = tuple(dict.fromkeys(self.checks + other.checks))
         return Options(self.ignore | other.ignore, self.stop_on | other.stop_on, self.disable | other.disable, checks)
 
+    def disabled(self) -> frozenset[str]:
+        """Returns the names that are turned off, by the option or by its variable."""
+        return self.disable | split_names(os.environ.get(VARIABLES["disable"], ""))
+
     def is_enabled(self, name: str) -> bool:
-        return name not in self.disable | split_names(os.environ.get(VARIABLES["disable"], ""))
+        return name not in self.disabled()

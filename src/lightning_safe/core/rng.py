@@ -1,5 +1,6 @@
 """The state and the seed of the random number generators: the global ones, and those that the model or data keep."""
 
+import ctypes
 import functools
 import random
 import zlib
@@ -30,10 +31,13 @@ def global_generators(device: torch.device | None = None) -> dict[str, Any]:
 
 
 def capture(generators: Mapping[str, Any]) -> Snapshot:
-    """The state of each. It draws nothing, and `to_plain` makes it fit for a checkpoint."""
-    distinct = {id(generator): generator for generator in generators.values()}
-    states = {key: _state_of(generator) for key, generator in distinct.items()}
-    return {name: states[id(generator)] for name, generator in generators.items()}
+    """Returns the state of each. It draws nothing, and `to_plain` makes it fit for a checkpoint."""
+    snapshot, states = {}, dict[int, Any]()
+    for name, generator in generators.items():
+        if (key := id(generator)) not in states:
+            states[key] = _state_of(generator)
+        snapshot[name] = states[key]
+    return snapshot
 
 
 def restore(snapshot: Snapshot, generators: Mapping[str, Any]) -> list[str]:
@@ -87,6 +91,31 @@ def to_plain(value: Any) -> Any:
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
+class _NumPyState:
+    """Copies the state of NumPy's global generator, which is slow, only if its memory shows that it has moved."""
+
+    _BYTES = 625 * 4  # The key and the position of a Mersenne Twister.
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, Any, bool] = b"", None, False
+
+    def __call__(self) -> Any:
+        bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        memory = ctypes.string_at(bits.ctypes.state_address, self._BYTES) if type(bits) is np.random.MT19937 else b""
+        last_memory, state, can_reuse = self._last
+        if memory != last_memory or not can_reuse:
+            state = np.random.get_state(legacy=False)
+            # The second of a pair of normal numbers is kept elsewhere, and is taken with no change of that memory.
+            self._last = memory, state, bool(memory) and memory != last_memory and not state["has_gauss"]
+        return state
+
+    def forget(self) -> None:
+        self._last = b"", None, False
+
+
+numpy_state = _NumPyState()
+
+
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, torch.device):
         return torch.get_device_module(generator).get_rng_state(generator)
@@ -94,6 +123,8 @@ def _state_of(generator: Any) -> Any:
         return generator.get_state()
     if hasattr(generator, "getstate"):
         return generator.getstate()
+    if generator is np.random:
+        return numpy_state()
     return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
 
 
@@ -105,6 +136,7 @@ def _set_state(generator: Any, state: Any) -> None:
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
     elif hasattr(generator, "set_state"):
+        numpy_state.forget()
         generator.set_state(state)
     else:
         generator.bit_generator.state = state

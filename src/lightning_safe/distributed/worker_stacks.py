@@ -5,41 +5,41 @@ import os
 import re
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
 
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.frames import Line, recorded, user_place
 
 _SECONDS = 1.0
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_answers: list[IO[bytes]] = []
+_answers: list[int] = []
 _asking = threading.Lock()
 
 
 @scoped.shared
 @contextmanager
 def answering_workers() -> Iterator[None]:
-    """A worker that is forked meanwhile writes its stack on SIGURG, which any other process ignores."""
+    """Has each worker that is forked meanwhile write its stack on SIGURG, which any other process ignores."""
     if sys.platform != "linux":  # Elsewhere workers are spawned, and inherit nothing.
         yield
         return
-    with tempfile.TemporaryFile("a+b", buffering=0) as file:
+    answers, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # A worker must not wait if the pipe is full.
 
-        def set_up_in_worker(set_up: Callable[[], None]) -> None:
-            set_up()
-            faulthandler.register(signal.SIGURG, file, all_threads=True)
+    def set_up_in_worker(set_up: Callable[[], None]) -> None:
+        set_up()
+        faulthandler.register(signal.SIGURG, sink, all_threads=True)
 
-        _answers.append(file)
-        try:
-            with scoped.wrapped(*torch_internals.worker_signal_setup(), set_up_in_worker):
-                yield
-        finally:
-            _answers.clear()
+    _answers.append(answers)
+    try:
+        with scoped.wrapped(*torch_internals.worker_signal_setup(), set_up_in_worker):
+            yield
+    finally:
+        with _asking:
+            os.close(_answers.pop())
+        os.close(sink)
 
 
 def awaited(lines: Iterable[Line]) -> str:
@@ -49,19 +49,25 @@ def awaited(lines: Iterable[Line]) -> str:
         return ""
     number, process = worker
     with _asking, suppress(OSError, ValueError, IndexError):  # The worker or the run may end at any moment.
-        if place := _ask(process, _answers[0].fileno()):
+        if place := _ask(process, _answers[0]):
             return f"the loader's worker {number}, which is at {place}"
     return f"the loader's worker {number} (process {process})"
 
 
 def _ask(process: int, answers: int) -> str:
-    os.ftruncate(answers, 0)
+    _read(answers)  # What came too late for an earlier question.
     os.kill(process, signal.SIGURG)
     deadline, text = time.monotonic() + _SECONDS, ""
     while "in _worker_loop" not in text and time.monotonic() < deadline:
         time.sleep(0.02)
-        text = os.pread(answers, 2**16, 0).decode(errors="replace")
+        text += _read(answers)
     # The frames beyond the worker's loop are those of the fork.
     calls = text.partition("in _worker_loop")[0].rpartition("most recent call first")[2]
     frames = [{"filename": file, "line": int(line), "name": name} for file, line, name in _FRAME.findall(calls)]
     return user_place(recorded(frames))
+
+
+def _read(answers: int) -> str:
+    with suppress(BlockingIOError):
+        return os.read(answers, 2**20).decode(errors="replace")
+    return ""

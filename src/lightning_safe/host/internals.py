@@ -78,8 +78,10 @@ def set_rng_states(states: dict[str, Any]) -> None:
 
 
 def is_stock(method: object) -> bool:
-    """Whether a bound method is still Lightning's own. The code is asked, since ``wraps`` copies the name."""
-    return type(method := unhooked(method)) is MethodType and _is_from_lightning(method.__func__)
+    """Tells whether a bound method is still Lightning's own. The code is asked, since ``wraps`` copies the name."""
+    if type(method) is not MethodType:
+        method = unhooked(method)
+    return type(method) is MethodType and _is_from_lightning(method.__func__)
 
 
 @functools.lru_cache(maxsize=256)

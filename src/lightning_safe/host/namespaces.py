@@ -48,10 +48,15 @@ def origin_of(cls: type) -> type:
 
 
 def namespace_of(value: object) -> str | None:
-    """The Lightning that an object is bound to; none for ours, which can still go either way."""
-    if isinstance(value, Portable):
+    """Returns the Lightning that an object is bound to; none for ours, which can still go either way."""
+    return _namespace_of_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _namespace_of_class(cls: type) -> str | None:
+    if issubclass(cls, Portable):
         return None
-    modules = [base.__module__ for base in type(value).__mro__]
+    modules = [base.__module__ for base in cls.__mro__]
     if any(module.startswith(tuple(f"{name}." for name in _PACKAGES.values())) for module in modules):
         return UNIFIED
     return STANDALONE if any(module.partition(".")[0] in _PACKAGES for module in modules) else None

@@ -98,7 +98,9 @@ _BUILTIN: tuple[type[Check[Any]], ...] = (*REPAIRS, *CHECKS)
 
 
 def enabled(options: Options) -> list[type[Check[Any]]]:
-    return [cls for cls in (*_BUILTIN, *options.checks) if options.is_enabled(cls.name)]
+    """Returns the checks and repairs that a run with these options is to have, in their order."""
+    disabled = options.disabled()
+    return [cls for cls in (*_BUILTIN, *options.checks) if cls.name not in disabled]
 
 
 def checked_options(ignore: Names, stop_on: Names, disable: Names, checks: Iterable[type[Check]]) -> Options:

@@ -37,8 +37,7 @@ class Guard:
         host, failed = Host(trainer, enabled(self.options), kwargs), True
         try:
             with host.report.optional("the comparison of Lightning's packages"):
-                parts = mixed_packages.parts_of(trainer)
-                host.report.warn_from_leader(*mixed_packages.unrecognised_checkpoints(parts, host.package))
+                host.report.warn_from_leader(*mixed_packages.unrecognised_checkpoints(trainer, host.package))
             xla_hooks.attach(trainer, host.patches, host.report)
             host.attach()
             if getattr(trainer.strategy, "has_old_default", False):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from torch.nn import Module
 
@@ -40,16 +41,18 @@ def annotate(error: Exception, values: Iterable[object], namespace: str, report:
     return True
 
 
-def unrecognised_checkpoints(values: Iterable[object], namespace: str) -> list[Finding]:
-    """Such a callback runs, but the Trainer adds its own beside it, and ``ckpt_path="best"`` asks that one."""
-    objects = _bound(values)
-    if not any(inherits(part, "Checkpoint") and namespace_of(part) != namespace for part in objects):
+def unrecognised_checkpoints(trainer: Any, namespace: str) -> list[Finding]:
+    """Finds a checkpoint callback from the other Lightning.
+
+    Such a callback runs, but the Trainer adds its own beside it, and ``ckpt_path="best"`` asks that one.
+    """
+    if not any(inherits(part, "Checkpoint") and namespace_of(part) != namespace for part in trainer.callbacks):
         return []
     message = (
         f"the Trainer is {namespace}'s, and does not know a checkpoint callback from {_other(namespace)} as one: "
         'trainer.checkpoint_callback and ckpt_path="best" do not use it.'
     )
-    return [_finding(message, objects, namespace)]
+    return [_finding(message, _bound(parts_of(trainer)), namespace)]
 
 
 def parts_of(trainer: object) -> list[object]:

@@ -8,6 +8,7 @@ import linecache
 import operator
 import os
 import sys
+from collections import UserDict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -161,7 +162,7 @@ def _resolve(trainer: Trainer, stock_init: Any, arguments: dict[str, Any], names
         object_kind=next(filter(None, kinds), _foreign_kind(arguments)),
         caller=type(trainer).__name__,
         where=str(line or ""),
-        sources=_sources(line),
+        sources=_Sources(line),
         defaults={parameter.name: parameter.default for parameter in parameters},
         interactive=hasattr(sys, "ps1") or bool(sys.flags.interactive),
         unguarded=_is_unguarded(),
@@ -188,13 +189,20 @@ def _visible_gpus(accelerators: Any) -> int | None:
     return None if (count == 1 and "TORCHELASTIC_RUN_ID" in os.environ) or runtime.has_tpu() else count
 
 
-def _sources(line: Line | None) -> dict[str, str]:
-    """How the user wrote each argument, so that the modern call can name their variables."""
-    calls = (node for node in (line.syntax() if line else ()) if isinstance(node, ast.Call))
-    return {
-        keyword.arg: ast.unparse(keyword.value)
-        for call in calls
-        if line and call.lineno == line.number and "Trainer" in ast.unparse(call.func)
-        for keyword in call.keywords
-        if keyword.arg
-    }
+class _Sources(UserDict[str, str]):
+    """How the user wrote each argument, so that the modern call can name their variables. Few calls need the parse."""
+
+    def __init__(self, line: Line | None) -> None:
+        self._line = line
+
+    @functools.cached_property
+    def data(self) -> dict[str, str]:  # type: ignore[override]
+        line = self._line
+        calls = (node for node in (line.syntax() if line else ()) if isinstance(node, ast.Call))
+        return {
+            keyword.arg: ast.unparse(keyword.value)
+            for call in calls
+            if line and call.lineno == line.number and "Trainer" in ast.unparse(call.func)
+            for keyword in call.keywords
+            if keyword.arg
+        }

@@ -84,15 +84,18 @@ class MoveObjects(Repair):
         self, proceed: Callable[..., Any], batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
         trainer, model = self.run.trainer, self.run.strategy.lightning_module
-        if internals.moves_batches_itself(model, trainer.datamodule):  # type: ignore[attr-defined]
+        data, profiler = trainer.datamodule, trainer.profiler  # type: ignore[attr-defined]
+        if internals.moves_batches_itself(model, data):
             return proceed(batch, device, dataloader_idx)
         device = device or self.run.strategy.root_device
         if self._transfer is None or self._transfer.device != device:
             self._transfer = Transfer(torch.device(device))
-        with trainer.profiler.profile(f"[LightningModule]{type(model).__name__}.transfer_batch_to_device"):  # type: ignore[attr-defined]
+        with profiler.profile(f"[LightningModule]{type(model).__name__}.transfer_batch_to_device"):
             batch = self._transfer(batch)
             if self._loans is not None and self._transfer.device == self.run.device:
                 batch = self._loans.lend(batch)
+        if type(profiler).__name__ == "PassThroughProfiler" and not internals.user_hook(model, data, _AFTER_TRANSFER):
+            return batch  # Lightning's own hook does nothing, and is slow to call.
         hook = functools.partial(internals.call_batch_hook, model, _AFTER_TRANSFER)
         if self._transfer.device.type == "cpu":
             return hook(batch, dataloader_idx)

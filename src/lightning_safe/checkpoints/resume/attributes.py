@@ -38,6 +38,8 @@ _SHORT = 64
 _MOST_WORK = 1000
 _ARRAY_COST = 16
 _SAMPLED = 2039
+# Most attributes are of these types, and are compared as they are.
+_OWN_MARKS = frozenset({int, bool, type(None)})
 _NEVER_ENTERED = (Tensor, type, ModuleType, FunctionType, MethodType)
 # The Trainer leads everywhere, and a running iterator belongs to one process.
 _FRAMEWORK_NAMES = {"trainer", "_trainer", "_iterator", *vars(nn.Module())}
@@ -109,10 +111,14 @@ class Attributes:
                 )
             marks[path] = found = {}
             for name, value in state.items():
-                if name not in self._ignored:
+                if name in self._ignored:
+                    continue
+                if type(value) in _OWN_MARKS:
+                    found[name], self._work = value, self._work + 1
+                else:
                     found[name] = _outline(value, self._mark)
-                    if self._work > _MOST_WORK and is_bounded:
-                        return marks
+                if self._work > _MOST_WORK and is_bounded:
+                    return marks
             self._work += 3
         return marks
 
