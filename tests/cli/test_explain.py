@@ -76,6 +76,13 @@ def test_the_root_is_found_in_a_log_of_any_form(explain, form):
     assert [cause["id"] for cause in explain(FORMS[form])["causes"]] == ["numpy-batch"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("shift", range(3))
+def test_a_sample_that_ends_inside_a_character_does_not_change_the_encoding(explain, encoding, shift):
+    log = " " * shift + "\x1b[1m" + "█" * 2**15 + "\nKeyError: 'größe'\n"
+    assert explain(log.encode(encoding), code=0)["unrecognised"] == {"line": 2, "text": "KeyError: 'größe'"}
+
+
 def test_the_stable_form(explain):
     entry = catalogue.entries()["numpy-batch"]
     report = explain(LOG.replace("\n", "\r\n"))

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from lightning_safe.core.decoding import decode
+
 CHUNK = 2**20
 _OVERLAP = 4096
 _SAMPLE = 2**16
-# Among all the encodings that it knows, a few stray bytes can make the library choose one that swallows ASCII letters.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # Colour codes, also as a notebook file or a CI log spells them.
 _COLOURS = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|\u241b)\[[0-9;?]*[A-Za-z]")
 _COLOUR_MARKS = ("\x1b", "\\u001b", "\\x1b", "^[", "\u241b")
@@ -35,6 +35,7 @@ def pieces(source: IO[bytes]) -> Iterator[tuple[int, str]]:
     """Overlapping pieces, each with the number of the line that it starts in. The first starts with line 0, empty."""
     line, carried = 0, "\n"
     for piece in _decoded(source):
+        # Zeros fill the holes in a log, and are every second byte of UTF-16 that has no byte order mark.
         text = carried + piece.replace("\0", "")
         # One character is found many times faster than several.
         plain = _COLOURS.sub("", text) if any(mark[0] in text and mark in text for mark in _COLOUR_MARKS) else text
@@ -63,22 +64,21 @@ def without_quoted_source(text: str) -> str:
     return _QUOTED_SOURCE.sub("\n", text) if "\u2771" in text or _IPYTHONS_ARROW.search(text) else text
 
 
-def encoding_of(sample: bytes) -> str:
-    if sample.isascii() and b"\0" not in sample:
-        return "utf_8"
-    import charset_normalizer  # Its import takes longer than reading a traceback does.
-
-    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    return match.encoding if match else "utf_8"
+def _whole_characters(sample: bytes) -> bytes:
+    """Shortens a sample that may end inside a character. Steps of four bytes keep UTF-16 and UTF-32 aligned."""
+    while not sample[-1:].isascii():
+        sample = sample[:-4]
+    return sample
 
 
 def _decoded(source: IO[bytes]) -> Iterator[str]:
+    """Yields the text of a plain or gzipped stream in blocks, in the encoding of its first bytes."""
     stream: io.BufferedReader[Any] = io.BufferedReader(source)
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = io.BufferedReader(gzip.GzipFile(fileobj=stream))
     sample = stream.read(_SAMPLE)
     blocks = itertools.chain([sample], iter(lambda: stream.read(CHUNK), b""))
-    texts = codecs.iterdecode(blocks, encoding_of(sample), "replace")
+    texts = codecs.iterdecode(blocks, decode(_whole_characters(sample)).encoding, "replace")
     first = next(texts, "").removeprefix("\ufeff")
     # A progress bar's carriage returns start no new line, unless the file has no other line ending.
     only_returns = "\r" in first and "\n" not in first and "it/s" not in first

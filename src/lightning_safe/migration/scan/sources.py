@@ -1,17 +1,15 @@
 """Finds a project's scripts and notebooks, and parses them."""
 
 import ast
-import contextlib
 import io
 import json
 import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from importlib.util import decode_source
 from pathlib import Path
 
-from lightning_safe.errors.log_text import encoding_of
+from lightning_safe.core.decoding import decode
 
 _SOURCE = re.compile(r"[^.].*\.(?:py|ipynb)", re.I)
 _NOT_THE_PROJECTS = {"site-packages", "dist-packages", "node_modules", "__pycache__", "__MACOSX"}
@@ -37,7 +35,7 @@ def files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
 
 def cells(file: Path) -> list[tuple[int | None, str]]:
     """A notebook's Python cells with their numbers, which count every cell from 1, or a script as one without."""
-    text = _decoded(file.read_bytes())
+    text = io.StringIO(str(decode(file.read_bytes())), newline=None).read()  # Every line ending becomes "\n".
     if file.suffix.lower() != ".ipynb":
         return [(None, text)]
     try:
@@ -63,13 +61,6 @@ def parse(text: str, is_cell: bool) -> ast.Module:
 def _is_the_projects(folder: Path) -> bool:
     is_environment = any(os.path.exists(folder / mark) for mark in _MARKS_OF_AN_ENVIRONMENT)
     return not (is_environment or folder.name.startswith(".") or folder.name in _NOT_THE_PROJECTS)
-
-
-def _decoded(data: bytes) -> str:
-    with contextlib.suppress(SyntaxError, UnicodeError, LookupError):
-        if b"\0" not in data:
-            return decode_source(data)
-    return io.TextIOWrapper(io.BytesIO(data), encoding_of(data), "replace").read().removeprefix("\ufeff")
 
 
 def _without_ipython(cell: str) -> str:
