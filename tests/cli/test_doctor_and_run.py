@@ -192,6 +192,13 @@ def test_run_passes_on_the_exit_code_and_keeps_another_sitecustomize():
     assert command("run", "absent.py").code == 2
 
 
+def test_run_imports_no_other_command_before_it_starts_the_script():
+    [outcome] = run_commands(["-X", "importtime", "-m", "lightning_safe", "run", write_script("")])
+    imported = {line.rpartition(" ")[2] for line in outcome.output.splitlines()}
+    assert outcome.code == 0 and "lightning_safe.cli" in imported
+    assert imported.isdisjoint({"lightning_safe.cli.output", "lightning_safe.migration", "lightning_safe.cuda"})
+
+
 def test_run_takes_torchrun_and_its_ranks_are_safe():
     source = """
         import os, sys

@@ -5,19 +5,28 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from lightning_safe import __version__
-from lightning_safe.cli import doctor, explain, run, scan
-from lightning_safe.cli.output import UsageError
+
+_COMMANDS = ("doctor", "explain", "run", "scan")
+
+
+class UsageError(Exception):
+    """Says that the command was called wrongly."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command that the arguments name, and returns its exit code."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(
         prog="lightning-safe", description="Find out why PyTorch Lightning training fails."
     )
     parser.add_argument("--version", action="version", version=f"lightning-safe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"doctor": doctor, "explain": explain, "run": run, "scan": scan}.items():
+    # Only the chosen command is imported, so that `run` does not keep the script waiting. The help needs them all.
+    for name in [name for name in _COMMANDS if name in arguments[:1]] or _COMMANDS:
+        command = import_module(f"{__name__}.{name}")
         summary = (command.__doc__ or "").partition("\n")[0]
         options = commands.add_parser(name, help=summary, description=summary)
         command.add_options(options)
@@ -35,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _run(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:
+def _run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     try:
         chosen = parser.parse_args(arguments)
         return int(chosen.command(chosen))

@@ -13,8 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lightning_safe.cli import probes
-from lightning_safe.cli.output import UsageError, say, say_finding, say_json
+from lightning_safe.cli import UsageError, probes
+from lightning_safe.cli.output import say, say_finding, say_json
 from lightning_safe.core import catalogue
 from lightning_safe.core.signatures import recognise
 from lightning_safe.findings import Finding, name_ending

@@ -7,7 +7,8 @@ import zlib
 from dataclasses import asdict
 from typing import Any
 
-from lightning_safe.cli.output import UsageError, say, say_json
+from lightning_safe.cli import UsageError
+from lightning_safe.cli.output import say, say_json
 from lightning_safe.core import catalogue
 from lightning_safe.core.signatures import Signature
 from lightning_safe.errors.logs import Reading, read_log

@@ -13,10 +13,6 @@ from lightning_safe.findings import Finding
 JSON_FORMAT = 1
 
 
-class UsageError(Exception):
-    """The command was called wrongly."""
-
-
 def say(text: str = "", indent: int = 0, bold: bool = False) -> None:
     """One paragraph: wrapped in a terminal, and a single plain line anywhere else."""
     line = " " * indent + text

@@ -2,14 +2,11 @@
 
 import argparse
 import os
-import shutil
-import subprocess
 import sys
-import sysconfig
-from pathlib import Path
-from zipfile import is_zipfile
 
-from lightning_safe.cli.output import UsageError
+from lightning_safe.cli import UsageError
+
+# The script waits for every import here, so what only a rare case needs is imported in that case.
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -23,33 +20,41 @@ def main(options: argparse.Namespace) -> int:
     if not words:
         raise UsageError("give the script to run")
     # Lightning starts DDP's ranks by running the script again, so only the environment reaches them.
-    path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH")]))
+    bootstrap = os.path.join(os.path.dirname(__file__), "bootstrap")
+    path = os.pathsep.join(filter(None, [bootstrap, os.environ.get("PYTHONPATH")]))
     variables = {**os.environ, "PYTHONPATH": path, "LIGHTNING_SAFE_ALL": "1"}
     try:
-        if options.module or _is_for_python(Path(words[0])):
+        if options.module or _is_for_python(words[0]):
             command = [sys.executable, *["-m"] * options.module, *words]
         else:
             command = [_program(words[0]), *words[1:]]
         if os.name == "posix":  # Becoming the script gives it our signals, and gives our caller its exit code.
             os.execve(command[0], command, variables)
+        import subprocess
+
         return subprocess.call(command, env=variables)
     except OSError as error:
         raise UsageError(f"cannot run {words[0]!r}: {error.strerror}") from None
 
 
-def _is_for_python(path: Path) -> bool:
+def _is_for_python(path: str) -> bool:
     """Whatever exists is, except a plain folder, a binary and a script that names another interpreter."""
-    if path.is_dir():
-        return (path / "__main__.py").exists()
-    if path.suffix == ".py" or not (path.is_file() and os.access(path, os.X_OK)):
-        return path.exists()
-    with path.open("rb") as file:
+    if os.path.isdir(path):
+        return os.path.exists(os.path.join(path, "__main__.py"))
+    if path.endswith(".py") or not (os.path.isfile(path) and os.access(path, os.X_OK)):
+        return os.path.exists(path)
+    from zipfile import is_zipfile
+
+    with open(path, "rb") as file:
         first_line = file.readline(256)
     return b"python" in first_line if first_line.startswith(b"#!") else b"\0" not in first_line or is_zipfile(path)
 
 
 def _program(name: str) -> str:
     """This Python's own programs come first, as they are the ones that can import us."""
+    import shutil
+    import sysconfig
+
     if os.path.isfile(name):
         return os.path.abspath(name)
     if found := shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])):

@@ -6,7 +6,8 @@ import os
 from dataclasses import asdict
 from pathlib import Path
 
-from lightning_safe.cli.output import UsageError, say, say_json
+from lightning_safe.cli import UsageError
+from lightning_safe.cli.output import say, say_json
 from lightning_safe.findings import one_line
 from lightning_safe.migration.scan import scan
 
