@@ -7,6 +7,7 @@ import pytest
 import pytorch_lightning as pl
 
 from lightning_safe import LightningSafeError
+from lightning_safe.migration.old_hooks import old_hooks
 from tests.support.models import AllStages, Net, Steps, findings_warned, loader, notes, one_cpu
 
 pytestmark = pytest.mark.compat
@@ -227,3 +228,11 @@ def test_the_same_helper_is_named_once_nothing_calls_it():
     with findings_warned() as said:
         one_cpu(max_steps=1).fit(Helper(), loader())
     assert len(said) == 2
+
+
+def test_a_hook_that_a_class_gains_between_two_calls_is_found():
+    class Model(Net): ...
+
+    assert old_hooks([model := Model()]) == {}
+    Model.on_epoch_end = lambda self: None
+    assert list(old_hooks([model]).values()) == ["on_epoch_end"]

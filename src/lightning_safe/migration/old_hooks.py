@@ -1,6 +1,7 @@
 """Finds the methods of a module, data module or callback that Lightning 2 no longer calls, or calls in another way."""
 
 import dis
+import functools
 import inspect
 import re
 import sys
@@ -28,6 +29,8 @@ _MOST_ITEMS = 50
 def old_hooks(objects: Iterable[object]) -> dict[Finding, str]:
     """Each finding, with the name of its method. ``objects`` holds all that might call one another's methods."""
     objects = list(objects)
+    if not any(map(_may_have_old_hook, objects)):
+        return {}
     found = [(owner, *hook) for owner in objects for hook in _candidates(owner)]
     uncalled = {(function, change.name) for _, function, change in found if change.kind == "hooks"}
     # One that the user's code calls is a helper, and so is any that it calls in turn.
@@ -65,6 +68,34 @@ def _method(change: Change) -> str:
     return change.name if change.kind == "hooks" else change.owner.partition(".")[2]
 
 
+@functools.cache
+def _old_methods() -> tuple[frozenset[str], dict[str, set[str]]]:
+    """Returns the names of the removed hooks, and the removed parameters of each hook that is still there."""
+    parameters: dict[str, set[str]] = {}
+    for change in changes.every("signatures"):
+        parameters.setdefault(_method(change), set()).add(change.name)
+    return frozenset(change.name for change in changes.every("hooks")), parameters
+
+
+def _may_have_old_hook(owner: object) -> bool:
+    """Rules out most objects by names alone, since every call of ``fit`` or ``predict`` asks.
+
+    The answer is not cached, because a class may gain a method between two calls.
+    """
+    removed, parameters = _old_methods()
+    for cls in type(owner).__mro__:
+        if _is_framework(cls.__module__):
+            continue
+        for name, member in vars(cls).items():
+            if name in removed:
+                return True
+            if name in parameters and type(member) is FunctionType:
+                names = member.__code__.co_varnames[: member.__code__.co_argcount]
+                if not parameters[name].isdisjoint(names) or hasattr(member, "__signature__"):
+                    return True
+    return False
+
+
 def _is_framework(module: object) -> bool:
     return str(module).partition(".")[0] in _FRAMEWORKS
 
@@ -79,8 +110,8 @@ def _candidates(owner: object) -> Iterator[tuple[FunctionType, Change]]:
     if (base := next((name for name in bases if name in _BASES), None)) is None:
         return
     members = dict(reversed(list(_members(owner))))
-    hooks = {_method(change) for change in (*changes.every("hooks"), *changes.every("signatures"))}
-    for name in sorted(hooks.intersection(members)):
+    removed, changed = _old_methods()
+    for name in sorted(members.keys() & {*removed, *changed}):
         # A class of Lightning's may come earlier in the order of resolution.
         if not isinstance(function := members[name], FunctionType) or getattr(type(owner), name) is not function:
             continue
