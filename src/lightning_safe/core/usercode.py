@@ -1,13 +1,58 @@
 """Reads which names the user's functions use, also where their source is not at hand."""
 
 import dis
+import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+_LOADS_OF_A_WORD = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST")
 
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions and classes that it defines."""
+    """Yields the instructions of the code, and of the functions and classes that it defines."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from instructions(constant)
+
+
+def plain_function(member: Any) -> Any:
+    """Returns the function inside a static method or a class method, and any other value as it is."""
+    return member.__func__ if type(member) is staticmethod or type(member) is classmethod else member
+
+
+def names_in(function: FunctionType) -> set[str]:
+    """Returns the names of the globals, attributes and imports in a function."""
+    return {step.argval for step in instructions(function.__code__) if step.opcode in dis.hasname}
+
+
+def attributes_and_strings_in(function: FunctionType) -> set[str]:
+    """Returns the attributes that a function reads, and its strings, which may be meant for ``getattr``."""
+    loads = (step for step in instructions(function.__code__) if step.opname in _LOADS_OF_A_WORD)
+    return {step.argval for step in loads if isinstance(step.argval, str)}
+
+
+def globals_read_by(function: FunctionType) -> list[Any]:
+    """Returns the values of the globals that a function reads."""
+    loads = (step for step in instructions(function.__code__) if step.opname == "LOAD_GLOBAL")
+    return [function.__globals__.get(step.argval) for step in loads]
+
+
+def used_in_frame(frame: FrameType) -> tuple[set[str], list[FunctionType]]:
+    """Returns the names of the methods that a frame's own code calls, and the global functions that it names."""
+    called, values = set(), []
+    for step in dis.get_instructions(frame.f_code):
+        # From 3.12 on, the lowest bit marks the load of a method.
+        is_marked = sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and (step.arg or 0) & 1
+        if step.opname == "LOAD_METHOD" or is_marked:
+            called.add(step.argval)
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            values.append(frame.f_globals.get(step.argval))
+    return called, [value for value in values if type(value) is FunctionType]
+
+
+def is_loading(frame: FrameType, name: str) -> bool:
+    """Tells whether a frame is reading this name as written out, and not through ``getattr`` or ``hasattr``."""
+    *_, step = (step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti)
+    return step.opname.startswith("LOAD_") and step.argval == name

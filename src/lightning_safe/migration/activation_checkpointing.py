@@ -1,13 +1,12 @@
 """Tells whether a model recomputes activations, which DDP's search for unused parameters cannot follow."""
 
-import dis
 import functools
 import inspect
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
+from lightning_safe.core import usercode
 from lightning_safe.core.frames import definition
-from lightning_safe.core.usercode import instructions
 
 _HOME = "torch.utils.checkpoint"
 # Those of transformers and diffusers, and of timm.
@@ -34,11 +33,9 @@ def uses_activation_checkpointing(modules: Iterable[object]) -> bool:
 def _lead_to_torchs(pending: list[object]) -> bool:
     seen = set()
     while pending:
-        value = pending.pop()
+        value = usercode.plain_function(pending.pop())
         if type(value) is functools.partial:
             pending.append(value.func)
-        elif type(value) is staticmethod or type(value) is classmethod:
-            pending.append(value.__func__)
         elif type(value) is ModuleType and value.__name__ == _HOME:
             return True
         elif type(value) is FunctionType and value not in seen:
@@ -47,9 +44,8 @@ def _lead_to_torchs(pending: list[object]) -> bool:
                 return True
             if definition(value):
                 function = inspect.unwrap(value)
-                steps = [step for step in instructions(function.__code__) if step.opcode in dis.hasname]
-                names = {step.argval for step in steps}
+                names = usercode.names_in(function)
                 if _HOME in names or {"utils", "checkpoint"} <= names or {"torch.utils", "checkpoint"} <= names:
                     return True
-                pending += [function.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
+                pending += usercode.globals_read_by(function)
     return False

@@ -5,7 +5,6 @@ Under ``lightning-safe run``, the stock Trainer gets them too.
 
 import argparse
 import ast
-import dis
 import inspect
 import re
 from collections.abc import Callable
@@ -14,13 +13,13 @@ from types import MethodType
 from typing import Any
 
 from lightning_safe.core.frames import Line, stack
+from lightning_safe.core.usercode import is_loading
 from lightning_safe.migration.old_reads import expects_none_for_max_steps
 
 _TRUTH = dict.fromkeys(("y", "yes", "t", "true", "on", "1"), True)
+_TRUTH |= dict.fromkeys(("n", "no", "f", "false", "off", "0"), False)
 # A longer block under a handler of every error is the whole program, and no test of the version.
 _LONGEST_ATTEMPT = 3
-
-_TRUTH |= dict.fromkeys(("n", "no", "f", "false", "off", "0"), False)
 
 
 # argparse shows these functions' names when it refuses a value.
@@ -164,10 +163,9 @@ class _OnlyWhenWrittenOut:
 
     def __get__(self, instance: object, owner: type) -> MethodType:
         name, frame = self.function.__name__, inspect.currentframe()
-        if frame and (caller := frame.f_back):
-            *_, step = (step for step in dis.get_instructions(caller.f_code) if step.offset <= caller.f_lasti)
-            if step.opname.startswith("LOAD_") and step.argval == name and not any(map(_has_fallback, stack(caller))):
-                return MethodType(self.function, owner)
+        caller = frame.f_back if frame else None
+        if caller and is_loading(caller, name) and not any(map(_has_fallback, stack(caller))):
+            return MethodType(self.function, owner)
         raise AttributeError(f"type object {owner.__name__!r} has no attribute {name!r}")
 
 

@@ -1,18 +1,16 @@
 """Finds the methods of a module, data module or callback that Lightning 2 no longer calls, or calls in another way."""
 
-import dis
 import functools
 import inspect
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FunctionType
 from typing import Any
 
+from lightning_safe.core import usercode
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.frames import definition, place_in_file, stack, user_line
-from lightning_safe.core.usercode import instructions
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding
 from lightning_safe.migration import changes
@@ -143,10 +141,7 @@ def _in_use(objects: list[object], hooks: set[tuple[FunctionType, str]]) -> set[
     pending += [value for owner in objects for value in getattr(owner, "__dict__", {}).values()]
     seen: set[object] = {function for function, _ in hooks}
     while pending:
-        member = pending.pop()
-        cls = type(member)
-        if cls is staticmethod or cls is classmethod:
-            member = member.__func__
+        member = usercode.plain_function(pending.pop())
         if type(member) is not FunctionType:
             pending += _helpers_in(member, seen)
             continue
@@ -158,11 +153,8 @@ def _in_use(objects: list[object], hooks: set[tuple[FunctionType, str]]) -> set[
             continue
         # A call of super() is no reason to think that anything calls this method.
         inherited = member.__name__ if "super" in member.__code__.co_names else None
-        for step in instructions(member.__code__):
-            if step.opname == "LOAD_GLOBAL":
-                pending.append(member.__globals__.get(step.argval))
-            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST"):
-                names.update([step.argval] if isinstance(step.argval, str) and step.argval != inherited else [])
+        names |= usercode.attributes_and_strings_in(member) - {inherited}
+        pending += usercode.globals_read_by(member)
     return {(function, name) for function, name in hooks if _is_used(name, names)}
 
 
@@ -181,16 +173,8 @@ def _helpers_in(value: Any, seen: set[object]) -> list[object]:
 
 def _used_by_the_script() -> tuple[set[str], list[Any]]:
     """The methods that are called, and the functions that are named, by the code that has started this run."""
-    called, functions = set(), []
-    for line in (line for line in stack() if not (line.in_framework or line.installed)):
-        for step in dis.get_instructions(line.frame.f_code):
-            # From 3.12 on, the lowest bit marks the load of a method.
-            is_marked = sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and (step.arg or 0) & 1
-            if step.opname == "LOAD_METHOD" or is_marked:
-                called.add(step.argval)
-            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                functions.append(line.frame.f_globals.get(step.argval))
-    return called, [function for function in functions if type(function) is FunctionType]
+    uses = [usercode.used_in_frame(line.frame) for line in stack() if not (line.in_framework or line.installed)]
+    return {name for called, _ in uses for name in called}, [each for _, functions in uses for each in functions]
 
 
 def _is_used(name: str, used: set[str]) -> bool:
