@@ -1,10 +1,8 @@
 """Moves the tensors that Lightning leaves behind in a batch, inside the objects that hold them, for one batch."""
 
 import weakref
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,14 +14,13 @@ from lightning_safe.batches.shapes import (
     SCALARS,
     Kind,
     attributes,
-    base_of,
     contents,
     fields,
     has_finaliser,
     places,
     shape_of,
 )
-from lightning_safe.batches.traversal import MAX_DEPTH, mover, with_attributes
+from lightning_safe.batches.traversal import MAX_DEPTH, mover, with_attributes, with_items
 from lightning_safe.core.torch_internals import version_of
 
 
@@ -132,21 +129,3 @@ class _Exchange:
 
     def _changes(self, items: Any, seen: dict[int, Any], depth: int) -> dict[Any, Any]:
         return {key: new for key, item in items if (new := self.visit(item, seen, depth + 1)) is not item}
-
-
-def with_items(container: Any, changes: dict[Any, Any]) -> Any:
-    """The container with these items changed, or a new one if it cannot be changed."""
-    cls, base = type(container), base_of(container)
-    if base in (dict, list, deque):
-        for key, item in changes.items():
-            base.__setitem__(container, key, item)
-        return container
-    items = dict(places(container)) | changes
-    if base is MappingProxyType:
-        return MappingProxyType(items)
-    if base is set:
-        set.__init__(container, items.values())
-        return container
-    # torch.return_types and their like are C structures that only their own constructor can make.
-    rebuilt = cls(items.values()) if hasattr(cls, "n_fields") else base.__new__(cls, items.values())
-    return with_attributes(rebuilt, attributes(container))

@@ -1,7 +1,7 @@
 """Finds the tensors in a batch, at a cost that does not grow with a large object that rides along in it."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -12,6 +12,27 @@ from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, i
 # Of a longer container, one item of each type among its first few hundred stands for the rest.
 LONGEST_SEARCHED = 256
 MOST_PARTS = 2_000
+
+
+def walk(
+    root: object, items_in: Callable[[Any], Iterable[Any] | None], most: int | None = None, seen: set[int] | None = None
+) -> Iterator[tuple[Any, bool]]:
+    """Yields the parts of ``root``, nearest first, each with whether it holds others. Numbers and strings are left out.
+
+    Args:
+        root: Where to start.
+        items_in: Returns what a holder holds, or ``None`` for a part that is no holder.
+        most: How many parts to look at.
+        seen: The ids of the holders that were yielded. Calls that share it yield none twice.
+    """
+    pending, seen = [root], set() if seen is None else seen
+    for value in islice(pending, most):
+        if type(value) in SCALARS or id(value) in seen:
+            continue
+        if (items := items_in(value)) is not None:
+            seen.add(id(value))
+            pending += [item for item in items if type(item) not in SCALARS]
+        yield value, items is not None
 
 
 class ArraySearch:
@@ -50,17 +71,16 @@ class ArraySearch:
 
     def arrays(self, batch: object) -> Iterator[Any]:
         """Its tensors and numpy arrays."""
-        pending, seen = [batch], set()
-        for value in pending:
+
+        def worth_searching(value: Any) -> Any:
             if has_bytes(value):
-                yield value
-            elif type(value) not in SCALARS and id(value) not in seen:
-                seen.add(id(value))
-                items = attributes(value).values() if value is batch and not _items(value) else _items(value)
-                if shape_of(value).kind is not Kind.BUILTIN:
-                    pending += [item for item in items if self.holds(item, has_bytes)]
-                elif len(items) <= LONGEST_SEARCHED or self.holds(value, has_bytes):
-                    pending += items
+                return None
+            items = attributes(value).values() if value is batch and not _items(value) else _items(value)
+            if shape_of(value).kind is not Kind.BUILTIN:
+                return [item for item in items if self.holds(item, has_bytes)]
+            return items if len(items) <= LONGEST_SEARCHED or self.holds(value, has_bytes) else ()
+
+        return (value for value, is_holder in walk(batch, worth_searching) if not is_holder)
 
 
 def _mark(value: object) -> int:

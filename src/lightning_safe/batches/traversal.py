@@ -17,6 +17,7 @@ from lightning_safe.batches.shapes import (
     SCALARS,
     Kind,
     attributes,
+    base_of,
     blank,
     copies_silently,
     has_finaliser,
@@ -164,9 +165,7 @@ class Traversal:
         base: Any = next(b for b in (OrderedDict, dict, list, deque, set, tuple, frozenset) if isinstance(value, b))
         if base in (tuple, frozenset):
             visited = [self.visit(item, memo, depth) for item in base.__iter__(value)]
-            # torch.return_types and their like are C structures that only their own constructor can make.
-            rebuilt = cls(visited) if hasattr(cls, "n_fields") else base.__new__(cls, visited)
-            return self.fill(rebuilt, value, None, memo, depth)
+            return self.fill(_immutable(cls, base, visited), value, None, memo, depth)
         memo[id(value)] = rebuilt = base.__new__(cls)
         if issubclass(base, dict):
             for name, item in base.items(value):
@@ -220,6 +219,28 @@ def with_attributes(target: Any, state: Mapping[Any, Any]) -> Any:
         else:
             name.__set__(target, item)
     return target
+
+
+def with_items(container: Any, changes: dict[Any, Any]) -> Any:
+    """The container with these items changed, or a new one if it cannot be changed."""
+    cls, base = type(container), base_of(container)
+    if base in (dict, list, deque):
+        for key, item in changes.items():
+            base.__setitem__(container, key, item)
+        return container
+    items = dict(places(container)) | changes
+    if base is MappingProxyType:
+        return MappingProxyType(items)
+    if base is set:
+        set.__init__(container, items.values())
+        return container
+    return with_attributes(_immutable(cls, base, items.values()), attributes(container))
+
+
+def _immutable(cls: Any, base: Any, items: Iterable[Any]) -> Any:
+    """Makes a tuple or a frozenset of this class, without its constructor where that is possible."""
+    # torch.return_types and their like are C structures that only their own constructor can make.
+    return cls(items) if hasattr(cls, "n_fields") else base.__new__(cls, items)
 
 
 def _detached_copy(value: Any) -> Any:

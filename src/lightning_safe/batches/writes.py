@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from lightning_safe.batches.checksum import checksum_of
-from lightning_safe.batches.loans import with_items
-from lightning_safe.batches.search import LONGEST_SEARCHED, MOST_PARTS
+from lightning_safe.batches.search import LONGEST_SEARCHED, MOST_PARTS, walk
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, is_array, places, shape_of
-from lightning_safe.batches.traversal import with_attributes
+from lightning_safe.batches.traversal import with_attributes, with_items
 from lightning_safe.core.torch_internals import version_of
 
 _HOLDERS = (Kind.BUILTIN, Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT, Kind.INDEXABLE)
@@ -71,10 +70,10 @@ def _contents(holder: Any) -> dict[Any, Any]:
 
 def holders_in(batch: object, seen: set[int] | None = None) -> Iterator[Any]:
     """Its containers and objects, near the top. Calls that share ``seen`` give none twice."""
-    pending, seen = [batch], set() if seen is None else seen
-    for value in islice(pending, MOST_PARTS):
+
+    def items_in(value: Any) -> Any:
         kind = shape_of(value).kind
-        if kind in _HOLDERS and id(value) not in seen and (kind is not Kind.INDEXABLE or value is batch):
-            seen.add(id(value))
-            yield value
-            pending += [item for item in _contents(value).values() if type(item) not in SCALARS]
+        is_holder = kind in _HOLDERS and (kind is not Kind.INDEXABLE or value is batch)
+        return _contents(value).values() if is_holder else None
+
+    return (value for value, is_holder in walk(batch, items_in, MOST_PARTS, seen) if is_holder)
