@@ -1,4 +1,4 @@
-"""What a check is written against. All of it is public, and docs/writing-a-check.md describes it."""
+"""Defines what a check is written against. All of it is public, and docs/writing-a-check.md describes it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Layout = Literal["single", "replicated", "sharded"]
 
 
 class Position(NamedTuple):
-    """How far a run has come. ``batch`` counts within the epoch and the loader, and ``step`` counts optimizer steps."""
+    """Says how far a run has come. ``batch`` counts within the epoch and the loader; ``step``, optimizer steps."""
 
     loop: Literal["training", "sanity check", "validation", "test", "prediction", ""]
     epoch: int
@@ -34,7 +34,7 @@ class Position(NamedTuple):
 
 
 class Run:
-    """The facts about one call of fit, validate, test or predict, as one rank sees it.
+    """Holds the facts about one call of fit, validate, test or predict, as one rank sees it.
 
     Attributes:
         model: The user's module, without the strategy's wrappers.
@@ -76,26 +76,27 @@ class Check(Generic[Facts]):
 
     @classmethod
     def applies(cls, run: Facts) -> bool:
+        """Tells whether this run needs the check."""
         return True
 
     def start(self) -> None:
-        """The model is on its device, and no step has run."""
+        """Runs when the model is on its device, before the first step."""
 
     def on_batch(self, batch: object) -> None:
-        """A batch of any loop is about to be moved to the device."""
+        """Runs before a batch of any loop is moved to the device."""
 
     def before_backward(self, loss: torch.Tensor) -> None:
-        """The loss has been divided for accumulation, and has not been scaled for mixed precision."""
+        """Runs when the loss has been divided for accumulation, and has not been scaled for mixed precision."""
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """The gradients are complete and have not been clipped."""
+        """Runs when the gradients are complete and have not been clipped."""
 
     def on_epoch_end(self) -> None:
-        """A training epoch has had its last batch."""
+        """Runs after the last batch of a training epoch."""
 
     def explain(self, failure: Failure) -> Iterable[Finding]:
-        """Findings to add, as notes, to the error that ends the run."""
+        """Returns findings to add, as notes, to the error that ends the run."""
         return ()
 
     def close(self) -> None:
-        """The run is over, however it ended."""
+        """Runs when the run is over, however it ended."""

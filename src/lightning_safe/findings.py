@@ -1,4 +1,4 @@
-"""The one value type for everything that we say, and how it is shown."""
+"""Defines the one value type for everything that we say, and how it is shown."""
 
 import difflib
 import signal
@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong with a run, or suspect about it.
+    """Describes one thing that is wrong with a run, or suspect about it.
 
     Attributes:
         id: Stable name of the kind of problem. ``lightning-safe explain ID`` prints its entry.
@@ -30,7 +30,7 @@ class Finding:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Finding":
-        """The reverse of ``dataclasses.asdict``, after a trip through JSON."""
+        """Rebuilds a finding from what ``dataclasses.asdict`` gave, after a trip through JSON."""
         return cls(**{**fields, "details": tuple(fields["details"])})
 
     def __str__(self) -> str:
@@ -40,7 +40,7 @@ class Finding:
 
 
 class LightningSafeWarning(UserWarning):
-    """A finding that does not stop the run. ``finding`` holds it."""
+    """Carries a finding that does not stop the run, as ``finding``."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
@@ -48,7 +48,7 @@ class LightningSafeWarning(UserWarning):
 
 
 class LightningSafeError(RuntimeError):
-    """We stopped the run. ``findings`` holds the reasons."""
+    """Stops a run. ``findings`` holds the reasons."""
 
     def __init__(self, *findings: Finding) -> None:
         super().__init__("\n".join(map(str, findings)))
@@ -59,14 +59,14 @@ class LightningSafeError(RuntimeError):
 
 
 class ArgumentError(LightningSafeError, TypeError, ValueError):
-    """The arguments of a Trainer or a plugin cannot be used.
+    """Says that the arguments of a Trainer or a plugin cannot be used.
 
     Where Lightning has refused them, the error also has the type of Lightning's, and starts with its text.
     """
 
 
 def refusal(kind: type[Exception], text: str, *findings: Finding) -> ArgumentError:
-    """An `ArgumentError` that is also a ``kind``."""
+    """Returns an `ArgumentError` that is also a ``kind``, and starts with ``text``."""
 
     def reduce(self: ArgumentError) -> tuple[Any, ...]:
         return refusal, (kind, text, *findings), vars(self)
@@ -78,20 +78,20 @@ def refusal(kind: type[Exception], text: str, *findings: Finding) -> ArgumentErr
 
 
 def one_line(text: str) -> str:
-    """Keeps users' text from breaking the paragraph or driving the terminal."""
+    """Joins lines and escapes control characters, so that users' text cannot break a paragraph or drive a terminal."""
     flat = " ".join(line.strip() for line in text.splitlines() if line.strip())
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in flat)
 
 
 def summarise(error: BaseException, limit: int = 300) -> str:
-    """The error's type and the first line of its text."""
+    """Returns the error's type and the first line of its text."""
     text = next((line for line in str(error).splitlines() if line.strip()), "").strip()
     shortened = text if len(text) <= limit else f"{text[:limit]}..."
     return f"{type(error).__name__}: {shortened}" if text else type(error).__name__
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A question that offers the nearest choice, or nothing if none is near."""
+    """Returns a question that offers the nearest choice, or an empty string if none is near."""
     nearest = difflib.get_close_matches(word.lower(), sorted(choices), n=1, cutoff=0.65)
     return f"did you mean {nearest[0]}?" if nearest else ""
 
@@ -113,12 +113,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_ending(code: int) -> str:
-    """How a process ended, from its exit code or minus the number of the signal."""
+    """Says how a process ended, from its exit code or minus the number of the signal."""
     if code >= 0:
         return f"exited with code {code}"
     return f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else f'signal {-code}'}"
 
 
 def in_units(size: float) -> str:
-    """A number of bytes in MiB or GiB."""
+    """Writes a number of bytes in MiB or GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -1,4 +1,4 @@
-"""One traversal of a batch, used for moving, casting and describing it."""
+"""Moves, casts, searches and describes a batch of any shape."""
 
 from lightning_safe.batches.shapes import fields
 from lightning_safe.batches.traversal import cast_tensors, map_tensors, move_to_device

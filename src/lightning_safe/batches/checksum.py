@@ -27,7 +27,7 @@ class Checksum(NamedTuple):
 
 
 def checksum_of(batch: object) -> Checksum | None:
-    """Of all that the batch holds; ``None`` if a part cannot be read, since two batches may differ in that part."""
+    """Returns a checksum of the whole batch, or ``None`` if a part cannot be read: two batches may differ there."""
     pending: list[Any] = [batch]
     checksum, size, has_samples = 0, 0, False
     for value in pending:

@@ -42,6 +42,7 @@ class Loans:
         return isinstance(value, Tensor) and value in self._originals
 
     def lend(self, batch: Any) -> Any:
+        """Returns the batch with a copy on the device in the place of each tensor that is elsewhere."""
         seen: dict[int, Any] = {}
         lent = self._out.visit(batch, seen, 0)
         for holder in seen.values():  # The step may take it out of the batch, and the dataset hand it out again.
@@ -54,6 +55,7 @@ class Loans:
         return lent
 
     def give_back(self) -> None:
+        """Puts the original tensors back, with what was written to their copies."""
         holders, self._holders = [held() if type(held) is weakref.ref else held for held in self._holders], []
         loans = list(self._originals.items())
         seen: dict[int, Any] = {}
@@ -74,7 +76,7 @@ class Loans:
             return self._record(tensor, self._mover.convert(tensor))
 
     def _lend_by_its_method(self, value: Any, seen: dict[int, Any]) -> None:
-        """An object's own ``to`` decides which of its tensors move, as a PackedSequence keeps its sizes on the CPU."""
+        """Lends the tensors that an object's own ``to`` moves. A PackedSequence keeps its sizes on the CPU."""
         with torch.inference_mode(False):
             moved = dict(fields(self._mover.visit(value, {}, 1)))
         for path, item in fields(value):

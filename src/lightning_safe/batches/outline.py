@@ -30,16 +30,17 @@ _VALUE_BASES = (enum.Enum, np.number, np.bool_, np.character, np.datetime64, np.
 
 
 def outline_of(batch: object, search: ArraySearch, convert: Convert) -> object:
-    """A copy with its tensors converted and its small arrays copied. It refers weakly to what it cannot copy."""
+    """Returns a copy with its tensors converted and its small arrays copied. It refers weakly to what is not copied."""
     return _Outline(convert, search=search).visit(batch, {}, 0)
 
 
 def batch_from(outline: object, convert: Convert) -> object:
-    """The batch with its tensors converted, and a `NotKept` for each part that has been freed."""
+    """Returns the batch with its tensors converted, and a `NotKept` for each part that has been freed."""
     return _Restoration(convert).visit(outline, {}, 0)
 
 
 def missing_from(batch: object) -> list[NotKept]:
+    """Lists the parts of a restored batch that were not kept."""
     return [part for _, part in fields(batch) if type(part) is NotKept]
 
 
@@ -68,7 +69,7 @@ class _Whole(Traversal):
     """Copies every object that it can, with or without a tensor."""
 
     def visit(self, value: Any, memo: Memo, depth: int) -> Any:
-        """A weak reference to a part that is copied, as PyTorch Geometric has to a parent, leads to the copy."""
+        """Points a weak reference to a copied part at the copy. PyTorch Geometric refers to a parent in that way."""
         return weakref.ref(memo[id(value())]) if _leads_to_a_copy(value, memo) else super().visit(value, memo, depth)
 
     def holds_work(self, root: object, known: dict[int, bool] | None = None) -> bool:
@@ -137,7 +138,7 @@ def _leads_to_a_copy(value: Any, memo: Memo) -> bool:
 
 
 def _is_usual(value: Any) -> bool:
-    """Whether it is a plain container that needs no search: it holds a tensor itself."""
+    """Tells whether it is a plain container that needs no search, because it holds a tensor itself."""
     cls = type(value)
     if cls is dict:
         return Tensor in map(type, islice(value.values(), LONGEST_SEARCHED)) and _has_plain_keys(value)
@@ -154,7 +155,7 @@ def _is_value(value: Any) -> bool:
 
 
 def _has_plain_keys(container: Any) -> bool:
-    """A copy shares the keys of a dict, and would call the ``__hash__`` of a set's items."""
+    """Tells whether the keys are plain values. A copy shares a dict's keys, and calls ``__hash__`` of a set's items."""
     if type(container) is dict and SCALARS.issuperset(map(type, container)):
         return True
     if issubclass(type(container), set | frozenset):

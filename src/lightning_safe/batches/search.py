@@ -36,14 +36,14 @@ def walk(
 
 
 class ArraySearch:
-    """Lasts for a run, to remember the objects that were too large to search. It does not keep them alive."""
+    """Searches batches for a whole run. It remembers the objects that were too large, and does not keep them alive."""
 
     def __init__(self, bounded: bool = True) -> None:
         self._longest, self._most = (LONGEST_SEARCHED, MOST_PARTS) if bounded else (sys.maxsize, sys.maxsize)
         self._too_large: dict[int, int] = {}
 
     def holds(self, root: object, wanted: Callable[[Any], bool], known: dict[int, bool] | None = None) -> bool:
-        """Whether ``root``, or anything near the top of it, is wanted.
+        """Tells whether ``root``, or anything near the top of it, is wanted.
 
         ``known`` gathers answers by id, so that what many roots share is searched once. They must outlive it.
         """
@@ -70,7 +70,7 @@ class ArraySearch:
         return False
 
     def arrays(self, batch: object) -> Iterator[Any]:
-        """Its tensors and numpy arrays."""
+        """Yields the batch's tensors and numpy arrays."""
 
         def worth_searching(value: Any) -> Any:
             if has_bytes(value):
@@ -84,12 +84,13 @@ class ArraySearch:
 
 
 def _mark(value: object) -> int:
-    """Tells an object from a later one at the same address."""
+    """Returns a number that tells an object from a later one at the same address."""
     items = _items(value)
     return hash((id(type(value)), len(items), *map(id, islice(items, LONGEST_SEARCHED))))
 
 
 def has_bytes(value: object) -> bool:
+    """Tells whether it is a tensor or a numpy array."""
     return issubclass(type(value), Tensor) or is_array(value)
 
 

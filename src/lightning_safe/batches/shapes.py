@@ -42,6 +42,7 @@ class Shape(NamedTuple):
 
 
 def shape_of(value: object) -> Shape:
+    """Returns the kind of a value, whether it has a ``to`` method, and its slots."""
     cls: Any = type(value)
     return _shape_of_class(cls)
 
@@ -81,12 +82,12 @@ def _kind_of(cls: type) -> Kind:
 
 
 def has_finaliser(cls: type) -> bool:
-    """A copy of such an object would release what the original still uses."""
+    """Tells whether the class has ``__del__``. A copy of such an object would release what the original still uses."""
     return hasattr(cls, "__del__")
 
 
 def copies_silently(value: object) -> bool:
-    """Whether a copy of a container or object can be made and freed without running any code of its class."""
+    """Tells whether a copy of a container or object can be made and freed without running any code of its class."""
     cls: Any = type(value)
     return _copies_silently(cls)
 
@@ -97,7 +98,7 @@ def _copies_silently(cls: type) -> bool:
 
 
 def blank(cls: Any) -> Any:
-    """An object with no attributes; ``None`` if its class extends a C type that has state of its own."""
+    """Returns an object with no attributes, or ``None`` if its class extends a C type that has state of its own."""
     try:
         return (types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object).__new__(cls)
     except TypeError:
@@ -105,17 +106,17 @@ def blank(cls: Any) -> Any:
 
 
 def _defines(cls: type, name: str) -> bool:
-    """``hasattr`` would run a descriptor. A MagicMock's makes a child mock, so that a walk would never end."""
+    """Tells whether a class has a name. ``hasattr`` would run a descriptor, and a MagicMock's makes mocks for ever."""
     return any(name in vars(base) for base in cls.__mro__)
 
 
 def _is_from_lightning(cls: type) -> bool:
-    """A Trainer or a data module leads to the model and to whole datasets."""
+    """Tells whether a class derives from Lightning's. A Trainer or a data module leads to the model and to datasets."""
     return any(base.__module__.startswith(("pytorch_lightning.", "lightning.")) for base in cls.__mro__)
 
 
 def attributes(value: object) -> dict[Any, Any]:
-    """The object's own state, read without running its code. The key of a slot is its descriptor."""
+    """Returns the object's own state, read without running its code. The key of a slot is its descriptor."""
     try:
         state = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -128,13 +129,13 @@ def attributes(value: object) -> dict[Any, Any]:
 
 
 def base_of(container: Any) -> Any:
-    """The built-in class of a container. Walkers use its methods, since those of a subclass may load or count."""
+    """Returns a container's built-in class. Walkers use its methods, since those of a subclass may load or count."""
     cls = type(container)
     return cls if cls in _BASES else next(base for base in _BASES if issubclass(cls, base))
 
 
 def contents(container: Any) -> Collection[Any]:
-    """The items of a built-in container, without their keys."""
+    """Returns the items of a built-in container, without their keys."""
     base = base_of(container)
     if base is types.MappingProxyType:
         return dict.values(_behind(container))
@@ -147,7 +148,7 @@ def contents(container: Any) -> Collection[Any]:
 
 
 def places(container: Any) -> Iterator[tuple[Any, Any]]:
-    """The keys or positions of a built-in container, with its items."""
+    """Yields the keys or positions of a built-in container, with its items."""
     base = base_of(container)
     if base is types.MappingProxyType:
         return iter(dict.items(_behind(container)))
@@ -155,14 +156,14 @@ def places(container: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _behind(proxy: Any) -> dict[Any, Any]:
-    """The dict that a mapping proxy shows, whose methods the proxy's own would call."""
+    """Returns the dict that a mapping proxy shows, whose methods the proxy's own would call."""
     [mapping] = gc.get_referents(proxy)
     shown = mapping if isinstance(mapping, dict) else attributes(mapping).get("data")
     return shown if isinstance(shown, dict) else {}
 
 
 def parts(value: Any, kind: Kind) -> Iterator[tuple[str, Any]]:
-    """What a container or object holds, each with the Python syntax that reaches it. None of its methods is run."""
+    """Yields what a container or object holds, each with the Python syntax that reaches it. No method of it is run."""
     if issubclass(type(value), UserDict | UserList) and isinstance(data := attributes(value).get("data"), _BASES):
         value, kind = data, Kind.BUILTIN
     if kind is not Kind.BUILTIN:
@@ -176,7 +177,7 @@ def parts(value: Any, kind: Kind) -> Iterator[tuple[str, Any]]:
 
 
 def fields(batch: object, name: str = "batch", seen: dict[int, object] | None = None) -> Iterator[tuple[str, Any]]:
-    """The tensors and other leaves of a batch, in order, each with its path: ``batch['image']``, ``batch[1]``.
+    """Yields the tensors and other leaves of a batch, in order, each with its path: ``batch['image']``, ``batch[1]``.
 
     Calls that share ``seen`` walk no container twice.
     """

@@ -1,4 +1,4 @@
-"""The move inside a Trainer: Lightning's result wherever Lightning has one, and one like it elsewhere."""
+"""Moves a batch inside a Trainer, with Lightning's result wherever Lightning has one, and one like it elsewhere."""
 
 import copy
 import dataclasses
@@ -21,7 +21,7 @@ _all_scalars = SCALARS.issuperset
 
 
 class _Leaf(ABC):  # noqa: B024
-    """What `apply_to_collection` hands to us instead of rebuilding it."""
+    """Matches what `apply_to_collection` is to hand to us instead of rebuilding it."""
 
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:

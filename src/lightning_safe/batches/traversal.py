@@ -62,13 +62,14 @@ def map_tensors(batch: Batch, convert: Convert) -> Batch:
 
 
 def cast_tensors(batch: Batch, convert: Convert) -> Batch:
-    """Like `map_tensors`, but only for what Lightning's precision cast reaches: casting more would change results."""
+    """Converts only the tensors that Lightning's precision cast reaches, since casting more would change results."""
     cast: Batch = Traversal(convert, skips_objects=True, runs_users_code=True).visit(batch, {}, 0)
     return cast
 
 
 @functools.lru_cache(maxsize=64)
 def mover(target: torch.device | str | int) -> "Traversal":
+    """Returns the traversal that moves tensors to this device."""
     device = torch.device(target)
     # A non-blocking copy to the host can be read before it has arrived, and on MPS that holds in both directions.
     non_blocking = device.type not in ("cpu", "mps")
@@ -77,6 +78,8 @@ def mover(target: torch.device | str | int) -> "Traversal":
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Traversal:
+    """Rebuilds a batch by our rule, with each tensor converted."""
+
     convert: Convert
     device: torch.device | None = None
     non_blocking: bool = False
@@ -85,7 +88,10 @@ class Traversal:
     search: ArraySearch = _COMPLETE_SEARCH
 
     def visit(self, value: Any, memo: Memo, depth: int) -> Any:
-        """The hot path: exact dicts, lists and tuples, with their tensors converted in line to save a call each."""
+        """Returns the value rebuilt.
+
+        This is the hot path, so the tensors of exact dicts, lists and tuples are converted in line to save a call each.
+        """
         cls = type(value)
         if cls in SCALARS:
             return value
@@ -157,7 +163,7 @@ class Traversal:
         return with_attributes(rebuilt, state)
 
     def _rebuild_builtin(self, value: Any, memo: Memo, depth: int) -> Any:
-        """A subclass may take any arguments or refuse assignment, so only its built-in base's methods are used."""
+        """Rebuilds a container with its built-in base's methods. A subclass may take any arguments or refuse writes."""
         cls = type(value)
         if cls is MappingProxyType:
             memo[-id(value)] = items = dict(value) if self.runs_users_code else dict(places(value))
@@ -192,7 +198,7 @@ class Traversal:
         return memo[id(value)]
 
     def holds_work(self, root: object, known: dict[int, bool] | None = None) -> bool:
-        """Whether anything under ``root`` would change. It has no depth limit: most objects hold no tensor at all."""
+        """Tells whether anything under ``root`` would change. It has no depth limit: most objects hold no tensor."""
         return self.search.holds(root, self._is_work, known)
 
     def _is_work(self, value: Any) -> bool:
@@ -203,7 +209,7 @@ class Traversal:
 
 
 def replace_attributes(value: Any, state: Mapping[Any, Any]) -> Any:
-    """An object of the same class with this state. Only one that extends a C type is made by its own code."""
+    """Returns an object of the same class with this state. Only one that extends a C type is made by its own code."""
     return with_attributes(_blank(value), state)
 
 
@@ -222,7 +228,7 @@ def with_attributes(target: Any, state: Mapping[Any, Any]) -> Any:
 
 
 def with_items(container: Any, changes: dict[Any, Any]) -> Any:
-    """The container with these items changed, or a new one if it cannot be changed."""
+    """Returns the container with these items changed, or a new one if it cannot be changed."""
     cls, base = type(container), base_of(container)
     if base in (dict, list, deque):
         for key, item in changes.items():
@@ -244,7 +250,7 @@ def _immutable(cls: Any, base: Any, items: Iterable[Any]) -> Any:
 
 
 def _detached_copy(value: Any) -> Any:
-    """A copy that shares the tensors but no container with the original."""
+    """Returns a copy that shares the tensors but no container with the original."""
     if hasattr(type(value), "__copy__"):
         return copy.copy(value)
     return map_tensors(value, lambda tensor: tensor)

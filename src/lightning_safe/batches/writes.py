@@ -16,7 +16,7 @@ _HOLDERS = (Kind.BUILTIN, Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT, Kind.IND
 
 
 def stamp(value: Any) -> Any:
-    """A number or string itself. For anything else, a tuple that shows a change and does not keep it alive."""
+    """Returns a number or string itself, and for anything else a tuple that shows a change without keeping it alive."""
     if type(value) in SCALARS:
         return value
     if is_array(value) or (isinstance(value, Tensor) and value.is_inference()):  # These count no writes.
@@ -58,7 +58,7 @@ class Writes:
 
 
 def state_of(holder: Any) -> tuple[int, dict[Any, Any]]:
-    """The length of a container, and a stamp of each of its first items or of an object's attributes."""
+    """Returns the length of a container, and a stamp of each of its first items or of an object's attributes."""
     length = len(contents(holder)) if shape_of(holder).kind is Kind.BUILTIN else 0
     return length, {key: stamp(item) for key, item in _contents(holder).items()}
 
@@ -69,7 +69,7 @@ def _contents(holder: Any) -> dict[Any, Any]:
 
 
 def holders_in(batch: object, seen: set[int] | None = None) -> Iterator[Any]:
-    """Its containers and objects, near the top. Calls that share ``seen`` give none twice."""
+    """Yields the containers and objects near the top of a batch. Calls that share ``seen`` yield none twice."""
 
     def items_in(value: Any) -> Any:
         kind = shape_of(value).kind

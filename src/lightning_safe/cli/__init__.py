@@ -1,4 +1,4 @@
-"""The ``lightning-safe`` command. It exits 0 if all is fine, 1 if it found problems, and 2 on wrong usage."""
+"""Runs the ``lightning-safe`` command. It exits 0 if all is fine, 1 if it found problems, and 2 on wrong usage."""
 
 import argparse
 import io

@@ -95,7 +95,7 @@ class _Visit:
         return facts
 
     def _run(self, commands: Sequence[Sequence[str]], outputs: Sequence[Path]) -> list[int | None]:
-        """Their exit codes; ``None`` for one that had to be ended."""
+        """Runs the commands and returns their exit codes, with ``None`` for one that had to be ended."""
         processes: list[subprocess.Popen[bytes]] = []
         deadline = time.monotonic() + self.timeout
         try:
@@ -127,7 +127,7 @@ class _Visit:
 
 
 def _without_secrets(report: dict[str, Any]) -> dict[str, Any]:
-    """Only a few variables are listed, but a probe's last output may hold anything."""
+    """Hides tokens, passwords and the home folder. Few variables are listed, but a probe's output may hold any."""
     secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= 6]
     home = os.path.expanduser("~").rstrip(os.sep)
 

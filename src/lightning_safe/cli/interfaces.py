@@ -10,7 +10,7 @@ _FAMILIES = {"AF_INET": socket.AF_INET, "AF_INET6": socket.AF_INET6}
 
 
 class _Address(ctypes.Structure):
-    """The start of libc's ``struct ifaddrs``. A socket address starts with its family."""
+    """Mirrors the start of libc's ``struct ifaddrs``. A socket address starts with its family."""
 
     _fields_ = (
         ("next", ctypes.c_void_p),
@@ -21,6 +21,7 @@ class _Address(ctypes.Structure):
 
 
 def nccl_setting_problems(variables: Mapping[str, str]) -> Iterator[Finding]:
+    """Yields a finding if ``NCCL_SOCKET_IFNAME`` selects no interface that NCCL can use."""
     setting = variables.get("NCCL_SOCKET_IFNAME", "")
     if len(setting) < 2:  # NCCL then chooses for itself.
         return
@@ -36,7 +37,10 @@ def nccl_setting_problems(variables: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def selects(setting: str, name: str) -> bool:
-    """A list of prefixes; ``=`` before it makes them whole names, and ``^`` before that excludes them."""
+    """Tells whether the setting selects this interface.
+
+    It is a list of prefixes. ``=`` before it makes them whole names, and ``^`` before that excludes them.
+    """
     rest = setting.removeprefix("^")
     entries = [entry for part in rest.removeprefix("=").split(",") if (entry := part.partition(":")[0])]
     named = not entries or (name in entries if rest.startswith("=") else name.startswith(tuple(entries)))
@@ -44,7 +48,7 @@ def selects(setting: str, name: str) -> bool:
 
 
 def _with_addresses(families: set[socket.AddressFamily]) -> list[str]:
-    """Python lists interfaces, but not which of them have an address."""
+    """Lists the interfaces that have an address of these families. Python's own list does not say which do."""
     libc, first, names = ctypes.CDLL(None), ctypes.c_void_p(), set()
     if libc.getifaddrs(ctypes.byref(first)) != 0:
         return []

@@ -14,7 +14,7 @@ JSON_FORMAT = 1
 
 
 def say(text: str = "", indent: int = 0, bold: bool = False) -> None:
-    """One paragraph: wrapped in a terminal, and a single plain line anywhere else."""
+    """Prints one paragraph: wrapped in a terminal, and as a single plain line anywhere else."""
     line = " " * indent + text
     if sys.stdout.isatty():
         width = min(shutil.get_terminal_size().columns, 120)

@@ -1,4 +1,4 @@
-"""The doctor's probes. Each runs in a process of its own, and writes its result to the file that it is given."""
+"""Holds the doctor's probes. Each runs in a process of its own, and writes its result to the file that it is given."""
 
 import json
 import os
@@ -20,12 +20,14 @@ _PACKAGES = ("lightning-safe", "torch", "pytorch-lightning", "lightning", "torch
 
 
 def versions() -> dict[str, str]:
+    """Returns the versions of Python, of the system and of the packages that matter, without importing them."""
     installed = {(found.name or "").lower().replace("_", "-"): found for found in reversed([*metadata.distributions()])}
     packages = {name: installed[name].version for name in _PACKAGES if name in installed}
     return {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}", **packages}
 
 
 def environment() -> Result:
+    """Imports torch and Lightning, and checks the driver, the libraries and the settings."""
     for name in ("torch", "pytorch_lightning"):
         try:
             import_module(name)
@@ -74,6 +76,7 @@ def _describe(gpu: Any) -> dict[str, Any]:
 
 
 def gpu(index: str, *flags: str) -> Result:
+    """Runs the warm-up on one GPU, in each dtype that it supports."""
     import torch
 
     from lightning_safe.cuda import warmup
@@ -96,6 +99,7 @@ def gpu(index: str, *flags: str) -> Result:
 
 
 def mps() -> Result:
+    """Runs the warm-up on Apple's GPU."""
     import torch
 
     from lightning_safe.cuda import warmup
@@ -113,6 +117,7 @@ def mps() -> Result:
 
 
 def all_reduce(backend: str, rank: str, folder: str, *gpus: str) -> Result:
+    """Acts as one of two ranks, and checks their sum."""
     # Both ranks are on this machine, so even on the user's own interface nothing leaves it.
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -133,6 +138,7 @@ def all_reduce(backend: str, rank: str, folder: str, *gpus: str) -> Result:
 
 
 def main() -> None:
+    """Runs the probe that the command line names, and writes its result as JSON."""
     output, probe, *arguments = sys.argv[1:]
     probes: dict[str, Any] = {"environment": environment, "gpu": gpu, "mps": mps, "all_reduce": all_reduce}
     seen, problems = probes[probe](*arguments)

@@ -38,7 +38,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _is_for_python(path: str) -> bool:
-    """Whatever exists is, except a plain folder, a binary and a script that names another interpreter."""
+    """Tells whether Python should run this path.
+
+    It should if the path exists, except for a plain folder, a binary and a script that names another interpreter.
+    """
     if os.path.isdir(path):
         return os.path.exists(os.path.join(path, "__main__.py"))
     if path.endswith(".py") or not (os.path.isfile(path) and os.access(path, os.X_OK)):
@@ -51,7 +54,7 @@ def _is_for_python(path: str) -> bool:
 
 
 def _program(name: str) -> str:
-    """This Python's own programs come first, as they are the ones that can import us."""
+    """Finds a program by its name. This Python's own programs come first, as they are the ones that can import us."""
     import shutil
     import sysconfig
 

@@ -1,4 +1,4 @@
-"""The entry of each finding id, read from the ``*.findings.toml`` files in the features' folders."""
+"""Reads the entry of each finding id from the ``*.findings.toml`` files in the features' folders."""
 
 import functools
 import tomllib
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Entry:
-    """What holds for every finding with this id, whatever the run. ``warns`` says that it can come as a warning."""
+    """Says what holds for every finding with this id, in any run. ``warns`` says that it can come as a warning."""
 
     id: str
     topic: str
@@ -20,6 +20,7 @@ class Entry:
 
 @functools.cache
 def entries() -> dict[str, Entry]:
+    """Returns every entry by its id."""
     return {
         finding_id: Entry(
             finding_id, topic, **fields | {name: fields[name].strip() for name in ("cause", "example", "fix")}

@@ -32,7 +32,7 @@ _NUMBERED = r"\w*\d\w*"
 
 
 def pieces(source: IO[bytes]) -> Iterator[tuple[int, str]]:
-    """Overlapping pieces, each with the number of the line that it starts in. The first starts with line 0, empty."""
+    """Yields overlapping pieces, each with the number of its first line. The first starts with line 0, empty."""
     line, carried = 0, "\n"
     for piece in _decoded(source):
         # Zeros fill the holes in a log, and are every second byte of UTF-16 that has no byte order mark.
@@ -45,7 +45,7 @@ def pieces(source: IO[bytes]) -> Iterator[tuple[int, str]]:
 
 
 def prefixes(text: str) -> re.Pattern[str]:
-    """Matches a line break and what was put after it: the usual prefixes, and whatever precedes this text's frames."""
+    """Returns a pattern for a line break and its prefix: a usual one, or whatever precedes this text's frames."""
     usual = rf"(?:[ \t]*(?:{_KNOWN_PREFIXES}) ?)"
     known, shapes = re.compile(f"{usual}*+"), set[str]()
     for frame in FRAME.finditer(text):
@@ -60,7 +60,7 @@ def prefixes(text: str) -> re.Pattern[str]:
 
 
 def without_quoted_source(text: str) -> str:
-    """IPython and Rich show the lines around each frame, which may hold the text of an error that was not raised."""
+    """Removes the source that IPython and Rich show around each frame. It may hold an error that was not raised."""
     return _QUOTED_SOURCE.sub("\n", text) if "\u2771" in text or _IPYTHONS_ARROW.search(text) else text
 
 

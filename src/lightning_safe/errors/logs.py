@@ -31,13 +31,15 @@ _OUR_FINDING = re.compile(r"lightning-safe\[([a-z0-9-]+)\]")
 
 @dataclass(frozen=True)
 class Sighting:
+    """Holds the number of a line in a log, and the words to quote from it."""
+
     line: int
     text: str
 
 
 @dataclass
 class Reading:
-    """The first sighting of each known error, of each finding of ours, and of an error that we do not know.
+    """Holds the first sighting of each known error, of each finding of ours, and of an error that we do not know.
 
     Attributes:
         changes: For an error that names something which Lightning 2 has removed, that change.
@@ -49,7 +51,7 @@ class Reading:
     changes: dict[Signature, Change] = field(default_factory=dict)
 
     def ranked(self) -> list[Signature]:
-        """The root first: whatever says most, and among equals the earliest. A line is one error."""
+        """Lists the errors, root first: whatever says most, and among equals the earliest. A line is one error."""
         by_line: dict[int, Signature] = {}
         for signature in sorted(self.known, key=lambda it: (it.role, self.known[it].line, it not in self.changes)):
             by_line.setdefault(self.known[signature].line, signature)
@@ -61,19 +63,22 @@ class Reading:
 
     @property
     def root(self) -> Signature | None:
-        """None if that is the unknown error."""
+        """Returns the known error that caused the others, or ``None`` if the unknown error did."""
         best = next(iter(self.ranked()), None)
         return None if best and self.unknown and self._yields_to(best, self.unknown) else best
 
     def _yields_to(self, signature: Signature, error: Sighting) -> bool:
-        """An echo does to any error. A timeout or a general error does to an earlier one, which may have caused it."""
+        """Tells whether the signature ranks below this error.
+
+        An echo always does. A timeout or a general error does if that error came first, and so may have caused it.
+        """
         may_follow = signature.role >= Role.VICTIM and not signature.on_gpu
         return signature.role is Role.ECHO or (may_follow and error.line < self.known[signature].line)
 
 
 @dataclass(frozen=True)
 class _Error:
-    """An error's line within a piece, its message with the lines that may continue it, and the lines before it."""
+    """Holds an error's line in a piece, its message with the lines that may continue it, and the lines before it."""
 
     line: int
     message: tuple[str, ...]
@@ -81,12 +86,13 @@ class _Error:
 
     @property
     def source(self) -> str:
-        """The line of source that raised it."""
+        """Returns the line of source that raised it."""
         lines = _POINTED_AT.findall(self.context) or [it for it in self.context.split("\n") if it.strip(" ^~")]
         return str(lines[-1]) if lines else ""
 
 
 def read_log(source: IO[bytes]) -> Reading:
+    """Reads a log once, piece by piece, and returns the errors and findings in it."""
     reading, warned, errors_read = Reading(), dict[Signature, Sighting](), 0
     for first_line, raw in pieces(source):
         prefix = prefixes(raw)
@@ -128,7 +134,7 @@ def _sightings(text: str, first_line: int, seen: Container[Signature]) -> dict[S
 
 
 def _errors(parts: list[str]) -> Iterator[_Error]:
-    """Each different error among the prefixes and lines. Ranks write at once, so each is followed by its prefix."""
+    """Yields each different error among the prefixes and lines. Ranks write at once, so prefixes tell them apart."""
     writers, lines = parts[1::2], [line[:_LONGEST_LINE].rstrip("\r") for line in parts[2::2]]
     in_traceback, seen = set[str](), set[str]()
     for index, line in enumerate(lines):
@@ -166,7 +172,10 @@ def _note(reading: Reading, error: _Error, line: int) -> None:
 
 
 def _note_change(reading: Reading, message: tuple[str, ...], sighting: Sighting) -> bool:
-    """Only the first is kept: a program ends at one, so that any others are its other ranks'."""
+    """Tells whether the error names something that Lightning 2 has removed, and notes the first that does.
+
+    A program ends at one such error, so any others are its other ranks'.
+    """
     # A forum wraps between words, and a terminal anywhere.
     change = change_in(" ".join(message)) or change_in("".join(message))
     if change and not reading.changes:

@@ -1,4 +1,4 @@
-"""Trainer arguments in; arguments and findings out. Nothing here looks at the machine or imports Lightning."""
+"""Turns Trainer arguments into modern ones and findings. Nothing here looks at the machine or imports Lightning."""
 
 from lightning_safe.migration.call import SAFE_PREFIX, Call, Context, NewCallback, items_of
 from lightning_safe.migration.hardware import device_kind, parse_devices

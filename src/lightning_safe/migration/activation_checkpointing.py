@@ -14,7 +14,7 @@ _FLAGS = ("gradient_checkpointing", "grad_checkpointing")
 
 
 def uses_activation_checkpointing(modules: Iterable[object]) -> bool:
-    """A module's flag decides where it has one, and otherwise whether its code names torch's functions."""
+    """Tells by a module's flag where it has one, and otherwise by whether its code names torch's functions."""
     classes: set[type] = set()
     pending: list[object] = []
     for module in modules:

@@ -1,4 +1,4 @@
-"""A Trainer call while it is being checked and translated."""
+"""Holds a Trainer call while it is being checked and translated."""
 
 import ast
 import os
@@ -14,7 +14,7 @@ SAFE_PREFIX = "safe_"
 
 @dataclass(frozen=True)
 class Context:
-    """What the arguments are judged against.
+    """Holds what the arguments are judged against.
 
     Attributes:
         parameters: The arguments that this version of the Trainer takes.
@@ -45,7 +45,7 @@ class Context:
 
 @dataclass(frozen=True)
 class NewCallback:
-    """One of Lightning's callbacks that replaces an argument. The plugins build it in the right namespace."""
+    """Names a callback of Lightning's that replaces an argument. The plugins build it in the right namespace."""
 
     name: str
     options: Mapping[str, Any]
@@ -67,7 +67,7 @@ def items_of(value: Any) -> list[Any]:
 
 
 class Call:
-    """The arguments as given and as they will be passed on, with what was changed and what cannot be used.
+    """Holds the arguments as given and as they will be passed on, with what was changed and what cannot be used.
 
     Attributes:
         is_old: Only 1.x took this call, so its other arguments have 1.x's meaning too.
@@ -96,17 +96,17 @@ class Call:
         self._added_callbacks: list[str] = []
 
     def chosen(self, name: str) -> Any:
-        """The argument's value, or ``None`` if the choice is left to Lightning."""
+        """Returns the argument's value, or ``None`` if the choice is left to Lightning."""
         value = self.arguments.get(name)
         return None if isinstance(value, str) and value.removeprefix(SAFE_PREFIX) == "auto" else value
 
     def quote(self, *names: str) -> str:
-        """The user's own words for these arguments, even after they have been translated."""
+        """Returns the user's own words for these arguments, even after they have been translated."""
         origins = dict.fromkeys(map(self.origin, names))
         return ", ".join(f"{name}={self._show(name, self.given[name])}" for name in origins if name in self.given)
 
     def origin(self, name: str) -> str:
-        """The argument that this one was translated from."""
+        """Returns the argument that this one was translated from."""
         return self._origins.get(name, name)
 
     def has_callback(self, base: str) -> bool:
@@ -122,7 +122,7 @@ class Call:
         self._origins.update(dict.fromkeys(modern, self.origin(old)))
 
     def drop_default(self, name: str, today: object = None) -> None:
-        """For a value that asked for nothing. These share one line, as a parsed command line has dozens."""
+        """Drops a value that asked for nothing. These share one line, as a parsed command line has dozens."""
         self.arguments.pop(name, None)
         if today is not None:
             self.arguments[name] = today
@@ -134,6 +134,7 @@ class Call:
         self._repairs.append(f"{name}={self._show(name, value)} keeps the meaning: {why}")
 
     def add_callback(self, old: str, callback: object) -> None:
+        """Replaces an argument by an entry in ``callbacks``."""
         others = items_of(self.arguments.get("callbacks") or None)
         if any(other is callback for other in others):
             self.translate(old, "it is in callbacks= already")
@@ -144,6 +145,7 @@ class Call:
         self._repairs.append(f"{self.quote(old)} is now {self._added_callbacks[-1]} in callbacks=")
 
     def doubt(self, message: str, fix: str) -> None:
+        """Notes where the translated run may differ from the one in 1.x."""
         self.doubts.append(changed_meaning(message, self.context.where, fix))
 
     def refuse(self, finding_id: str, message: str, fix: str) -> None:
@@ -154,7 +156,7 @@ class Call:
         self.refuse("conflicting-arguments", f"{one} and {other} {why}.", f"keep either {one} or {other}.")
 
     def repair(self) -> Finding | None:
-        """One finding for all that was translated, with the modern call."""
+        """Returns one finding for all that was translated, with the modern call."""
         details = list(self._repairs)
         if defaults := [self.quote(name) for name in self._old_defaults if self.origin(name) == name]:
             details.append(f"{listed(defaults, most=4)} asked for nothing, and can be left out")

@@ -1,4 +1,4 @@
-"""What Lightning 2 has removed or renamed, with the replacements. Live runs, `explain` and `scan` share this table."""
+"""Lists what Lightning 2 has removed or renamed, with the replacements, for live runs, `explain` and `scan`."""
 
 import functools
 import re
@@ -28,7 +28,7 @@ _MESSAGES: dict[Kind, str] = {
 
 @dataclass(frozen=True)
 class Change:
-    """One thing that worked in Lightning 1.x, or before.
+    """Describes one thing that worked in Lightning 1.x, or before.
 
     Attributes:
         owner: What it was part of: a package, a class, ``Class.method``, or for a value ``Class.argument``.
@@ -53,12 +53,12 @@ class Change:
 
     @property
     def is_refused_hook(self) -> bool:
-        """Lightning raises an error on seeing it, whatever it does and whoever calls it."""
+        """Tells whether Lightning raises an error on seeing this hook, whatever it does and whoever calls it."""
         return self.kind == "hooks" and self.name in _REFUSED_HOOKS
 
     @property
     def successors(self) -> list[str]:
-        """The hooks that replace this one. A class that has one of them too is taken to serve both versions."""
+        """Lists the hooks that replace this one. A class that has one of them too is taken to serve both versions."""
         return [] if self.is_refused_hook else re.findall(r"\b(?:on_\w+|\w*state_dict|setup)\b", self.fix)
 
     def finding(self, where: str = "", evidence: str = "") -> Finding:
@@ -70,16 +70,17 @@ def find(kind: Kind, owner: str, name: str) -> Change | None:
 
 
 def replacement(kind: Kind, owner: str, name: str) -> str:
-    """For a change that is known to be in the table."""
+    """Returns the advice for a change that is known to be in the table."""
     return _table()[kind, owner, name].fix
 
 
 def every(kind: Kind) -> list[Change]:
+    """Lists the changes of one kind."""
     return [change for change in _table().values() if change.kind == kind]
 
 
 def imported(path: str) -> Change | None:
-    """For a full dotted path, such as ``pytorch_lightning.plugins.DDPPlugin`` or anything that goes on from there."""
+    """Finds the change for a full dotted path, such as ``pytorch_lightning.plugins.DDPPlugin``, or for its start."""
     package = next((package for package in PACKAGES if path.startswith(f"{package}.")), None)
     if package is None:
         return None
@@ -97,7 +98,7 @@ def imported(path: str) -> Change | None:
 
 
 def old_parameter(owner: str, hook: str, parameters: Sequence[str], optional: Collection[str]) -> Change | None:
-    """The first of a hook's parameters, after ``self``, that keeps Lightning 2 from calling it rightly.
+    """Finds the first of a hook's parameters, after ``self``, that keeps Lightning 2 from calling it rightly.
 
     One that has a default and comes after today's is harmless: that is how a class supports both versions.
     """

@@ -140,7 +140,7 @@ def from_argparse_args(cls: type, /, args: Any, **kwargs: Any) -> Any:
 
 
 def _taken_by(cls: type) -> list[str]:
-    """SafeTrainer's own four are left out: a script's ``--ignore`` means something else."""
+    """Lists the options that a Trainer class takes, without SafeTrainer's own: a script's ``--ignore`` is not ours."""
     names: list[str] = []
     for base in cls.__mro__:
         package = base.__module__.partition(".")[0]
@@ -156,7 +156,7 @@ def _taken_by(cls: type) -> list[str]:
 
 
 class _OnlyWhenWrittenOut:
-    """A class method that ``hasattr`` and ``try`` do not find, since that is how a healthy script tells 1.x from 2."""
+    """Hides a class method from ``hasattr`` and ``try``, since that is how a healthy script tells 1.x from 2."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -170,7 +170,7 @@ class _OnlyWhenWrittenOut:
 
 
 def _has_fallback(line: Line) -> bool:
-    """The line is in a block that goes on after an AttributeError."""
+    """Tells whether the line is in a block that goes on after an AttributeError."""
     for node in () if line.in_framework else line.syntax():
         if isinstance(node, ast.Try):
             caught = [handler.type for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)]
@@ -187,6 +187,7 @@ def _has_fallback(line: Line) -> bool:
 
 
 def add_to(trainer_class: type) -> None:
+    """Gives a Trainer class those of 1.x's three argparse methods that it lacks."""
     for function in (add_argparse_args, from_argparse_args, parse_argparser):
         if not hasattr(trainer_class, function.__name__):
             setattr(trainer_class, function.__name__, _OnlyWhenWrittenOut(function))

@@ -1,4 +1,4 @@
-"""Which devices a call asks for: ``devices``, and the 1.x arguments ``gpus``, ``tpu_cores`` and ``num_processes``."""
+"""Reads which devices a call asks for, from ``devices`` and 1.x's ``gpus``, ``tpu_cores`` and ``num_processes``."""
 
 import re
 from collections.abc import MutableSequence
@@ -28,6 +28,7 @@ def _has_xla_strategy(call: Call) -> bool:
 
 
 def translate_hardware(call: Call) -> None:
+    """Turns 1.x's device arguments into ``accelerator`` and ``devices``, and checks the result."""
     if _has_xla_strategy(call) and device_kind(call) != "tpu":
         call.refuse_conflict("accelerator", "strategy", "ask for different kinds of device")
     _device_names(call)
@@ -47,7 +48,7 @@ def translate_hardware(call: Call) -> None:
 
 
 def device_count(call: Call) -> int:
-    """On each node, as Lightning will choose; 0 where that is not known."""
+    """Returns the number of devices that Lightning will choose on each node, or 0 where that is not known."""
     devices = call.chosen("devices")
     if devices is None:
         return 1 if device_kind(call) == "cpu" or call.context.interactive else call.context.gpus or 0
@@ -56,7 +57,7 @@ def device_count(call: Call) -> int:
 
 
 def _is_auto(call: Call, name: str) -> bool:
-    """In the user's own words: 1.x's default was ``None``, which was not the same."""
+    """Tells whether the user wrote "auto". 1.x's default was ``None``, which was not the same."""
     return isinstance(value := call.given.get(name), str) and value.lower() == "auto"
 
 
@@ -65,7 +66,7 @@ def _asks_for_none(value: Any) -> bool:
 
 
 def parse_devices(value: Any) -> Devices | None:
-    """A count (-1 for all) or a list of indices, as Lightning reads them; ``None`` if it is neither."""
+    """Returns a count (-1 for all) or a list of indices, as Lightning reads them, or ``None`` if it is neither."""
     if isinstance(value, str):
         if re.fullmatch(r"\s*(-1|\d+)\s*", value):
             return int(value)
@@ -146,7 +147,7 @@ def _cpu_by_default(call: Call) -> None:
 
 
 def _doubt_the_count(call: Call) -> None:
-    """Each device gets a whole batch, so their number decides what is learned."""
+    """Warns where 1.x used fewer devices. Each gets a whole batch, so their number decides what is learned."""
     if (count := device_count(call)) < 2 or device_kind(call) == "tpu":
         return
     if _other_reading(call):
@@ -164,7 +165,7 @@ def _doubt_the_count(call: Call) -> None:
 
 
 def _means_cpu(call: Call) -> bool:
-    """1.x took a GPU only when asked, as by "auto" or by ``devices`` that the CPU cannot have."""
+    """Tells whether 1.x used the CPU. It took a GPU only when asked, as by "auto" or by a list in ``devices``."""
     devices = parse_devices(call.chosen("devices") or 1)
     is_count = isinstance(devices, int) and devices > 0
     return device_kind(call) is None and is_count and not (_is_auto(call, "accelerator") or _is_auto(call, "devices"))

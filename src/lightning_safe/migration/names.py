@@ -1,4 +1,4 @@
-"""The names given as ``accelerator``, ``strategy`` and ``precision``."""
+"""Checks and translates the names given as ``accelerator``, ``strategy`` and ``precision``."""
 
 import re
 from collections.abc import Collection
@@ -26,14 +26,14 @@ def translate_names(call: Call) -> None:
 
 
 def is_strategy_name(call: Call, name: object) -> bool:
-    """In any version."""
+    """Tells whether any version of Lightning had a strategy of this name."""
     if not isinstance(name, str):
         return False
     return name in {*call.context.strategies, *_RENAMED_STRATEGIES, "ddp_cpu"} or bool(_removed_strategy(name))
 
 
 def _removed_strategy(name: str) -> str:
-    """Its replacement, if it is one."""
+    """Returns the advice for a removed strategy, and an empty string for any other name."""
     change = find("values", "Trainer.strategy", name.removesuffix("_find_unused_parameters_false"))
     return change.fix if change else ""
 

@@ -25,7 +25,7 @@ _MOST_ITEMS = 50
 
 
 def old_hooks(objects: Iterable[object]) -> dict[Finding, str]:
-    """Each finding, with the name of its method. ``objects`` holds all that might call one another's methods."""
+    """Returns each finding with the name of its method. ``objects`` holds all that might call one another's methods."""
     objects = list(objects)
     if not any(map(_may_have_old_hook, objects)):
         return {}
@@ -42,7 +42,7 @@ def old_hooks(objects: Iterable[object]) -> dict[Finding, str]:
 
 
 def unfit_hook(objects: Iterable[object], text: str) -> Finding | None:
-    """For a TypeError of Lightning's own call. It covers a hook that fits other runs, or lacks a new parameter."""
+    """Explains a TypeError of Lightning's own call: the hook fits other runs, or lacks a new parameter."""
     if not (match := re.match(r"(\S+\.(\w+))\(\) (?:missing|takes|got an unexpected|got multiple)", text)):
         return None
     qualified, name = match.groups()
@@ -99,7 +99,7 @@ def _is_framework(module: object) -> bool:
 
 
 def _members(owner: object) -> Iterator[tuple[str, object]]:
-    """Of the user's classes, the most derived first."""
+    """Yields the members of the user's classes, the most derived first."""
     return (item for cls in type(owner).__mro__ if not _is_framework(cls.__module__) for item in vars(cls).items())
 
 
@@ -128,14 +128,14 @@ def _candidates(owner: object) -> Iterator[tuple[FunctionType, Change]]:
 
 
 def _supports_both(function: FunctionType, change: Change, members: dict[str, object]) -> bool:
-    """An old hook may be kept beside its replacement, for 1.x. A library is believed on any name in the advice."""
+    """Tells whether an old hook is kept beside its replacement, for 1.x. In a library, any advised name counts."""
     is_installed = (line := definition(function)) is not None and line.installed
     names = re.findall(r"\w+", change.fix) if is_installed else change.successors
     return any(name in members for name in names if name != change.name)
 
 
 def _in_use(objects: list[object], hooks: set[tuple[FunctionType, str]]) -> set[tuple[FunctionType, str]]:
-    """Those that the user's other code names as an attribute, or in a string, which may be meant for ``getattr``."""
+    """Returns the hooks that the user's other code names as an attribute, or in a string for ``getattr``."""
     names, pending = _used_by_the_script()
     pending += [member for owner in objects for _, member in _members(owner)]
     pending += [value for owner in objects for value in getattr(owner, "__dict__", {}).values()]
@@ -159,7 +159,7 @@ def _in_use(objects: list[object], hooks: set[tuple[FunctionType, str]]) -> set[
 
 
 def _helpers_in(value: Any, seen: set[object]) -> list[object]:
-    """The methods of a class that the user wrote, or of its instance, and the first items of a container."""
+    """Returns the methods of a class that the user wrote, or of its instance, or the first items of a container."""
     if type(value) in (list, tuple, dict):
         items = islice(value.values() if type(value) is dict else value, _MOST_ITEMS)
         return [item if type(item) is FunctionType else type(item) for item in items]
@@ -172,13 +172,13 @@ def _helpers_in(value: Any, seen: set[object]) -> list[object]:
 
 
 def _used_by_the_script() -> tuple[set[str], list[Any]]:
-    """The methods that are called, and the functions that are named, by the code that has started this run."""
+    """Returns the methods that are called, and the functions that are named, by the code that started this run."""
     uses = [usercode.used_in_frame(line.frame) for line in stack() if not (line.in_framework or line.installed)]
     return {name for called, _ in uses for name in called}, [each for _, functions in uses for each in functions]
 
 
 def _is_used(name: str, used: set[str]) -> bool:
-    """Also by its ending, as in ``getattr(self, f"{stage}_step_end")``."""
+    """Tells whether the name is used, also by its ending, as in ``getattr(self, f"{stage}_step_end")``."""
     return name in used or any(name[at:] in used for at, char in enumerate(name) if char == "_")
 
 

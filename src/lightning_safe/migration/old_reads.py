@@ -21,7 +21,10 @@ def changed_meaning(message: str, where: object, fix: str) -> Finding:
 
 
 def limit(name: str, value: object, line: Line) -> Finding | None:
-    """For ``max_steps`` and ``max_epochs``. A test for None beside a comparison with a number serves both versions."""
+    """Finds code that takes ``None`` for no limit in ``max_steps`` or ``max_epochs``.
+
+    A test for None beside a comparison with a number serves both versions.
+    """
     if value != -1:
         return None
     # If the function makes neither test, it may have handed the value on.
@@ -39,6 +42,7 @@ def limit(name: str, value: object, line: Line) -> Finding | None:
 
 
 def precision(value: str, line: Line) -> Finding | None:
+    """Finds code that compares ``trainer.precision`` only with 1.x's value."""
     old, constants = _OLD_PRECISIONS.get(value), _Uses("precision", line, _function_at(line)).compared_with()
     if old is None or old not in constants or value in constants:
         return None
@@ -47,7 +51,10 @@ def precision(value: str, line: Line) -> Finding | None:
 
 
 def missing(name: str, line: Line) -> Finding | None:
-    """For an attribute that has gone. A plain read raises, and code that names the replacement serves both versions."""
+    """Finds code that falls back silently when an attribute has gone.
+
+    A plain read raises, and code that names the replacement serves both versions.
+    """
     nodes = _function_at(line)
     named = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     change = find("attributes", "Trainer", name) or find("keywords", "Trainer", name)
@@ -63,7 +70,7 @@ def missing(name: str, line: Line) -> Finding | None:
 
 
 def expects_none_for_max_steps() -> bool:
-    """Whether the user's files test an option ``max_steps`` for None, which was its default up to Lightning 1.4."""
+    """Tells whether the user's files test an option ``max_steps`` for None, its default up to Lightning 1.4."""
     modules = [module for name, module in list(sys.modules.items()) if _is_own(name, module)]
     return any(_TESTS_FOR_NONE.search("".join(linecache.getlines(str(module.__file__)))) for module in modules)
 
@@ -80,7 +87,7 @@ def _function_at(line: Line) -> list[ast.AST]:
 
 
 class _Uses:
-    """What some code does with a value, under its own name or that of a variable to which the line assigns it."""
+    """Finds what code does with a value, under its own name or that of a variable to which the line assigns it."""
 
     def __init__(self, name: str, line: Line, nodes: list[ast.AST]) -> None:
         self._nodes, self._name, self._names = nodes, name, {name}
@@ -122,7 +129,7 @@ class _Uses:
 
 
 def _last_name(node: ast.AST) -> str:
-    """Of ``x``, ``a.x``, ``getattr(a, "x")`` or ``(b := a.x)``."""
+    """Returns "x" for ``x``, ``a.x``, ``getattr(a, "x")`` or ``(b := a.x)``."""
     match node:
         case ast.Name(name) | ast.Attribute(_, name):
             return name

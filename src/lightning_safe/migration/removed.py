@@ -1,4 +1,4 @@
-"""The old arguments that do not choose hardware: each is translated, dropped with advice, or refused."""
+"""Translates, drops with advice, or refuses each old argument that does not choose hardware."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ def _advice(name: str) -> str:
 
 
 def _dropped(*defaults: Any) -> Rule:
-    """For an argument that had no effect on what was learned."""
+    """Makes the rule for an argument that had no effect on what was learned."""
 
     def rule(call: Call, name: str, value: Any) -> None:
         if not value or value in defaults:
@@ -27,7 +27,7 @@ def _dropped(*defaults: Any) -> Rule:
 
 
 def _search(what: str) -> Rule:
-    """For an argument that has the Tuner search for a value."""
+    """Makes the rule for an argument that has the Tuner search for a value."""
 
     def rule(call: Call, name: str, value: Any) -> None:
         _dropped()(call, name, value)
@@ -42,7 +42,7 @@ def _search(what: str) -> Rule:
 
 
 def _refused(*harmless: Any) -> Rule:
-    """For an argument that changed training, unless it has a value that changed nothing."""
+    """Makes the rule for an argument that changed training, unless it has a value that changed nothing."""
 
     def rule(call: Call, name: str, value: Any) -> None:
         if value is None or value in harmless:
@@ -55,7 +55,7 @@ def _refused(*harmless: Any) -> Rule:
 
 
 def _renamed(modern: str, convert: Callable[[Any], Any], *defaults: Any, beside: tuple[Any, ...] = ()) -> Rule:
-    """Of two names for one thing, the one that has only its default yields.
+    """Makes the rule for an argument that has a new name. If both are given, the one with only its default yields.
 
     Args:
         modern: Today's name.
@@ -87,7 +87,7 @@ def _same(value: Any) -> Any:
 
 
 def _switch(modern: str) -> Rule:
-    """For an argument that could only turn off what is on by default."""
+    """Makes the rule for an argument that could only turn off what is on by default."""
 
     def rule(call: Call, name: str, value: Any) -> None:
         if value or value is None:
@@ -117,7 +117,7 @@ def _early_stop_callback(call: Call, name: str, value: Any) -> None:
 
 
 def _display(call: Call, name: str, callback: object | None, base: str, switch: str) -> None:
-    """As in 1.x, the user's own callback, and the switch that turns it off, come before an argument."""
+    """Sets up a progress bar or a summary. As in 1.x, the user's own callback and the off switch come first."""
     if call.has_callback(base):
         call.translate(name, "your own callback is used")
     elif callback is None:
@@ -235,6 +235,7 @@ RULES: dict[str, Rule] = {
 
 
 def translate_removed(call: Call) -> None:
+    """Applies the rule of each removed argument and value in the call."""
     for name, value in call.given.items():
         if name in RULES:
             RULES[name](call, name, value)
@@ -244,7 +245,7 @@ def translate_removed(call: Call) -> None:
 
 
 def _removed_values(call: Call) -> None:
-    """Of arguments that are still there. Lightning 2 fails on each, some only in the first step."""
+    """Translates old values of arguments that are still there. Lightning 2 fails on each, some only in a step."""
     for name, default in ("max_steps", -1), ("accumulate_grad_batches", 1), ("num_nodes", 1):
         if call.arguments.get(name, default) is None:
             call.drop_default(name, default)
@@ -262,7 +263,7 @@ def _removed_values(call: Call) -> None:
 
 
 def _default_precision(call: Call) -> None:
-    """In a call that is known to be old, 32 was only the default."""
+    """Drops ``precision=32`` beside a precision plugin. In a call that is known to be old, it was only the default."""
     plugins = items_of(call.arguments.get("plugins"))
     if call.arguments.get("precision") == 32 and any(inherits(plugin, "Precision") for plugin in plugins):
         call.drop_default("precision")

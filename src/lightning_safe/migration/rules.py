@@ -35,6 +35,7 @@ def resolve(arguments: Mapping[str, Any], context: Context) -> Call:
 
 
 def unknown_arguments(caller: str, names: Iterable[str], known: Collection[str], where: str = "") -> list[Finding]:
+    """Returns a finding for each name that is not known, with the nearest that is."""
     return [
         Finding(
             "unknown-argument",
@@ -48,12 +49,13 @@ def unknown_arguments(caller: str, names: Iterable[str], known: Collection[str],
 
 
 def strategy_in(arguments: Mapping[str, Any]) -> Any:
-    """The strategy of a call, as a name or an object, also where it is an object in one of 1.x's places."""
+    """Returns the strategy of a call, as a name or an object, also where it is an object in one of 1.x's places."""
     places = [arguments.get("strategy"), arguments.get("accelerator"), *items_of(arguments.get("plugins"))]
     return next((part for part in places if inherits(part, "Strategy")), places[0])
 
 
 def move_from_other_arguments(call: Call) -> None:
+    """Moves a strategy that was given as ``plugins`` or ``accelerator`` to ``strategy``."""
     for name in ("plugins", "accelerator"):
         parts = items_of(call.given.get(name))
         strategies = [
@@ -72,7 +74,7 @@ def move_from_other_arguments(call: Call) -> None:
 
 
 def find_unused_parameters(call: Call) -> None:
-    """1.x's DDP did so by default, and without it a model that leaves a parameter out fails in its second step."""
+    """Has DDP find unused parameters, as in 1.x. Otherwise a model that leaves one out fails in its second step."""
     name, kind = call.chosen("strategy"), device_kind(call)
     if not call.is_old or call.problems or kind not in (None, "cpu", "gpu"):
         return

@@ -18,7 +18,7 @@ _MOST_CAUSES = 10
 
 @functools.cache
 def watch() -> None:
-    """The error is read once it has been printed, so ``sys.excepthook`` stays the user's."""
+    """Explains an uncaught error once it is printed, at exit or after a cell, so ``sys.excepthook`` is left alone."""
     atexit.register(lambda: _tell(getattr(sys, "last_value", None)))
     with suppress(AttributeError, KeyError):
         events = sys.modules["IPython"].get_ipython().events
@@ -32,7 +32,7 @@ def _tell(error: BaseException | None) -> None:
 
 
 def removed_api(error: BaseException) -> Finding | None:
-    """For the error or one that it was raised from, unless a finding of ours has explained it."""
+    """Finds the removal behind an error or one that it was raised from, unless a finding of ours has explained it."""
     cause: BaseException | None = error
     for _ in range(_MOST_CAUSES):
         if cause is None or "lightning-safe[" in " ".join([str(cause), *map(str, getattr(cause, "__notes__", ()))]):
@@ -56,7 +56,10 @@ def _lightning_classes(error: BaseException) -> list[str] | None:
 
 
 def _is_namesake(text: str, line: Line | None) -> bool:
-    """Keras has a ModelCheckpoint too, and transformers a Trainer, and Python names only the class."""
+    """Tells whether the class in the error is another library's.
+
+    Keras has a ModelCheckpoint too, and transformers a Trainer, and Python names only the class.
+    """
     match = re.match(r"(\w+)\.\w+\(\)|property '\w+' of '(\w+)'", text)
     if line is None or match is None:
         return False

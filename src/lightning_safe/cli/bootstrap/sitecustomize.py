@@ -1,4 +1,4 @@
-"""`lightning-safe run` puts this folder on PYTHONPATH, so each Python that the script starts imports us first."""
+"""Imports us first in each Python that the script starts. `lightning-safe run` puts this folder on PYTHONPATH."""
 
 import os
 import sys

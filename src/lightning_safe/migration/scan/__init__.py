@@ -11,7 +11,7 @@ from lightning_safe.migration.scan.project import Project
 
 @dataclass(frozen=True)
 class Note:
-    """Something to say about a place. ``cell`` is a notebook's, and ``line`` then counts within it."""
+    """Says something about a place. ``cell`` is a notebook's, and ``line`` then counts within it."""
 
     file: str
     cell: int | None
@@ -32,6 +32,7 @@ class Scan:
 
 
 def scan(paths: list[Path]) -> Scan:
+    """Returns the old uses in these files and folders, and the files that could not be read."""
     result = Scan()
 
     def on_error(error: OSError) -> None:

@@ -36,7 +36,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 @dataclass(frozen=True)
 class Mention:
-    """A name that may be a removed one, if ``reference`` turns out to be Lightning's.
+    """Records a name that may be a removed one, if ``reference`` turns out to be Lightning's.
 
     Attributes:
         details: For a keyword, its value if that is a constant; for a method, its parameters and the optional ones.
@@ -59,7 +59,7 @@ class Class:
 
 @dataclass(eq=False)
 class Outline:
-    """One file.
+    """Holds what one file defines and mentions.
 
     Attributes:
         names: The reference of each name at its top level.
@@ -78,7 +78,7 @@ class Outline:
 
 @functools.cache
 def _removed_names() -> frozenset[str]:
-    """With the hooks that lost a parameter, and the arguments that lost a value."""
+    """Returns the removed names, with the hooks that lost a parameter and the arguments that lost a value."""
     names = [change.name for kind in typing.get_args(changes.Kind) for change in changes.every(kind)]
     owners = [change.owner for change in (*changes.every("signatures"), *changes.every("values"))]
     return frozenset(path.rpartition(".")[2] for path in (*names, *owners))
@@ -90,14 +90,14 @@ def _worth_reading() -> frozenset[bytes]:
 
 
 def _lines_worth_reading(text: str) -> list[int]:
-    """Those with a removed name, or that update or unpack a dict."""
+    """Returns the numbers of the lines that have a removed name, or that update or unpack a dict."""
     source, words = text.encode(errors="replace"), _worth_reading()
     lines = enumerate(zip(source.split(b"\n"), source.translate(_TO_SPACES).split(b"\n"), strict=True), start=1)
     return [number for number, (line, spaced) in lines if b"**" in line or not words.isdisjoint(spaced.split())]
 
 
 def outline(file: Path, cells: list[tuple[int | None, str, ast.Module]]) -> Outline:
-    """A notebook's cells share their names."""
+    """Returns the outline of a file. A notebook's cells share their names."""
     reader = _Reader(Outline(file))
     for reader.cell, text, tree in cells:
         reader.lines = _lines_worth_reading(text)
@@ -119,7 +119,7 @@ class _Reader(ast.NodeVisitor):
         self._functions: list[tuple[Function, dict[str, Any]]] = []
 
     def visit(self, node: ast.AST) -> None:
-        """Most expressions are on lines that hold no word of interest, and skipping those halves the time."""
+        """Visits a node, unless it is an expression on lines with no word of interest. That halves the time."""
         is_read = isinstance(node, _BINDS_NOTHING) and not isinstance(getattr(node, "ctx", None), ast.Store)
         if not (is_read and self._is_dull(node)):
             super().visit(node)
@@ -129,7 +129,7 @@ class _Reader(ast.NodeVisitor):
         return index == len(self.lines) or self.lines[index] > node.end_lineno
 
     def read_functions(self) -> None:
-        """Last, since a function can use names that are bound after it."""
+        """Reads the bodies of the functions. This comes last, since a function can use names bound after it."""
         for node, state in self._functions:
             vars(self).update(state)
             self._scope, self._dicts = self._scope.new_child(), self._dicts.new_child()
@@ -233,12 +233,12 @@ class _Reader(ast.NodeVisitor):
             self._mention(value, "keywords", function, keyword, str(value.value) if type(value) is ast.Constant else "")
 
     def visit_Constant(self, node: ast.AST) -> None:
-        """Faster than the base class's."""
+        """Does nothing, which is faster than the base class's method."""
 
     visit_Load = visit_Store = visit_Constant
 
     def visit_If(self, node: ast.If | ast.IfExp) -> None:
-        """Code that asks for Lightning's version is taken to serve each one rightly."""
+        """Reads both branches. Code that asks for Lightning's version is taken to serve each version rightly."""
         self.visit(node.test)
         names = (getattr(part, "attr", None) or getattr(part, "id", "") for part in ast.walk(node.test))
         asks = not self._is_dull(node) and any(map(_VERSION_TEST.search, filter(None, names)))
@@ -247,7 +247,7 @@ class _Reader(ast.NodeVisitor):
     visit_IfExp = visit_If
 
     def visit_Try(self, node: ast.Try) -> None:
-        """So is code that has a fallback. That fallback is only reached if what came first has failed."""
+        """Reads a ``try``. Code with a fallback is taken to serve both versions: the fallback runs only on failure."""
         has_fallback = any(
             not isinstance(handler.body[-1], ast.Raise)
             and (
@@ -277,7 +277,7 @@ class _Reader(ast.NodeVisitor):
             self.found.mentions.append(Mention(self.cell, line or node.lineno, kind, reference, name, details))
 
     def _reference(self, node: ast.expr | None) -> str:
-        """Empty if it is not known."""
+        """Returns the reference of an expression, or an empty string if it is not known."""
         match node:
             case ast.Name(name):
                 return self._scope.get(name, f"{UNBOUND}{name}" if name not in vars(builtins) else name)
@@ -303,7 +303,7 @@ class _Reader(ast.NodeVisitor):
         return self.found.classes.get(self._reference(node).removeprefix(OWN).removesuffix("()"))
 
     def _keywords(self, call: ast.Call) -> list[tuple[str, ast.expr]]:
-        """With the keys of a dict that is unpacked, if it was written out."""
+        """Returns a call's keywords, with the keys of a dict that is unpacked, if it was written out."""
         groups = ([(item.arg, item.value)] if item.arg else self._items(item.value) for item in call.keywords)
         return [pair for group in groups for pair in group]
 

@@ -28,7 +28,7 @@ _DEEPEST = 30
 
 @dataclass(frozen=True)
 class Target:
-    """What a reference leads to: a module, or a class or its instance, or a method of that.
+    """Says what a reference leads to: a module, or a class or its instance, or a method of that.
 
     Attributes:
         path: The dotted path, for something of Lightning's that was reached by import.
@@ -45,7 +45,7 @@ class Target:
 
     @property
     def lineage(self) -> list[Class | str]:
-        """The most derived first."""
+        """Lists its classes, the most derived first."""
         return [*(cls for _, cls in self.classes), *self.bases]
 
     def defines(self, name: str) -> bool:
@@ -53,6 +53,8 @@ class Target:
 
 
 class Project:
+    """Resolves references among the outlines of a project's files."""
+
     def __init__(self, outlines: list[Outline]) -> None:
         self._outlines = outlines
         self._assigned = {name for outline in outlines for name in outline.assigned}
@@ -69,6 +71,7 @@ class Project:
         self._definers = functools.cache(self._find_definers)
 
     def old_uses(self) -> Iterator[tuple[Path, Mention, Change]]:
+        """Yields each mention that is of something removed, with its file and the change."""
         for outline in self._outlines:
             for mention in sorted(outline.mentions, key=lambda mention: (mention.cell or 0, mention.line)):
                 if change := self._change(outline, mention):
@@ -107,13 +110,13 @@ class Project:
         )
 
     def _is_called(self, outline: Outline, target: Target, hook: Change) -> bool:
-        """A method that the project calls, on this class or on one above or below it, is a helper."""
+        """Tells whether the project calls the method, on this class or one above or below it. Then it is a helper."""
         exactly, below = self._readers(hook.name)
         is_read = target.lineage[0] in below or not exactly.isdisjoint(target.lineage)
         return is_read or hook.name in outline.read_blindly
 
     def _find_readers(self, name: str) -> tuple[set[Class | str], set[Class | str]]:
-        """The classes on which an attribute is read, and those with all their bases."""
+        """Returns the classes on which an attribute is read, and those with all their bases."""
         targets = [
             self._resolve(outline, mention.reference, 0)
             for outline in self._outlines
@@ -126,7 +129,7 @@ class Project:
         }
 
     def _find_definers(self, name: str) -> set[Class | str]:
-        """The classes that define a name or get it from a mixin, with all their bases."""
+        """Returns the classes that define a name or get it from a mixin, with all their bases."""
         targets = (
             self._resolve(outline, OWN + key, 0)
             for outline in self._outlines
@@ -154,7 +157,7 @@ class Project:
         return Target()
 
     def _module(self, importer: Outline, dots: int, parts: list[str]) -> Outline | None:
-        """We do not know sys.path, so we look in the importer's folder and those above, then for a sole fit."""
+        """Finds an imported file in the importer's folder or above, or else as the sole fit. sys.path is unknown."""
         folder = importer.file.absolute().parent.parts
         if dots:
             return self._by_path.get((*folder[: max(0, len(folder) + 2 - dots)], *parts))
@@ -198,7 +201,7 @@ class Project:
 
 
 def _lightning_classes(name: str) -> tuple[str, ...]:
-    """A class of Lightning's and its bases, as far as the table of changes names them."""
+    """Returns a class of Lightning's and its bases, as far as the table of changes names them."""
     if not name[:1].isupper():
         return ()
     return (name, "Callback") if _CALLBACKS.search(name) else (name,)

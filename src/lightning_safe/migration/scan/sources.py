@@ -23,7 +23,7 @@ _IPYTHON_LINE = re.compile(
 
 
 def files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
-    """Hidden folders and environments are left out, unless they are the path itself."""
+    """Yields the scripts and notebooks under a path, but not those in hidden folders and environments below it."""
     if not path.is_dir():
         yield path
         return
@@ -34,7 +34,7 @@ def files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
 
 
 def cells(file: Path) -> list[tuple[int | None, str]]:
-    """A notebook's Python cells with their numbers, which count every cell from 1, or a script as one without."""
+    """Returns a notebook's Python cells, numbered among all its cells from 1, or a script as one with no number."""
     text = io.StringIO(str(decode(file.read_bytes())), newline=None).read()  # Every line ending becomes "\n".
     if file.suffix.lower() != ".ipynb":
         return [(None, text)]
@@ -49,6 +49,7 @@ def cells(file: Path) -> list[tuple[int | None, str]]:
 
 
 def parse(text: str, is_cell: bool) -> ast.Module:
+    """Parses a script, or a cell that may hold IPython's own syntax."""
     with warnings.catch_warnings(action="ignore"):  # Such as for an invalid escape in a string.
         try:
             return ast.parse(text)
@@ -64,7 +65,7 @@ def _is_the_projects(folder: Path) -> bool:
 
 
 def _without_ipython(cell: str) -> str:
-    """Every line keeps its number."""
+    """Replaces IPython's magics and shell lines by ``pass``. Every line keeps its number."""
     magic = _CELL_MAGIC.match(cell)
     if magic and magic[1] not in _MAGICS_AROUND_PYTHON and not magic[2].strip().endswith(".py"):
         return ""
