@@ -1,11 +1,14 @@
 import json
+import multiprocessing
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
-from lightning_safe.cli import probes
+from lightning_safe.cli import main, probes
 from lightning_safe.cuda import facts
 from tests.support import cuda_standin
 from tests.support.programs import ROOT, run_commands, write_script
@@ -63,8 +66,28 @@ def test_each_dtype_is_tried_on_a_gpu(standin_variables):
     assert finding["id"] == "warmup-failed" and "float16 on cuda:0" in finding["message"]
 
 
-def doctor(**variables):
-    outcome = command("doctor", "--json", **variables)
+class ForkedProbe(multiprocessing.get_context("fork").Process):
+    """Stands for the doctor's ``Popen``, since a fresh interpreter takes seconds to import torch for each probe."""
+
+    def __init__(self, words, **streams):
+        super().__init__()
+        self.words = words[words.index("-c") + 1 :]
+        self.start()
+
+    def run(self):
+        sys.argv = list(map(str, self.words))
+        probes.main()
+
+    def poll(self):
+        return self.exitcode
+
+
+def doctor_with_forked_probes():
+    with mock.patch("lightning_safe.cli.doctor.subprocess", Popen=ForkedProbe):
+        sys.exit(main(["doctor", "--json"]))
+
+
+def findings_and_checks(outcome):
     report = report_of(outcome)
     assert outcome.code == (not report["ok"]) == bool(report["findings"]), outcome
     return report["findings"], {check["name"]: check["ok"] for check in report["checks"]}
@@ -93,15 +116,14 @@ def test_what_the_first_probe_finds(standin, variables, ids):
     assert found_by_the_first_probe(standin, **variables) == ids
 
 
-@pytest.mark.slow
-def test_a_driver_and_library_mismatch_fails(standin_variables):
-    [finding], _ = doctor(**standin_variables, STANDIN_NVML_ERROR=facts.NVML_MISMATCH, STANDIN_GPUS=0)
+def test_a_driver_and_library_mismatch_fails(standin):
+    outcome = standin.run(doctor_with_forked_probes, STANDIN_NVML_ERROR=facts.NVML_MISMATCH, STANDIN_GPUS=0)
+    [finding], _ = findings_and_checks(outcome)
     assert finding["id"] == "driver-broken" and "version mismatch" in finding["evidence"]
 
 
-@pytest.mark.slow
-def test_the_other_gpu_is_still_tried_when_one_is_lost(standin_variables):
-    [finding], checks = doctor(**standin_variables, STANDIN_LOST_GPU=1)
+def test_the_other_gpu_is_still_tried_when_one_is_lost(standin):
+    [finding], checks = findings_and_checks(standin.run(doctor_with_forked_probes, STANDIN_LOST_GPU=1))
     assert finding["id"] == "gpu-hardware-fault" and "GPU 1" in finding["message"]
     assert finding["fix"].endswith("CUDA_VISIBLE_DEVICES=GPU-00000000-0000-0000-0000-000000000001")
     assert checks["warm-up on cuda:0"] and checks["two-rank all-reduce (gloo)"]
@@ -119,22 +141,18 @@ def test_the_all_reduce_uses_the_users_interface(cpu):
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="needs a torch whose MPS does not work")
-@pytest.mark.slow
-def test_mps_is_tried_where_torch_offers_it():
-    Path("site").mkdir()
-    source = """
-        import functools, sys
-        if "environment" in sys.argv:
-            import torch
-            torch.backends.mps.is_available = functools.cache(lambda: True)
-    """
-    write_script(source, "site/sitecustomize.py")
-    [finding], checks = doctor(PYTHONPATH="site")
+def test_mps_is_tried_where_torch_offers_it(cpu):
+    def program():
+        torch.backends.mps.is_available = lambda: "environment" in sys.argv
+        doctor_with_forked_probes()
+
+    [finding], checks = findings_and_checks(cpu.run(program))
     assert finding["id"] == "warmup-failed" and "on mps" in finding["message"] and not checks["warm-up on mps"]
 
 
 def test_a_broken_torch_is_replaced_by_one_that_fits_the_gpu(standin_variables):
-    [finding], _ = doctor(**standin_variables, **with_torch("raise ImportError"), STANDIN_CAPABILITY=61)
+    machine = {**standin_variables, **with_torch("raise ImportError"), "STANDIN_CAPABILITY": 61}
+    [finding], _ = findings_and_checks(command("doctor", "--json", **machine))
     assert finding["id"] == "torch-import-failed" and finding["fix"].endswith("/cu126")
 
 
@@ -143,7 +161,7 @@ def test_a_broken_torch_is_replaced_by_one_that_fits_the_gpu(standin_variables):
     [
         ("raise ImportError('libcudnn.so.9: not there')", "60", "torch-import-failed", "libcudnn.so.9"),
         ("import os, signal; os.kill(os.getpid(), signal.SIGSEGV)", "60", "probe-failed", "was killed by SIGSEGV"),
-        ("import time; time.sleep(600)", "3", "probe-failed", "did not finish within 3 s"),
+        ("import time; time.sleep(600)", "1", "probe-failed", "did not finish within 1 s"),
     ],
 )
 def test_a_torch_that_fails_crashes_or_hangs_is_a_finding(source, seconds, finding_id, words):
