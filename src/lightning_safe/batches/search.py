@@ -1,7 +1,7 @@
 """Finds the tensors in a batch, at a cost that does not grow with a large object that rides along in it."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -14,15 +14,36 @@ LONGEST_SEARCHED = 256
 MOST_PARTS = 2_000
 
 
+def walk(
+    root: object, items_in: Callable[[Any], Iterable[Any] | None], most: int | None = None, seen: set[int] | None = None
+) -> Iterator[tuple[Any, bool]]:
+    """Yields the parts of ``root``, nearest first, each with whether it holds others. Numbers and strings are left out.
+
+    Args:
+        root: Where to start.
+        items_in: Returns what a holder holds, or ``None`` for a part that is no holder.
+        most: How many parts to look at.
+        seen: The ids of the holders that were yielded. Calls that share it yield none twice.
+    """
+    pending, seen = [root], set() if seen is None else seen
+    for value in islice(pending, most):
+        if type(value) in SCALARS or id(value) in seen:
+            continue
+        if (items := items_in(value)) is not None:
+            seen.add(id(value))
+            pending += [item for item in items if type(item) not in SCALARS]
+        yield value, items is not None
+
+
 class ArraySearch:
-    """Lasts for a run, to remember the objects that were too large to search. It does not keep them alive."""
+    """Searches batches for a whole run. It remembers the objects that were too large, and does not keep them alive."""
 
     def __init__(self, bounded: bool = True) -> None:
         self._longest, self._most = (LONGEST_SEARCHED, MOST_PARTS) if bounded else (sys.maxsize, sys.maxsize)
         self._too_large: dict[int, int] = {}
 
     def holds(self, root: object, wanted: Callable[[Any], bool], known: dict[int, bool] | None = None) -> bool:
-        """Whether ``root``, or anything near the top of it, is wanted.
+        """Tells whether ``root``, or anything near the top of it, is wanted.
 
         ``known`` gathers answers by id, so that what many roots share is searched once. They must outlive it.
         """
@@ -49,27 +70,27 @@ class ArraySearch:
         return False
 
     def arrays(self, batch: object) -> Iterator[Any]:
-        """Its tensors and numpy arrays."""
-        pending, seen = [batch], set()
-        for value in pending:
+        """Yields the batch's tensors and numpy arrays."""
+
+        def worth_searching(value: Any) -> Any:
             if has_bytes(value):
-                yield value
-            elif type(value) not in SCALARS and id(value) not in seen:
-                seen.add(id(value))
-                items = attributes(value).values() if value is batch and not _items(value) else _items(value)
-                if shape_of(value).kind is not Kind.BUILTIN:
-                    pending += [item for item in items if self.holds(item, has_bytes)]
-                elif len(items) <= LONGEST_SEARCHED or self.holds(value, has_bytes):
-                    pending += items
+                return None
+            items = attributes(value).values() if value is batch and not _items(value) else _items(value)
+            if shape_of(value).kind is not Kind.BUILTIN:
+                return [item for item in items if self.holds(item, has_bytes)]
+            return items if len(items) <= LONGEST_SEARCHED or self.holds(value, has_bytes) else ()
+
+        return (value for value, is_holder in walk(batch, worth_searching) if not is_holder)
 
 
 def _mark(value: object) -> int:
-    """Tells an object from a later one at the same address."""
+    """Returns a number that tells an object from a later one at the same address."""
     items = _items(value)
     return hash((id(type(value)), len(items), *map(id, islice(items, LONGEST_SEARCHED))))
 
 
 def has_bytes(value: object) -> bool:
+    """Tells whether it is a tensor or a numpy array."""
     return issubclass(type(value), Tensor) or is_array(value)
 
 

@@ -7,17 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from lightning_safe.batches.checksum import checksum_of
-from lightning_safe.batches.loans import with_items
-from lightning_safe.batches.search import LONGEST_SEARCHED, MOST_PARTS
+from lightning_safe.batches.search import LONGEST_SEARCHED, MOST_PARTS, walk
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, is_array, places, shape_of
-from lightning_safe.batches.traversal import with_attributes
+from lightning_safe.batches.traversal import with_attributes, with_items
 from lightning_safe.core.torch_internals import version_of
 
 _HOLDERS = (Kind.BUILTIN, Kind.COLLECTION, Kind.DATACLASS, Kind.OBJECT, Kind.INDEXABLE)
 
 
 def stamp(value: Any) -> Any:
-    """A number or string itself. For anything else, a tuple that shows a change and does not keep it alive."""
+    """Returns a number or string itself, and for anything else a tuple that shows a change without keeping it alive."""
     if type(value) in SCALARS:
         return value
     if is_array(value) or (isinstance(value, Tensor) and value.is_inference()):  # These count no writes.
@@ -59,7 +58,7 @@ class Writes:
 
 
 def state_of(holder: Any) -> tuple[int, dict[Any, Any]]:
-    """The length of a container, and a stamp of each of its first items or of an object's attributes."""
+    """Returns the length of a container, and a stamp of each of its first items or of an object's attributes."""
     length = len(contents(holder)) if shape_of(holder).kind is Kind.BUILTIN else 0
     return length, {key: stamp(item) for key, item in _contents(holder).items()}
 
@@ -70,11 +69,11 @@ def _contents(holder: Any) -> dict[Any, Any]:
 
 
 def holders_in(batch: object, seen: set[int] | None = None) -> Iterator[Any]:
-    """Its containers and objects, near the top. Calls that share ``seen`` give none twice."""
-    pending, seen = [batch], set() if seen is None else seen
-    for value in islice(pending, MOST_PARTS):
+    """Yields the containers and objects near the top of a batch. Calls that share ``seen`` yield none twice."""
+
+    def items_in(value: Any) -> Any:
         kind = shape_of(value).kind
-        if kind in _HOLDERS and id(value) not in seen and (kind is not Kind.INDEXABLE or value is batch):
-            seen.add(id(value))
-            yield value
-            pending += [item for item in _contents(value).values() if type(item) not in SCALARS]
+        is_holder = kind in _HOLDERS and (kind is not Kind.INDEXABLE or value is batch)
+        return _contents(value).values() if is_holder else None
+
+    return (value for value, is_holder in walk(batch, items_in, MOST_PARTS, seen) if is_holder)

@@ -5,7 +5,6 @@ Under ``lightning-safe run``, the stock Trainer gets them too.
 
 import argparse
 import ast
-import dis
 import inspect
 import re
 from collections.abc import Callable
@@ -14,13 +13,13 @@ from types import MethodType
 from typing import Any
 
 from lightning_safe.core.frames import Line, stack
+from lightning_safe.core.usercode import is_loading
 from lightning_safe.migration.old_reads import expects_none_for_max_steps
 
 _TRUTH = dict.fromkeys(("y", "yes", "t", "true", "on", "1"), True)
+_TRUTH |= dict.fromkeys(("n", "no", "f", "false", "off", "0"), False)
 # A longer block under a handler of every error is the whole program, and no test of the version.
 _LONGEST_ATTEMPT = 3
-
-_TRUTH |= dict.fromkeys(("n", "no", "f", "false", "off", "0"), False)
 
 
 # argparse shows these functions' names when it refuses a value.
@@ -141,7 +140,7 @@ def from_argparse_args(cls: type, /, args: Any, **kwargs: Any) -> Any:
 
 
 def _taken_by(cls: type) -> list[str]:
-    """SafeTrainer's own four are left out: a script's ``--ignore`` means something else."""
+    """Lists the options that a Trainer class takes, without SafeTrainer's own: a script's ``--ignore`` is not ours."""
     names: list[str] = []
     for base in cls.__mro__:
         package = base.__module__.partition(".")[0]
@@ -157,22 +156,21 @@ def _taken_by(cls: type) -> list[str]:
 
 
 class _OnlyWhenWrittenOut:
-    """A class method that ``hasattr`` and ``try`` do not find, since that is how a healthy script tells 1.x from 2."""
+    """Hides a class method from ``hasattr`` and ``try``, since that is how a healthy script tells 1.x from 2."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
     def __get__(self, instance: object, owner: type) -> MethodType:
         name, frame = self.function.__name__, inspect.currentframe()
-        if frame and (caller := frame.f_back):
-            *_, step = (step for step in dis.get_instructions(caller.f_code) if step.offset <= caller.f_lasti)
-            if step.opname.startswith("LOAD_") and step.argval == name and not any(map(_has_fallback, stack(caller))):
-                return MethodType(self.function, owner)
+        caller = frame.f_back if frame else None
+        if caller and is_loading(caller, name) and not any(map(_has_fallback, stack(caller))):
+            return MethodType(self.function, owner)
         raise AttributeError(f"type object {owner.__name__!r} has no attribute {name!r}")
 
 
 def _has_fallback(line: Line) -> bool:
-    """The line is in a block that goes on after an AttributeError."""
+    """Tells whether the line is in a block that goes on after an AttributeError."""
     for node in () if line.in_framework else line.syntax():
         if isinstance(node, ast.Try):
             caught = [handler.type for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)]
@@ -189,6 +187,7 @@ def _has_fallback(line: Line) -> bool:
 
 
 def add_to(trainer_class: type) -> None:
+    """Gives a Trainer class those of 1.x's three argparse methods that it lacks."""
     for function in (add_argparse_args, from_argparse_args, parse_argparser):
         if not hasattr(trainer_class, function.__name__):
             setattr(trainer_class, function.__name__, _OnlyWhenWrittenOut(function))

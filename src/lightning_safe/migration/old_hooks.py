@@ -1,17 +1,16 @@
 """Finds the methods of a module, data module or callback that Lightning 2 no longer calls, or calls in another way."""
 
-import dis
+import functools
 import inspect
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FunctionType
 from typing import Any
 
+from lightning_safe.core import usercode
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.frames import definition, place_in_file, stack, user_line
-from lightning_safe.core.usercode import instructions
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding
 from lightning_safe.migration import changes
@@ -26,8 +25,10 @@ _MOST_ITEMS = 50
 
 
 def old_hooks(objects: Iterable[object]) -> dict[Finding, str]:
-    """Each finding, with the name of its method. ``objects`` holds all that might call one another's methods."""
+    """Returns each finding with the name of its method. ``objects`` holds all that might call one another's methods."""
     objects = list(objects)
+    if not any(map(_may_have_old_hook, objects)):
+        return {}
     found = [(owner, *hook) for owner in objects for hook in _candidates(owner)]
     uncalled = {(function, change.name) for _, function, change in found if change.kind == "hooks"}
     # One that the user's code calls is a helper, and so is any that it calls in turn.
@@ -41,7 +42,7 @@ def old_hooks(objects: Iterable[object]) -> dict[Finding, str]:
 
 
 def unfit_hook(objects: Iterable[object], text: str) -> Finding | None:
-    """For a TypeError of Lightning's own call. It covers a hook that fits other runs, or lacks a new parameter."""
+    """Explains a TypeError of Lightning's own call: the hook fits other runs, or lacks a new parameter."""
     if not (match := re.match(r"(\S+\.(\w+))\(\) (?:missing|takes|got an unexpected|got multiple)", text)):
         return None
     qualified, name = match.groups()
@@ -65,12 +66,40 @@ def _method(change: Change) -> str:
     return change.name if change.kind == "hooks" else change.owner.partition(".")[2]
 
 
+@functools.cache
+def _old_methods() -> tuple[frozenset[str], dict[str, set[str]]]:
+    """Returns the names of the removed hooks, and the removed parameters of each hook that is still there."""
+    parameters: dict[str, set[str]] = {}
+    for change in changes.every("signatures"):
+        parameters.setdefault(_method(change), set()).add(change.name)
+    return frozenset(change.name for change in changes.every("hooks")), parameters
+
+
+def _may_have_old_hook(owner: object) -> bool:
+    """Rules out most objects by names alone, since every call of ``fit`` or ``predict`` asks.
+
+    The answer is not cached, because a class may gain a method between two calls.
+    """
+    removed, parameters = _old_methods()
+    for cls in type(owner).__mro__:
+        if _is_framework(cls.__module__):
+            continue
+        for name, member in vars(cls).items():
+            if name in removed:
+                return True
+            if name in parameters and type(member) is FunctionType:
+                names = member.__code__.co_varnames[: member.__code__.co_argcount]
+                if not parameters[name].isdisjoint(names) or hasattr(member, "__signature__"):
+                    return True
+    return False
+
+
 def _is_framework(module: object) -> bool:
     return str(module).partition(".")[0] in _FRAMEWORKS
 
 
 def _members(owner: object) -> Iterator[tuple[str, object]]:
-    """Of the user's classes, the most derived first."""
+    """Yields the members of the user's classes, the most derived first."""
     return (item for cls in type(owner).__mro__ if not _is_framework(cls.__module__) for item in vars(cls).items())
 
 
@@ -79,8 +108,8 @@ def _candidates(owner: object) -> Iterator[tuple[FunctionType, Change]]:
     if (base := next((name for name in bases if name in _BASES), None)) is None:
         return
     members = dict(reversed(list(_members(owner))))
-    hooks = {_method(change) for change in (*changes.every("hooks"), *changes.every("signatures"))}
-    for name in sorted(hooks.intersection(members)):
+    removed, changed = _old_methods()
+    for name in sorted(members.keys() & {*removed, *changed}):
         # A class of Lightning's may come earlier in the order of resolution.
         if not isinstance(function := members[name], FunctionType) or getattr(type(owner), name) is not function:
             continue
@@ -99,23 +128,20 @@ def _candidates(owner: object) -> Iterator[tuple[FunctionType, Change]]:
 
 
 def _supports_both(function: FunctionType, change: Change, members: dict[str, object]) -> bool:
-    """An old hook may be kept beside its replacement, for 1.x. A library is believed on any name in the advice."""
+    """Tells whether an old hook is kept beside its replacement, for 1.x. In a library, any advised name counts."""
     is_installed = (line := definition(function)) is not None and line.installed
     names = re.findall(r"\w+", change.fix) if is_installed else change.successors
     return any(name in members for name in names if name != change.name)
 
 
 def _in_use(objects: list[object], hooks: set[tuple[FunctionType, str]]) -> set[tuple[FunctionType, str]]:
-    """Those that the user's other code names as an attribute, or in a string, which may be meant for ``getattr``."""
+    """Returns the hooks that the user's other code names as an attribute, or in a string for ``getattr``."""
     names, pending = _used_by_the_script()
     pending += [member for owner in objects for _, member in _members(owner)]
     pending += [value for owner in objects for value in getattr(owner, "__dict__", {}).values()]
     seen: set[object] = {function for function, _ in hooks}
     while pending:
-        member = pending.pop()
-        cls = type(member)
-        if cls is staticmethod or cls is classmethod:
-            member = member.__func__
+        member = usercode.plain_function(pending.pop())
         if type(member) is not FunctionType:
             pending += _helpers_in(member, seen)
             continue
@@ -127,16 +153,13 @@ def _in_use(objects: list[object], hooks: set[tuple[FunctionType, str]]) -> set[
             continue
         # A call of super() is no reason to think that anything calls this method.
         inherited = member.__name__ if "super" in member.__code__.co_names else None
-        for step in instructions(member.__code__):
-            if step.opname == "LOAD_GLOBAL":
-                pending.append(member.__globals__.get(step.argval))
-            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST"):
-                names.update([step.argval] if isinstance(step.argval, str) and step.argval != inherited else [])
+        names |= usercode.attributes_and_strings_in(member) - {inherited}
+        pending += usercode.globals_read_by(member)
     return {(function, name) for function, name in hooks if _is_used(name, names)}
 
 
 def _helpers_in(value: Any, seen: set[object]) -> list[object]:
-    """The methods of a class that the user wrote, or of its instance, and the first items of a container."""
+    """Returns the methods of a class that the user wrote, or of its instance, or the first items of a container."""
     if type(value) in (list, tuple, dict):
         items = islice(value.values() if type(value) is dict else value, _MOST_ITEMS)
         return [item if type(item) is FunctionType else type(item) for item in items]
@@ -149,21 +172,13 @@ def _helpers_in(value: Any, seen: set[object]) -> list[object]:
 
 
 def _used_by_the_script() -> tuple[set[str], list[Any]]:
-    """The methods that are called, and the functions that are named, by the code that has started this run."""
-    called, functions = set(), []
-    for line in (line for line in stack() if not (line.in_framework or line.installed)):
-        for step in dis.get_instructions(line.frame.f_code):
-            # From 3.12 on, the lowest bit marks the load of a method.
-            is_marked = sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and (step.arg or 0) & 1
-            if step.opname == "LOAD_METHOD" or is_marked:
-                called.add(step.argval)
-            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                functions.append(line.frame.f_globals.get(step.argval))
-    return called, [function for function in functions if type(function) is FunctionType]
+    """Returns the methods that are called, and the functions that are named, by the code that started this run."""
+    uses = [usercode.used_in_frame(line.frame) for line in stack() if not (line.in_framework or line.installed)]
+    return {name for called, _ in uses for name in called}, [each for _, functions in uses for each in functions]
 
 
 def _is_used(name: str, used: set[str]) -> bool:
-    """Also by its ending, as in ``getattr(self, f"{stage}_step_end")``."""
+    """Tells whether the name is used, also by its ending, as in ``getattr(self, f"{stage}_step_end")``."""
     return name in used or any(name[at:] in used for at, char in enumerate(name) if char == "_")
 
 

@@ -1,17 +1,15 @@
 """Finds a project's scripts and notebooks, and parses them."""
 
 import ast
-import contextlib
 import io
 import json
 import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from importlib.util import decode_source
 from pathlib import Path
 
-from lightning_safe.errors.log_text import encoding_of
+from lightning_safe.core.decoding import decode
 
 _SOURCE = re.compile(r"[^.].*\.(?:py|ipynb)", re.I)
 _NOT_THE_PROJECTS = {"site-packages", "dist-packages", "node_modules", "__pycache__", "__MACOSX"}
@@ -25,7 +23,7 @@ _IPYTHON_LINE = re.compile(
 
 
 def files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
-    """Hidden folders and environments are left out, unless they are the path itself."""
+    """Yields the scripts and notebooks under a path, but not those in hidden folders and environments below it."""
     if not path.is_dir():
         yield path
         return
@@ -36,8 +34,8 @@ def files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
 
 
 def cells(file: Path) -> list[tuple[int | None, str]]:
-    """A notebook's Python cells with their numbers, which count every cell from 1, or a script as one without."""
-    text = _decoded(file.read_bytes())
+    """Returns a notebook's Python cells, numbered among all its cells from 1, or a script as one with no number."""
+    text = io.StringIO(str(decode(file.read_bytes())), newline=None).read()  # Every line ending becomes "\n".
     if file.suffix.lower() != ".ipynb":
         return [(None, text)]
     try:
@@ -51,6 +49,7 @@ def cells(file: Path) -> list[tuple[int | None, str]]:
 
 
 def parse(text: str, is_cell: bool) -> ast.Module:
+    """Parses a script, or a cell that may hold IPython's own syntax."""
     with warnings.catch_warnings(action="ignore"):  # Such as for an invalid escape in a string.
         try:
             return ast.parse(text)
@@ -65,15 +64,8 @@ def _is_the_projects(folder: Path) -> bool:
     return not (is_environment or folder.name.startswith(".") or folder.name in _NOT_THE_PROJECTS)
 
 
-def _decoded(data: bytes) -> str:
-    with contextlib.suppress(SyntaxError, UnicodeError, LookupError):
-        if b"\0" not in data:
-            return decode_source(data)
-    return io.TextIOWrapper(io.BytesIO(data), encoding_of(data), "replace").read().removeprefix("\ufeff")
-
-
 def _without_ipython(cell: str) -> str:
-    """Every line keeps its number."""
+    """Replaces IPython's magics and shell lines by ``pass``. Every line keeps its number."""
     magic = _CELL_MAGIC.match(cell)
     if magic and magic[1] not in _MAGICS_AROUND_PYTHON and not magic[2].strip().endswith(".py"):
         return ""
