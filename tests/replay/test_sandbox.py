@@ -204,8 +204,8 @@ def test_the_programs_other_threads_keep_the_real_torch_cuda(cpu):
 def test_what_torch_imports_late_is_not_taken_for_a_write_of_the_step():
     outcome = run_script("""
         import torch
-        from lightning_safe.diagnosis.replay import sandbox
-        from lightning_safe.diagnosis.replay.search import Step, replay
+        from lightning_safe.replay import sandbox
+        from lightning_safe.cuda.cpu_replay import Step, replay
 
         sandbox.can_fork = lambda: False
         step = Step(torch.tensor([12]), "", lambda cpu_model, batch: cpu_model(batch))
