@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
 
 from lightning_safe.batches import fields, map_tensors
 from lightning_safe.batches.outline import missing_from, refusal_of
@@ -19,12 +18,12 @@ from lightning_safe.core.samples import Samples
 from lightning_safe.errors import ranges
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, summarise
-from lightning_safe.replay import no_gpu, sandbox
+from lightning_safe.replay import engine, sandbox
 from lightning_safe.replay.cpu_model import HALF, Weights, cpu_copy_of, to_host
 from lightning_safe.replay.origins import Invented, Origins
+from lightning_safe.replay.step import MEMORY
 
 SECONDS = 6.0
-MEMORY = 4 * 2**30
 _CONFIRMED = "confirmed by running this batch again on the CPU. The CUDA error above is a consequence."
 
 
@@ -50,20 +49,11 @@ def replay(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memor
         ]
     except RuntimeError:
         return "the CPU replay was inconclusive: the batches were made on the GPU and can no longer be read"
-    origins, answers = Origins(), no_gpu.answers()
+    origins = Origins()
     # Without a fork nothing bounds the memory of real arithmetic, so only shapes and indices are replayed.
     weights = Weights(model, memory // 2, origins, arithmetic=sandbox.can_fork())
-
-    def search() -> Finding | str:
-        with no_gpu.answering(answers):
-            return _search(model, weights, origins, steps, deadline)
-
-    try:
-        outcome = sandbox.run_in_sandbox(search, max(0, deadline - time.monotonic()) + 0.5, memory)
-    except sandbox.NoAnswer as reason:
-        outcome = str(reason)
-    except OSError as error:
-        outcome = f"no process could be started for it ({error})"
+    search = functools.partial(_search, model, weights, origins, steps, deadline)
+    outcome = engine.run(search, deadline, memory, is_from_gpu=True)
     return outcome if isinstance(outcome, Finding) else f"the CPU replay was inconclusive: {outcome}"
 
 
@@ -75,7 +65,7 @@ def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[S
             cpu_model = cpu_copy_of(model, stand_in)
             batch = map_tensors(step.batch, functools.partial(_private, stand_in))
             missing = missing_from(batch)
-            calls = _OnTheCPU(stand_in, origins, deadline)
+            calls = _RangeChecker(stand_in, origins, deadline)
             origins.start_step()
             try:
                 with torch.inference_mode(False), torch.no_grad(), _NoCollectives(), origins, calls:
@@ -107,7 +97,7 @@ def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
         message = f"an index is out of range. On the CPU the same step raises {summarise(failure.error)}"
         finding = Finding("index-out-of-range", message, fix="check the index against the size that the error gives.")
     if finding is None:
-        return f"it stopped at {summarise(failure.error, limit=120)}"
+        return engine.stopped_at(failure.error)
     if culprit.is_arbitrary:
         return "the step's indices depend on a buffer whose value at that step is lost"
     if Invented.WEIGHTS in culprit:
@@ -121,25 +111,16 @@ def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
     return replace(failure.locate(finding), evidence=evidence)
 
 
-class _OnTheCPU(TorchFunctionMode):
+class _RangeChecker(engine.OnTheCPU):
     """Redirects whatever names the GPU, and raises for a bad index even where the weights have only shapes."""
 
     def __init__(self, stand_in: Callable[[Tensor], Tensor], origins: Origins, deadline: float) -> None:
+        super().__init__(deadline)
         self.stand_in = stand_in
         self.origins = origins
-        self.deadline = deadline
         self.culprit = Invented.NOTHING
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if time.monotonic() > self.deadline:
-            raise TimeoutError("its time limit")
-        module, name = getattr(func, "__module__", None) or "", getattr(func, "__name__", "")
-        if module.startswith("torch.distributed") or name == "backward":
-            return None
-        args, kwargs = no_gpu.on_the_cpu(name, args, kwargs or {})
-        args, kwargs = list(map(self._redirect, args)), {key: self._redirect(value) for key, value in kwargs.items()}
-        if name in ("cuda", "pin_memory"):
-            return args[0]
+    def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         # The weights were widened, and no autocast is at work to make the two meet.
         if name in ("half", "bfloat16"):
             return args[0].float()
@@ -148,11 +129,11 @@ class _OnTheCPU(TorchFunctionMode):
             kwargs = {key: _widened(value) for key, value in kwargs.items()}
         if name in ("tolist", "numpy", "__array__", "__dlpack__"):
             self.origins.leak(args[:1])
-        if module == "torch.nn.functional" and name in ranges.CHECKS:
-            call = inspect.signature(func).bind(*args, **kwargs)
-            call.apply_defaults()
+        if name in ranges.CHECKS and getattr(func, "__module__", None) == "torch.nn.functional":
+            bound = inspect.signature(func).bind(*args, **kwargs)
+            bound.apply_defaults()
             with self.origins.aside():
-                bad = ranges.CHECKS[name](call.arguments)
+                bad = ranges.CHECKS[name](bound.arguments)
             if bad:
                 self.culprit = self.origins.of(bad.tensor)
                 raise IndexError("index out of range in self")
@@ -164,11 +145,11 @@ class _OnTheCPU(TorchFunctionMode):
             self.culprit = self.origins.of(indices) if indices else self.origins.of(args) | self.origins.leaked
             raise
 
-    def _redirect(self, value: Any) -> Any:
+    def argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.stand_in(value) if value.is_cuda else value
         if type(value) in (list, tuple) and any(isinstance(item, Tensor) for item in value):
-            return type(value)(map(self._redirect, value))
+            return type(value)(map(self.argument, value))
         return value
 
 

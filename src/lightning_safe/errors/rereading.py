@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from lightning_safe.core.samples import Samples
 from lightning_safe.replay import sandbox
+from lightning_safe.replay.step import MEMORY
 
 Result = TypeVar("Result")
 SECONDS = 5.0
-MEMORY = 4 * 2**30
 
 
 def attempt(function: Callable[[], Result]) -> Result | None:

@@ -57,10 +57,7 @@ def replay_step(trainer: Trainer, at: Position) -> Callable[[Any, Any], object]:
 
     def run(cpu_model: Any, batch: Any) -> object:
         datamodule = copy.copy(facts["datamodule"])
-        for module in [*cpu_model.modules(), *filter(None, [datamodule])]:
-            internals.detach_for_replay(module, stand_in)
-            vars(module).update({name: NoOp() for name, value in vars(module).items() if _is_for_writing(value)})
-        _silence(cpu_model, trainer)
+        _cut_off(cpu_model, trainer, stand_in, datamodule)
         return _call_step(cpu_model, at, (_moved(batch, cpu_model, datamodule, at), at.batch, at.loader))
 
     return run
@@ -70,10 +67,7 @@ def step_in_a_fork(trainer: Trainer, at: Position, is_before_move: bool) -> RunS
     """A function that repeats a recent step. Nothing leaves its process, so it may use the real Trainer."""
 
     def run(model: Any, args: Sequence[Any], on_loss: Callable[[Tensor], None]) -> None:
-        for module in model.modules():
-            internals.detach_for_replay(module, trainer)
-            vars(module).update({name: NoOp() for name, value in vars(module).items() if _is_for_writing(value)})
-        _silence(model, trainer)
+        _cut_off(model, trainer, trainer)
         vars(model)["manual_backward"] = lambda loss, *_, **__: on_loss(loss)
         vars(trainer).update(_loggers=[NoOp()] * len(trainer.loggers), save_checkpoint=NoOp())
         vars(trainer.strategy).update(dict.fromkeys(["reduce", "broadcast", "barrier"], _unchanged))
@@ -108,7 +102,11 @@ def _call_step(model: Any, at: Position, args: Sequence[Any]) -> object:
     return step(*(model, *args)[: wanted if wanted > 1 else 3])
 
 
-def _silence(model: Any, trainer: Trainer) -> None:
+def _cut_off(model: Any, trainer: Trainer, seen_as_trainer: object, datamodule: object = None) -> None:
+    """Takes the open files, the logging, the optimizers and the collectives away from the model of a replay."""
+    for module in [*model.modules(), *filter(None, [datamodule])]:
+        internals.detach_for_replay(module, seen_as_trainer)
+        vars(module).update({name: NoOp() for name, value in vars(module).items() if _is_for_writing(value)})
     optimizers = [NoOp(param_groups=optimizer.param_groups) for optimizer in trainer.optimizers]
     vars(model).update(
         dict.fromkeys(_SILENCED, NoOp()),

@@ -1,16 +1,16 @@
 """A copy of a model on the CPU, whether or not its weights can still be read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from lightning_safe.batches import fields, map_tensors
-from lightning_safe.core import torch_internals
+from lightning_safe.core import tensors, torch_internals
 from lightning_safe.core.objects import own_attributes
 from lightning_safe.replay.origins import Invented, Origins
 
@@ -116,6 +116,30 @@ def _tensors_of(model: Module) -> Iterator[Tensor]:
     yield from model.parameters()
     yield from model.buffers()
     yield from (item for _, item in fields([value for _, value in own_attributes(model)]) if isinstance(item, Tensor))
+
+
+def why_not_copied(model: Module, args: Sequence[Any], budget: int) -> str:
+    """Says why the model cannot be copied to the CPU, if it cannot. Every tensor that the copy would read counts."""
+    found: dict[int, Tensor] = {}
+    parts = [args, *(dict(vars(layer)) for layer in model.modules())]
+    map_tensors(parts, lambda tensor: found.setdefault(id(tensor), tensor))
+    dense = [tensor for tensor in found.values() if tensor.layout == torch.strided]
+    # Even on one GPU, FSDP frees the memory behind tensors that keep their shape. A copy would read a null pointer.
+    if any(tensors.is_plain(tensor) and tensor.numel() and not tensor.untyped_storage().size() for tensor in dense):
+        return "the weights are sharded"
+    is_too_large = sum(tensor.nbytes for tensor in dense) > budget
+    return "the model and its batch are too large to copy to the CPU" if is_too_large else ""
+
+
+class ExactCopies(dict[int, tuple[Tensor, Tensor]]):
+    """One copy of each tensor, so that tied weights stay tied. A fork inherits neither GPU nor pinned memory."""
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self:
+            copy = tensor.detach().to("cpu", copy=True)
+            copy = Parameter(copy, False) if isinstance(tensor, Parameter) else copy
+            self[id(tensor)] = tensor, copy.requires_grad_(tensor.requires_grad)
+        return self[id(tensor)][1]
 
 
 def cpu_copy_of(model: Module, stand_in: Callable[[Tensor], Tensor]) -> Module:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
@@ -100,14 +100,3 @@ def _replace(owner: Any, name: str, value: object, undo: ExitStack) -> None:
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, value)
-
-
-def on_the_cpu(name: str, args: Iterable[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of a call on torch, with the CPU in place of any GPU that they name."""
-
-    def device(value: Any, may_be_an_index: bool) -> Any:
-        names_a_gpu = isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda"
-        return "cpu" if names_a_gpu or (may_be_an_index and type(value) is int) else value
-
-    args = [device(value, name == "to" and place == 1) for place, value in enumerate(args)]
-    return args, {key: device(value, key == "device") for key, value in kwargs.items()}

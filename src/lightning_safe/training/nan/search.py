@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lightning_safe.core.builtin import BuiltinRun
-from lightning_safe.replay.step import SECONDS, OverLimit, RecordedStep, Replay
+from lightning_safe.replay.engine import OverLimit
+from lightning_safe.replay.step import SECONDS, RecordedStep, Replay
 from lightning_safe.training.nan import origin as non_finite
 from lightning_safe.training.nan import rows, trace
 from lightning_safe.training.nan.origin import Kind, Origin

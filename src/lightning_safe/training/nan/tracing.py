@@ -8,18 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import currentframe
 from itertools import takewhile
-from time import monotonic
 from traceback import walk_stack
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from lightning_safe.core import graphs, torch_internals
 from lightning_safe.core.frames import Line, user_line
 from lightning_safe.core.tensors import are_finite
-from lightning_safe.replay import no_gpu
+from lightning_safe.replay.engine import OnTheCPU
 from lightning_safe.replay.step import Replay
 
 _IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod", "ifloordiv", "setitem"}
@@ -49,7 +47,7 @@ def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
             yield value
 
 
-class Tracer(TorchFunctionMode):
+class Tracer(OnTheCPU):
     """Keeps the step on the CPU and away from the other ranks.
 
     Attributes:
@@ -59,6 +57,7 @@ class Tracer(TorchFunctionMode):
     """
 
     def __init__(self, replay: Replay) -> None:
+        super().__init__(replay.deadline)
         self.replay = replay
         self.calls: dict[Any, Call] = {}
         self.losses: list[Tensor] = []
@@ -86,17 +85,16 @@ class Tracer(TorchFunctionMode):
         layer = next((self._layers[owner] for owner in owners if owner in self._layers), "")
         return ", ".join(filter(None, [str(user_line(call.lines) or ""), layer and f"layer {layer}"]))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if monotonic() > self.replay.deadline:
-            raise TimeoutError("its time limit")
-        name = getattr(func, "__name__", "")
-        args, kwargs = no_gpu.on_the_cpu(name, args, kwargs or {})
-        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
-            return _stand_in_for_collective(name, args)
-        if name == "backward":
-            return self.losses.extend(tensors_in(args[:1]))
-        if name in ("cuda", "pin_memory"):
-            return args[0]
+    def on_collective(self, name: str, args: list[Any]) -> None:
+        """Fills the result of a gather as if every rank had the same values as this one."""
+        if name.startswith("all_gather") and len(args) > 1 and isinstance(own := args[1], Tensor):
+            for target in tensors_in(args[:1]):
+                target.detach().view(-1, own.numel()).copy_(own.detach().flatten())
+
+    def on_backward(self, args: list[Any]) -> None:
+        self.losses.extend(tensors_in(args[:1]))
+
+    def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if name == "__get__":
             name = getattr(func.__self__, "__name__", name)
         is_in_place = name.strip("_") in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
@@ -118,13 +116,6 @@ class Tracer(TorchFunctionMode):
             self.calls.update(dict.fromkeys(graphs.nodes(tensor.grad_fn, self.calls), call))
         self.after(call, results)
         return result
-
-
-def _stand_in_for_collective(name: str, args: list[Any]) -> None:
-    """As if every rank had the same values as this one."""
-    if name.startswith("all_gather") and len(args) > 1 and isinstance(own := args[1], Tensor):
-        for target in tensors_in(args[:1]):
-            target.detach().view(-1, own.numel()).copy_(own.detach().flatten())
 
 
 def first_to_spoil_a_weight(loss: Tensor, blame: Callable[[Any, Tensor], Blame]) -> Blame | None:
