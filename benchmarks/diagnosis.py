@@ -50,14 +50,14 @@ def replay():
     import torch
     import transformers
 
-    from lightning_safe.cuda.cpu_replay import Step, replay
+    from lightning_safe.cuda.cpu_replay import Step, find_fault
 
     config = transformers.RobertaConfig(vocab_size=50265, max_position_embeddings=514)
     model = transformers.RobertaForSequenceClassification(config)
     for name, label in {"a bad label in the last": 7, "no fault in any": 1}.items():
         batches = [{"input_ids": torch.full((32, 512), 5), "labels": torch.full((32,), n)} for n in (0, 0, 0, label)]
         started = time.perf_counter()
-        outcome = replay(model, [Step(batch, "", lambda cpu_model, batch: cpu_model(**batch)) for batch in batches])
+        outcome = find_fault(model, [Step(batch, "", lambda cpu_model, batch: cpu_model(**batch)) for batch in batches])
         print(f"replay, {name} of four 32 x 512 batches: {time.perf_counter() - started:.1f} s")
         print("   ", getattr(outcome, "message", outcome))
 

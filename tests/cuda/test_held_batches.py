@@ -18,7 +18,7 @@ from lightning_safe.batches.outline import batch_from, missing_from, outline_of
 from lightning_safe.batches.search import ArraySearch
 from lightning_safe.cuda import recent_batches
 from lightning_safe.replay import sandbox
-from lightning_safe.replay.step import RecordedStep, replay
+from lightning_safe.replay.step import RecordedStep, analyse_step
 from tests.batches.test_batches import SHAPES, Frozen, MovesInPlace, Plain, Rows, Split
 from tests.support import cuda_standin
 from tests.support.busy_gpu import BusyGPU
@@ -306,4 +306,4 @@ def test_the_replay_of_a_nan_has_no_answer_if_the_step_needs_a_file(labels_from,
         return again.run(print) or "the origin"
 
     kept = outline([torch.ones(1), mmap.mmap(-1, 8)])
-    assert said in replay(RecordedStep([restored(kept)]), Net(), torch.device("cpu"), run, analyse)
+    assert said in analyse_step(RecordedStep([restored(kept)]), Net(), torch.device("cpu"), run, analyse)

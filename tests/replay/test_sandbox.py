@@ -20,7 +20,7 @@ import pytest
 import torch
 
 from lightning_safe import Finding
-from lightning_safe.cuda.cpu_replay import replay
+from lightning_safe.cuda.cpu_replay import find_fault
 from lightning_safe.replay import forking, sandbox
 from tests.cuda.test_cpu_replay import BAD, steps
 from tests.support.models import Net
@@ -30,7 +30,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs a fork")
 
 
 def replay_after(action, **bounds):
-    return replay(Net(), steps(lambda cpu_model, batch: (action(), cpu_model.loss(batch)), BAD), **bounds)
+    return find_fault(Net(), steps(lambda cpu_model, batch: (action(), cpu_model.loss(batch)), BAD), **bounds)
 
 
 def insert(name="steps.db"):
@@ -205,10 +205,10 @@ def test_what_torch_imports_late_is_not_taken_for_a_write_of_the_step():
     outcome = run_script("""
         import torch
         from lightning_safe.replay import sandbox
-        from lightning_safe.cuda.cpu_replay import Step, replay
+        from lightning_safe.cuda.cpu_replay import Step, find_fault
 
         sandbox.can_fork = lambda: False
         step = Step(torch.tensor([12]), "", lambda cpu_model, batch: cpu_model(batch))
-        print(replay(torch.nn.Embedding(10, 4), [step], seconds=60))
+        print(find_fault(torch.nn.Embedding(10, 4), [step], seconds=60))
     """)
     assert "holds the token 12" in outcome.finding("token-out-of-range")

@@ -237,6 +237,6 @@ def test_a_tensor_that_is_freed_or_too_large_is_not_copied_for_a_replay(standin,
         model.bank = torch.empty(2**20, device="cuda")
         if freed:
             model.bank.untyped_storage().resize_(0)
-        return replaying.replay(replaying.RecordedStep([None]), model, model.bank.device, run=None, analyse=None)
+        return replaying.analyse_step(replaying.RecordedStep([None]), model, model.bank.device, run=None, analyse=None)
 
     assert reason in standin.run(program).healthy()

@@ -327,7 +327,7 @@ def test_a_step_on_the_gpu_is_replayed_on_the_cpu(standin):
             on_loss((model(args[0]) * torch.zeros(3, device="cuda")).sqrt().sum())  # on the GPU
 
         recorded = step.RecordedStep.of([torch.ones(2, 4).cuda()])
-        return step.replay(recorded, nn.Linear(4, 3).cuda(), torch.device("cuda"), run, trace.origin_of_loss)
+        return step.analyse_step(recorded, nn.Linear(4, 3).cuda(), torch.device("cuda"), run, trace.origin_of_loss)
 
     origin = standin.run(program).healthy()
     assert "gradient of sqrt" in origin.text and place_of("on the GPU") in origin.place

@@ -20,7 +20,7 @@ from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, summarise
 from lightning_safe.replay import engine, sandbox
 from lightning_safe.replay.cpu_model import HALF, Weights, cpu_copy_of, to_host
-from lightning_safe.replay.origins import Invented, Origins
+from lightning_safe.replay.invented import Invented, InventionTracker
 from lightning_safe.replay.step import MEMORY
 
 SECONDS = 6.0
@@ -37,7 +37,7 @@ class Step:
     samples: Samples | None = None
 
 
-def replay(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memory: int = MEMORY) -> Finding | str:
+def find_fault(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memory: int = MEMORY) -> Finding | str:
     """Returns the fault that the steps (oldest first) show on the CPU, or else says why there is no answer."""
     # torch imports its compiler at the first call under a dispatch mode. That takes seconds, and writes to the disk.
     with _NoCollectives():
@@ -49,15 +49,17 @@ def replay(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memor
         ]
     except RuntimeError:
         return "the CPU replay was inconclusive: the batches were made on the GPU and can no longer be read"
-    origins = Origins()
+    tracker = InventionTracker()
     # Without a fork nothing bounds the memory of real arithmetic, so only shapes and indices are replayed.
-    weights = Weights(model, memory // 2, origins, arithmetic=sandbox.can_fork())
-    search = functools.partial(_search, model, weights, origins, steps, deadline)
+    weights = Weights(model, memory // 2, tracker, arithmetic=sandbox.can_fork())
+    search = functools.partial(_search, model, weights, tracker, steps, deadline)
     outcome = engine.run(search, deadline, memory, is_from_gpu=True)
     return outcome if isinstance(outcome, Finding) else f"the CPU replay was inconclusive: {outcome}"
 
 
-def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[Step], deadline: float) -> Finding | str:
+def _search(
+    model: Module, weights: Weights, tracker: InventionTracker, steps: Sequence[Step], deadline: float
+) -> Finding | str:
     for stand_in in [weights.shape_only, weights.with_values] if weights.fit_in_memory else [weights.shape_only]:
         best: Finding | str = f"the forward pass of the last {len(steps)} batch(es) showed no fault"
         for step in steps:
@@ -65,14 +67,14 @@ def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[S
             cpu_model = cpu_copy_of(model, stand_in)
             batch = map_tensors(step.batch, functools.partial(_private, stand_in))
             missing = missing_from(batch)
-            calls = _RangeChecker(stand_in, origins, deadline)
-            origins.start_step()
+            calls = _RangeChecker(stand_in, tracker, deadline)
+            tracker.start_step()
             try:
-                with torch.inference_mode(False), torch.no_grad(), _NoCollectives(), origins, calls:
+                with torch.inference_mode(False), torch.no_grad(), _NoCollectives(), tracker, calls:
                     step.run(cpu_model, batch)
             except Exception as error:
                 failure = Failure(error, cpu_model, step.batch, step.position, samples=step.samples)
-                outcome = refusal_of(missing) or _judge(failure, calls.culprit, origins.steered)
+                outcome = refusal_of(missing) or _judge(failure, calls.culprit, tracker.steered)
                 if isinstance(outcome, Finding) and outcome.evidence == _CONFIRMED:
                     return outcome
                 best = best if isinstance(best, Finding) else outcome
@@ -114,10 +116,10 @@ def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
 class _RangeChecker(engine.OnTheCPU):
     """Redirects whatever names the GPU, and raises for a bad index even where the weights have only shapes."""
 
-    def __init__(self, stand_in: Callable[[Tensor], Tensor], origins: Origins, deadline: float) -> None:
+    def __init__(self, stand_in: Callable[[Tensor], Tensor], tracker: InventionTracker, deadline: float) -> None:
         super().__init__(deadline)
         self.stand_in = stand_in
-        self.origins = origins
+        self.tracker = tracker
         self.culprit = Invented.NOTHING
 
     def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -128,21 +130,21 @@ class _RangeChecker(engine.OnTheCPU):
             args = [_widened(value) for value in args]
             kwargs = {key: _widened(value) for key, value in kwargs.items()}
         if name in ("tolist", "numpy", "__array__", "__dlpack__"):
-            self.origins.leak(args[:1])
+            self.tracker.leak(args[:1])
         if name in ranges.CHECKS and getattr(func, "__module__", None) == "torch.nn.functional":
             bound = inspect.signature(func).bind(*args, **kwargs)
             bound.apply_defaults()
-            with self.origins.aside():
+            with self.tracker.aside():
                 bad = ranges.CHECKS[name](bound.arguments)
             if bad:
-                self.culprit = self.origins.of(bad.tensor)
+                self.culprit = self.tracker.of(bad.tensor)
                 raise IndexError("index out of range in self")
         try:
             return func(*args, **kwargs)
         except Exception:
             given = [item for _, item in fields([args[1:], kwargs]) if isinstance(item, Tensor)]
             indices = [tensor for tensor in given if not tensor.is_floating_point()]
-            self.culprit = self.origins.of(indices) if indices else self.origins.of(args) | self.origins.leaked
+            self.culprit = self.tracker.of(indices) if indices else self.tracker.of(args) | self.tracker.leaked
             raise
 
     def argument(self, value: Any) -> Any:

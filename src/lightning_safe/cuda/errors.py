@@ -200,9 +200,9 @@ class GPUErrors(BuiltinCheck):
         if not recent:
             return "the CPU replay was inconclusive: no batch was kept, as they were on the GPU already or too large"
         # Its classes derive from private ones of torch, so it is imported where a failure costs only this check.
-        from lightning_safe.cuda.cpu_replay import Step, replay
+        from lightning_safe.cuda.cpu_replay import Step, find_fault
 
         steps = [
             Step(held.batch(), f"rank {run.rank}, {held.at}", run.replay_step(held.at), held.samples) for held in recent
         ]
-        return replay(run.model, steps)
+        return find_fault(run.model, steps)

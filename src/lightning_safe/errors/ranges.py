@@ -18,9 +18,9 @@ _POSITION_TABLE = re.compile(r"(^|[._])(pos|position|positional|positions|wpe)($
 
 @dataclass(frozen=True)
 class BadValue:
-    """A value that a call cannot take: its role, the tensor that holds it, and the size that it must stay under."""
+    """A value that a call cannot take: what it is, the tensor that holds it, and the size that it must stay under."""
 
-    role: str
+    what: str
     tensor: Tensor
     value: float
     bound: int
@@ -30,11 +30,11 @@ def _readable(tensor: object) -> bool:
     return type(tensor) is Tensor and tensor.device.type == "cpu"
 
 
-def _bad_index(role: str, indices: Any, bound: int, allowed: int | None = None) -> BadValue | None:
+def _bad_index(what: str, indices: Any, bound: int, allowed: int | None = None) -> BadValue | None:
     if not _readable(indices) or indices.is_floating_point():
         return None
     outside = [index for index in indices[(indices < 0) | (indices >= bound)].unique().tolist() if index != allowed]
-    return BadValue(role, indices, max(outside, key=abs), bound) if outside else None
+    return BadValue(what, indices, max(outside, key=abs), bound) if outside else None
 
 
 def _label(call: Mapping[str, Any]) -> BadValue | None:
@@ -47,9 +47,9 @@ def _token(call: Mapping[str, Any]) -> BadValue | None:
 
 
 def _probability(call: Mapping[str, Any]) -> BadValue | None:
-    for role in ("target", "input"):
-        if _readable(values := call[role]) and (outside := values[~((values >= 0) & (values <= 1))]).numel():
-            return BadValue(role, values, outside[0].item(), 1)
+    for what in ("target", "input"):
+        if _readable(values := call[what]) and (outside := values[~((values >= 0) & (values <= 1))]).numel():
+            return BadValue(what, values, outside[0].item(), 1)
     return None
 
 
@@ -99,28 +99,28 @@ def _is_token_matrix(value: object) -> bool:
 
 def _describe(bad: BadValue, failure: Failure) -> Finding:
     value, bound, layer = bad.value, bad.bound, failure.layer or "the embedding"
-    if bad.role == "token" and _POSITION_TABLE.search(layer):
+    if bad.what == "token" and _POSITION_TABLE.search(layer):
         return _position_finding(int(value), bound, layer, bad.tensor.shape[-1], failure)
-    field = None if bad.role == "input" else _field_holding(bad, failure)
+    field = None if bad.what == "input" else _field_holding(bad, failure)
     holder = field or "a tensor made in the step"
-    if bad.role == "label":
+    if bad.what == "label":
         start = f'give the last layer one output per class, or pass ignore_index={value} if {value} means "no label".'
         return Finding(
             "label-out-of-range",
             f"{holder} holds the label {value}, but the model scores {bound} classes (0 to {bound - 1}).",
             fix=f"{start} If the labels count from 1, subtract 1." if value == bound else start,
         )
-    if bad.role == "token":
+    if bad.what == "token":
         return Finding(
             "token-out-of-range",
             f"{holder} holds the token {value}, but {layer} has {bound} rows (0 to {bound - 1}).",
             fix="give the embedding one row per token; after adding tokens to a Hugging Face tokenizer, call "
             "model.resize_token_embeddings(len(tokenizer)).",
         )
-    is_input = bad.role == "input"
+    is_input = bad.what == "input"
     return Finding(
         "probability-out-of-range",
-        f"binary cross-entropy needs probabilities in [0, 1], but its {bad.role} ({holder}) holds {value:.4g}.",
+        f"binary cross-entropy needs probabilities in [0, 1], but its {bad.what} ({holder}) holds {value:.4g}.",
         fix="pass the raw scores to BCEWithLogitsLoss, or apply a sigmoid; if it is nan, lower the learning rate."
         if is_input
         else "scale the targets to [0, 1]: divide pixels by 255 and do not normalise them; map the label -1 to 0.",
@@ -128,7 +128,7 @@ def _describe(bad: BadValue, failure: Failure) -> Finding:
 
 
 def _samples_holding(bad: BadValue, failure: Failure) -> tuple[str, ...]:
-    is_from_data = bad.role != "input" and not (bad.role == "token" and _POSITION_TABLE.search(failure.layer))
+    is_from_data = bad.what != "input" and not (bad.what == "token" and _POSITION_TABLE.search(failure.layer))
     samples, path = failure.samples, _field_holding(bad, failure) if is_from_data else None
     if samples is None or path is None:
         return ()

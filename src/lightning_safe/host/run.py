@@ -24,7 +24,7 @@ from lightning_safe.distributed.rendezvous import Rendezvous
 from lightning_safe.distributed.store import Peers
 from lightning_safe.host import internals, sample_internals
 from lightning_safe.host.replay_step import replay_step, step_in_a_fork
-from lightning_safe.replay.step import SECONDS, RecordedStep, Replay, replay
+from lightning_safe.replay.step import SECONDS, RecordedStep, Replay, analyse_step
 
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
 _SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
@@ -195,7 +195,7 @@ class TrainerRun(BuiltinRun):
 
     def _replay(self, step: RecordedStep, analyse: Callable[[Replay], Any], seconds: float = SECONDS) -> Any:
         run = step_in_a_fork(self.trainer, step.at or self.position(), step.is_before_move)
-        return replay(step, self.model, self.device, run, analyse, seconds)
+        return analyse_step(step, self.model, self.device, run, analyse, seconds)
 
     def _schedules(self) -> list[tuple[Any, bool]]:
         configs, is_automatic = self.trainer.lr_scheduler_configs, self.model.automatic_optimization

@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 from lightning_safe.batches import fields, map_tensors
 from lightning_safe.core import tensors, torch_internals
 from lightning_safe.core.objects import own_attributes
-from lightning_safe.replay.origins import Invented, Origins
+from lightning_safe.replay.invented import Invented, InventionTracker
 
 HALF = (torch.float16, torch.bfloat16)
 LARGEST_TABLE = 2**20
@@ -70,12 +70,12 @@ def _size(tensor: Tensor) -> int:
 class Weights:
     """The model's tensors as far as they can be read from the device, and stand-ins for the others."""
 
-    def __init__(self, model: Module, budget: int, origins: Origins, arithmetic: bool) -> None:
+    def __init__(self, model: Module, budget: int, tracker: InventionTracker, arithmetic: bool) -> None:
         # They are kept, so that an id cannot come up again.
         self._tensors = {id(tensor): tensor for tensor in _tensors_of(model)}
         self.fit_in_memory = arithmetic and sum(map(_size, self._tensors.values())) <= budget
         self._parameters = {id(weight) for weight in model.parameters()}
-        self._origins = origins
+        self._tracker = tracker
         self._tables: set[int] = set()
         left = budget // 8
         for tensor in sorted(filter(_may_be_a_table, self._tensors.values()), key=_size):
@@ -85,7 +85,7 @@ class Weights:
         for key in self._tensors if self.fit_in_memory else self._tables:
             with suppress(RuntimeError):  # The context is dead.
                 self._read[key] = to_host(self._tensors[key])
-                origins.belongs_to_the_model(self._read[key])
+                tracker.belongs_to_the_model(self._read[key])
 
     def shape_only(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._tables or (id(tensor) not in self._tensors and _may_be_a_table(tensor)):
@@ -95,7 +95,7 @@ class Weights:
     def with_values(self, tensor: Tensor) -> Tensor:
         if (key := id(tensor)) not in self._read:
             self._tensors[key], self._read[key] = tensor, self._invent(tensor)
-            self._origins.mark(self._read[key], Invented.WEIGHTS if key in self._parameters else Invented.STATE)
+            self._tracker.mark(self._read[key], Invented.WEIGHTS if key in self._parameters else Invented.STATE)
         return self._read[key]
 
     def _invent(self, tensor: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ class Replay(NamedTuple):
         self.step(self.batch, on_loss)
 
 
-def replay(
+def analyse_step(
     step: RecordedStep,
     model: Module,
     device: torch.device,

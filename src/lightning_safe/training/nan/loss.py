@@ -20,7 +20,7 @@ from lightning_safe.replay.random_states import RandomStates
 from lightning_safe.replay.step import RecordedStep
 from lightning_safe.training.nan import origin as non_finite
 from lightning_safe.training.nan import readers, search, trace
-from lightning_safe.training.nan.origin import Kind, Origin
+from lightning_safe.training.nan.origin import Origin, OriginKind
 from lightning_safe.training.nan.readers import GradientProbes
 
 # So many bad losses in a row train nothing, even if each step is skipped.
@@ -171,7 +171,7 @@ class Loss(TrainingCheck):
         suspect = _Suspect(at, None, step, self.run.samples())
         origin = self.run.replay(step, functools.partial(trace.origin_of_error, type(failure.error)))
         if isinstance(origin, Origin):
-            suspect.origin = self._find_origin(suspect) if origin.kind is Kind.WEIGHT else origin
+            suspect.origin = self._find_origin(suspect) if origin.kind is OriginKind.WEIGHT else origin
             yield self._finding(suspect, "a value that is not finite caused this error")
 
     def close(self) -> None:
@@ -287,7 +287,7 @@ class Loss(TrainingCheck):
         if has_peers and first.value is not None:
             self.run.peers.post(f"non-finite-loss/{first.at.step}", str(self.run.rank))
         finding = self._deferred or self._finding_of(first, suspect)
-        is_own = isinstance(suspect.origin, Origin) and suspect.origin.kind is not Kind.WEIGHT
+        is_own = isinstance(suspect.origin, Origin) and suspect.origin.kind is not OriginKind.WEIGHT
         is_late = suspect.value is None or (self._on_cuda and not self._stops)
         if has_peers and is_late and not is_own and self._deferred is None:
             # It may have come with the averaged gradients, and then its own rank speaks before the next step's end.

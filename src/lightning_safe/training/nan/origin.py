@@ -19,7 +19,7 @@ _GROWTH = 1e3
 _LARGE_LOSS = 1e4
 
 
-class Kind(enum.IntEnum):
+class OriginKind(enum.IntEnum):
     """Where two meet in one operation, the earlier one here gets the blame."""
 
     WEIGHT = enum.auto()
@@ -43,7 +43,7 @@ class Origin:
         doubt: Why this is only likely.
     """
 
-    kind: Kind
+    kind: OriginKind
     text: str
     place: str = ""
     fix: str = ""
@@ -62,7 +62,7 @@ def in_data(path: str, field: Tensor) -> Origin:
     where = f"in row{'s' * (len(rows) > 1)} {listed(list(map(str, rows)), most=4)}, first at {first}"
     changed = torch_internals.was_changed_in_place(field)
     return Origin(
-        Kind.DATA,
+        OriginKind.DATA,
         f"{path} holds {field[tuple(first)].item()} {where}",
         fix="clean or drop such samples, or replace their values in the dataset, as with torch.nan_to_num.",
         rows=tuple(rows[:4]),
@@ -94,7 +94,9 @@ def in_optimizer(optimizers: Iterable[Optimizer]) -> Origin | None:
             if halves and isinstance(eps, float) and not torch.tensor(eps, dtype=torch.float16, device="cpu"):
                 text = f"{type(optimizer).__name__}'s eps={eps:g} is 0 in float16, so its update divides by 0"
                 fix = 'use precision="16-mixed" or "bf16-true", or pass eps=1e-4.'
-                return Origin(Kind.UPDATE, text, fix=fix, doubt="the weights are float16, and the update spoilt them")
+                return Origin(
+                    OriginKind.UPDATE, text, fix=fix, doubt="the weights are float16, and the update spoilt them"
+                )
     return None
 
 
@@ -111,14 +113,14 @@ def describe(
 ) -> Finding:
     """``origin`` may say why none is known. ``is_exact`` says that the replay drew the step's own random numbers."""
     if isinstance(origin, str):
-        origin = Origin(Kind.WEIGHT, "", doubt=f"the step could not be replayed: {origin}")
+        origin = Origin(OriginKind.WEIGHT, "", doubt=f"the step could not be replayed: {origin}")
     text, fix, doubt, details = origin.text, origin.fix or _GENERAL_FIX, origin.doubt, []
     if origin.rows and samples is not None:
         text += f", which is {samples.of_rows(origin.rows, origin.row_count)}"
-    if growth and origin.kind is not Kind.DATA:
+    if growth and origin.kind is not OriginKind.DATA:
         details.append(f"Training has diverged: {growth}.")
         fix = "lower the learning rate, warm it up, or set gradient_clip_val."
-        if origin.kind is Kind.WEIGHT:
+        if origin.kind is OriginKind.WEIGHT:
             text, doubt = "the weights have grown without bound", "the loss grew before it"
     if spoilt:
         spread = " Averaged gradients carry that to every rank." * has_replicas
@@ -127,7 +129,7 @@ def describe(
         details.append("The weights are still finite.")
     if doubt:
         evidence = f"{'likely: ' * bool(text)}{doubt}."
-    elif is_exact or origin.kind is Kind.DATA:
+    elif is_exact or origin.kind is OriginKind.DATA:
         evidence = "confirmed by running this step again, with the same weights."
     else:
         evidence = "likely: the same weights and batch give it on the CPU, with other random numbers."

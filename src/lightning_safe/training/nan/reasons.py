@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_safe.training.nan.tracing import Call
+from lightning_safe.training.nan.tracing import TorchCall
 
 _LOGS = {"log", "log2", "log10", "log1p", "xlogy", "logit", "logdet", "slogdet"}
 _DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv", "idiv", "rdiv", "rtruediv", "reciprocal"}
@@ -21,7 +21,7 @@ _UNDER_THE_ROOT = "keep what is under the root positive: x.clamp_min(1e-12).sqrt
 _UNMASK = "leave at least one position of each row unmasked, drop empty rows, or mask with torch.finfo(dtype).min."
 
 
-def in_forward(call: Call, result: Tensor, is_masked: bool) -> tuple[str, str]:
+def in_forward(call: TorchCall, result: Tensor, is_masked: bool) -> tuple[str, str]:
     """``is_masked`` says that an input holds an infinity that was put there on purpose."""
     name, inputs = call.name, call.inputs
     has_nan, first = bool(result.isnan().any()), inputs[0] if inputs else result
@@ -65,7 +65,7 @@ def in_forward(call: Call, result: Tensor, is_masked: bool) -> tuple[str, str]:
     return overflow, wider + fix if result.dtype == torch.float16 else fix
 
 
-def averages_nothing(call: Call, result: Tensor) -> bool:
+def averages_nothing(call: TorchCall, result: Tensor) -> bool:
     """Such a term is nan and gives no gradient, which does no harm now and then."""
     is_masked_mean = call.name in _DIVISIONS and bool(result.isnan().all())
     return (
@@ -75,7 +75,7 @@ def averages_nothing(call: Call, result: Tensor) -> bool:
     )
 
 
-def in_backward(call: Call, dtype: torch.dtype) -> tuple[str, str]:
+def in_backward(call: TorchCall, dtype: torch.dtype) -> tuple[str, str]:
     name = call.name
     has_zero = any(bool((tensor == 0).any()) for tensor in call.inputs[:1])
     if name in _ROOTS and has_zero:
@@ -95,11 +95,11 @@ def _is_non_finite_number(value: object) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def _divides_by_zero(call: Call) -> bool:
+def _divides_by_zero(call: TorchCall) -> bool:
     is_reversed = call.name in ("rdiv", "rtruediv", "reciprocal")
     divisor = call.args[0] if is_reversed else call.kwargs.get("other", call.args[-1])
     return bool((torch.as_tensor(divisor) == 0).any())
 
 
-def _has_negative_power(call: Call) -> bool:
+def _has_negative_power(call: TorchCall) -> bool:
     return bool((torch.as_tensor(call.kwargs.get("exponent", call.args[-1])) < 0).any())

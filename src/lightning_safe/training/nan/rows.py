@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_safe.batches import fields, map_tensors
 from lightning_safe.replay.step import Replay
-from lightning_safe.training.nan.origin import Kind, Origin
+from lightning_safe.training.nan.origin import Origin, OriginKind
 
 SECONDS = 90.0
 # BatchNorm and a standard deviation need two rows.
@@ -36,7 +36,7 @@ def search(origin_in: Callable[[Replay, bool], Origin | str], is_gradient: bool,
             weight.requires_grad_(with_gradients)
         few = map_tensors(replay.batch, lambda field: field[rows] if field.shape[:1] == (count,) else field)
         origin = origin_in(replay._replace(batch=few, whole=replay.batch), with_gradients)
-        if isinstance(origin, str) or origin.kind is Kind.DATA:
+        if isinstance(origin, str) or origin.kind is OriginKind.DATA:
             return origin
         doubt = f"the batch is too large to run again whole, and {len(rows)} of its {count} rows give this"
         return replace(origin, doubt=origin.doubt or doubt)
@@ -47,7 +47,7 @@ def search(origin_in: Callable[[Replay, bool], Origin | str], is_gradient: bool,
         origin = attempt(rows, is_gradient or number < ENOUGH_PARTS)
         if isinstance(origin, str):
             healthy = rows if healthy is None else healthy
-        elif origin.kind is Kind.DATA:
+        elif origin.kind is OriginKind.DATA:
             return origin
         else:
             failing.append((rows, origin))

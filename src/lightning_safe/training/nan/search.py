@@ -9,7 +9,7 @@ from lightning_safe.replay.engine import OverLimit
 from lightning_safe.replay.step import SECONDS, RecordedStep, Replay
 from lightning_safe.training.nan import origin as non_finite
 from lightning_safe.training.nan import rows, trace
-from lightning_safe.training.nan.origin import Kind, Origin
+from lightning_safe.training.nan.origin import Origin, OriginKind
 
 _LATE = "this was known only a step late, and shows with stand-in weights"
 
@@ -24,9 +24,11 @@ def find(run: BuiltinRun, step: RecordedStep | None, is_gradient: bool, is_spoil
     if isinstance(found, Origin) and not is_spoilt:
         return found
     in_data = non_finite.in_batch(step.args[0]) if step and not is_gradient and run.device.type != "xla" else None
-    if isinstance(found, Origin) and found.kind is not Kind.WEIGHT:
+    if isinstance(found, Origin) and found.kind is not OriginKind.WEIGHT:
         # The data is the run's own, and the stand-ins may be all that is wrong with the operation.
-        also = f"{in_data.text}, which may be the cause instead" if in_data and found.kind is not Kind.DATA else ""
+        also = (
+            f"{in_data.text}, which may be the cause instead" if in_data and found.kind is not OriginKind.DATA else ""
+        )
         return replace(found, doubt="; ".join(filter(None, [_LATE, found.doubt, also])))
     if in_data:
         return replace(in_data, doubt=f"the replay was inconclusive: {found}")
@@ -35,11 +37,11 @@ def find(run: BuiltinRun, step: RecordedStep | None, is_gradient: bool, is_spoil
     if run.device.type == "cuda" and not is_gradient:
         doubt = f"the loss was read after the update, and a replay with stand-in weights was inconclusive: {found}"
         fix = 'pass stop_on="non-finite-loss". Each step then waits for its loss, and is replayed with its own weights.'
-        return Origin(Kind.WEIGHT, "", fix=fix, doubt=doubt)
+        return Origin(OriginKind.WEIGHT, "", fix=fix, doubt=doubt)
     if step is None and not is_gradient:
         return found
     text = "an earlier step spoilt the weights, through its gradient, its update or a hook"
-    return Origin(Kind.WEIGHT, text, doubt="the steps that were looked at do not show which")
+    return Origin(OriginKind.WEIGHT, text, doubt="the steps that were looked at do not show which")
 
 
 def _replay(run: BuiltinRun, step: RecordedStep, is_gradient: bool, is_spoilt: bool) -> Origin | str:

@@ -13,8 +13,8 @@ from lightning_safe.core.frames import unwound
 from lightning_safe.core.tensors import are_finite, is_plain
 from lightning_safe.replay.step import Replay
 from lightning_safe.training.nan import reasons
-from lightning_safe.training.nan.origin import Kind, Origin, in_data
-from lightning_safe.training.nan.tracing import Call, Tracer, first_to_spoil_a_weight
+from lightning_safe.training.nan.origin import Origin, OriginKind, in_data
+from lightning_safe.training.nan.tracing import TorchCall, Tracer, first_to_spoil_a_weight
 
 _WRITE_STATISTICS = ("batch_norm", "instance_norm")
 _SELECT_FIRST = "select the valid values before this operation: a later mask hides the value, but not its gradient."
@@ -27,7 +27,7 @@ def origin_of_loss(replay: Replay, with_gradients: bool = True) -> Origin | str:
     for loss in tracer.losses:
         if origin := tracer.origin([loss]):
             with suppress(RuntimeError):  # Some backward passes need torch's engine.
-                is_slip = with_gradients and origin.kind is Kind.OPERATION and not origin.is_empty_term
+                is_slip = with_gradients and origin.kind is OriginKind.OPERATION and not origin.is_empty_term
                 return replace(origin, misleads=is_slip and not first_to_spoil_a_weight(loss, tracer.blame))
             return origin
         if with_gradients and (origin := first_to_spoil_a_weight(loss, tracer.blame)):
@@ -55,7 +55,7 @@ def origin_of_error(kind: type[BaseException], replay: Replay) -> Origin | str:
     except kind as error:
         frames = (line.frame.f_locals.values() for line in unwound(error)[:-2])
         for values in [tracer.failed.inputs] if tracer.failed else frames:
-            if (origin := tracer.origin(values)) and origin.kind is not Kind.CONSTANT:
+            if (origin := tracer.origin(values)) and origin.kind is not OriginKind.CONSTANT:
                 return origin
     else:  # It was raised by the backward pass or by the clipping.
         for loss in tracer.losses:
@@ -77,13 +77,13 @@ class _NonFinite(Tracer):
         self._marks: dict[int, tuple[Tensor, Origin]] = {}
         self._before: list[tuple[Origin, bool]] | None = None
         self._overwritten: Tensor | None = None
-        self._made: dict[Call, Origin] = {}
+        self._made: dict[TorchCall, Origin] = {}
         for buffer in filter(is_plain, replay.model.buffers()):
             if buffer.isnan().any():  # The real step may have put them there, as in BatchNorm's running mean.
                 buffer.detach().nan_to_num_(1.0)
         for name, weight in replay.model.named_parameters():
             if _is_bad(weight) and weight.isnan().any():
-                self._mark(weight, Origin(Kind.WEIGHT, f"{name} held nan before this step"))
+                self._mark(weight, Origin(OriginKind.WEIGHT, f"{name} held nan before this step"))
         whole = dict(fields(replay.whole))
         for path, field in fields(replay.batch):
             if _is_bad(field):
@@ -92,20 +92,20 @@ class _NonFinite(Tracer):
     def origin(self, values: Iterable[object]) -> Origin | None:
         return _foremost(self._sources(values))
 
-    def before(self, call: Call) -> None:
+    def before(self, call: TorchCall) -> None:
         self._before = self._sources(call.inputs) if call.is_in_place or call.name in _WRITE_STATISTICS else None
         if call.is_in_place:
             # Some reasons rest on the values that are about to be overwritten.
             self._overwritten = call.args[0].detach().clone() if call.args and is_plain(call.args[0]) else None
 
-    def after(self, call: Call, results: list[Tensor]) -> None:
+    def after(self, call: TorchCall, results: list[Tensor]) -> None:
         for result in filter(_is_bad, results):
             sources = self._sources(call.inputs) if self._before is None else self._before
             origin = _foremost(sources)
             is_new_nan = bool(result.isnan().any()) and not any(has_nan for _, has_nan in sources)
-            if origin is None or (origin.kind is Kind.CONSTANT and is_new_nan):
+            if origin is None or (origin.kind is OriginKind.CONSTANT and is_new_nan):
                 origin = self._born(call, result, is_masked=origin is not None)
-            elif origin.kind is Kind.CONSTANT and not origin.place:
+            elif origin.kind is OriginKind.CONSTANT and not origin.place:
                 origin = replace(origin, place=self.place(call))
             self._made[call] = origin
             self._mark(result, origin)
@@ -119,17 +119,21 @@ class _NonFinite(Tracer):
             text = f"{origin.text}. That does not reach the loss, but it spoils the gradient of {call.name}"
             return replace(origin, text=text, place=self.place(call), fix=_SELECT_FIRST)
         text, fix = reasons.in_backward(call, gradient.dtype)
-        return Origin(Kind.GRADIENT, f"in the backward pass, {text}", self.place(call), fix)
+        return Origin(OriginKind.GRADIENT, f"in the backward pass, {text}", self.place(call), fix)
 
-    def _born(self, call: Call, result: Tensor, is_masked: bool) -> Origin:
+    def _born(self, call: TorchCall, result: Tensor, is_masked: bool) -> Origin:
         given = replace(call, args=[self._overwritten, *call.args[1:]]) if call.is_in_place else call
         text, fix = reasons.in_forward(given, result.detach(), is_masked)
         numbers = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, float)]
         is_constant = not call.inputs or any(abs(number) == torch.inf for number in numbers)
         if is_constant and not result.isnan().any():
             fix = "keep the masked positions out of the loss, or mask with torch.finfo(dtype).min."
-            return Origin(Kind.CONSTANT, f"an infinity that {call.name} sets reaches the loss", self.place(call), fix)
-        return Origin(Kind.OPERATION, text, self.place(call), fix, is_empty_term=reasons.averages_nothing(call, result))
+            return Origin(
+                OriginKind.CONSTANT, f"an infinity that {call.name} sets reaches the loss", self.place(call), fix
+            )
+        return Origin(
+            OriginKind.OPERATION, text, self.place(call), fix, is_empty_term=reasons.averages_nothing(call, result)
+        )
 
     def _mark(self, tensor: Tensor, origin: Origin) -> None:
         self._marks[tensor.untyped_storage().data_ptr()] = tensor, origin
@@ -141,7 +145,9 @@ class _NonFinite(Tracer):
             has_nan = bool(value.isnan().any())
             _, origin = self._marks.get(value.untyped_storage().data_ptr(), (None, None))
             text = f"a tensor of shape {tuple(value.shape)} from outside the step holds {'nan' if has_nan else 'inf'}"
-            outside = Origin(Kind.OUTSIDE if has_nan else Kind.CONSTANT, text, fix="see where that tensor is set.")
+            outside = Origin(
+                OriginKind.OUTSIDE if has_nan else OriginKind.CONSTANT, text, fix="see where that tensor is set."
+            )
             sources.append((origin or outside, has_nan))
         return sources
 

@@ -25,7 +25,7 @@ Blame = TypeVar("Blame")
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class TorchCall:
     """One call of a function or a method of torch. ``name`` has no underscores around it."""
 
     name: str
@@ -59,9 +59,9 @@ class Tracer(OnTheCPU):
     def __init__(self, replay: Replay) -> None:
         super().__init__(replay.deadline)
         self.replay = replay
-        self.calls: dict[Any, Call] = {}
+        self.calls: dict[Any, TorchCall] = {}
         self.losses: list[Tensor] = []
-        self.failed: Call | None = None
+        self.failed: TorchCall | None = None
         self._lines: list[Line] = []
         self._layers = {id(module): path for path, module in replay.model.named_modules() if path}
 
@@ -74,13 +74,13 @@ class Tracer(OnTheCPU):
     def _adopt(self, tensor: Tensor) -> None:
         """The node of an autograd.Function comes from no call. The latest call was made inside its forward."""
         for node in list(graphs.nodes(tensor.grad_fn, self.calls)):
-            self.calls[node] = Call(graphs.operation(node), [], {}, self._lines, is_in_place=False)
+            self.calls[node] = TorchCall(graphs.operation(node), [], {}, self._lines, is_in_place=False)
 
-    def before(self, call: Call) -> None: ...
+    def before(self, call: TorchCall) -> None: ...
 
-    def after(self, call: Call, results: list[Tensor]) -> None: ...
+    def after(self, call: TorchCall, results: list[Tensor]) -> None: ...
 
-    def place(self, call: Call) -> str:
+    def place(self, call: TorchCall) -> str:
         owners = (id(line.frame.f_locals.get("self")) for line in call.lines)
         layer = next((self._layers[owner] for owner in owners if owner in self._layers), "")
         return ", ".join(filter(None, [str(user_line(call.lines) or ""), layer and f"layer {layer}"]))
@@ -102,7 +102,7 @@ class Tracer(OnTheCPU):
         # Beyond `trace` are the frames of the real run, which end at the user's call of fit.
         frames = takewhile(lambda step: step[0].f_code is not Tracer.trace.__code__, walk_stack(currentframe()))
         lines = [Line(*step) for step in frames]
-        self.failed = call = Call(name.strip("_"), args, kwargs, lines, is_in_place)
+        self.failed = call = TorchCall(name.strip("_"), args, kwargs, lines, is_in_place)
         for tensor in call.inputs:
             self._adopt(tensor)
         self._lines = lines

@@ -26,7 +26,7 @@ class Invented(enum.Flag):
         return Invented.STATE in self and Invented.WEIGHTS not in self
 
 
-class Origins(torch_internals.dispatch_mode_base()):  # type: ignore[misc]
+class InventionTracker(torch_internals.dispatch_mode_base()):  # type: ignore[misc]
     """Marks memory rather than tensors, so that views and writes in place are followed too.
 
     Attributes:
