@@ -16,6 +16,8 @@ from pathlib import PurePath
 from types import FrameType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple, cast
 
+from lightning_safe.core.scoped import silenced_warnings
+
 _FRAMEWORKS = {
     "lightning",
     "lightning_fabric",
@@ -63,11 +65,20 @@ class Line(NamedTuple):
         return place if self.function == "<module>" else f"{place} in {self.function}"
 
     def syntax(self) -> list[ast.AST]:
-        """Every node of the file that this line is in; none if its source cannot be read."""
-        try:
-            return list(ast.walk(ast.parse("".join(linecache.getlines(self.file, self.frame.f_globals)))))
-        except (SyntaxError, ValueError):
-            return []
+        """Returns every node of the file that this line is in; none if its source cannot be read.
+
+        All callers get the same nodes, so they must not change them.
+        """
+        return list(_parse("".join(linecache.getlines(self.file, self.frame.f_globals))))
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(source: str) -> tuple[ast.AST, ...]:
+    try:
+        with silenced_warnings():  # Such as for a bad escape sequence, of which Python has warned already.
+            return tuple(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return ()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -117,12 +117,9 @@ def _place(node: Any) -> tuple[int, int]:
 def _read(function: Any, owner: object) -> Function | None:
     if (start := definition(function)) is None:
         return None
-    try:
-        lines, first = inspect.getsourcelines(start.frame.f_code)
-        indented = lines[0][0].isspace()
-        tree = ast.parse("if True:\n" * indented + "".join(lines))
-    except (OSError, SyntaxError, IndexError):
-        return None
-    ast.increment_lineno(tree, first - 1 - indented)
-    found = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
-    return Function(start, found, owner) if found and found.name == start.function else None
+    for node in reversed(start.syntax()):  # Innermost first.
+        if isinstance(node, ast.FunctionDef) and node.name == start.function:
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if first <= start.number <= (node.end_lineno or 0):
+                return Function(start, node, owner)
+    return None
