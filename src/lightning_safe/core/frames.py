@@ -18,7 +18,8 @@ from typing import Any, NamedTuple, cast
 
 from lightning_safe.core.scoped import silenced_warnings
 
-_FRAMEWORKS = {
+# The packages whose lines and classes are never the user's.
+FRAMEWORKS = {
     "lightning",
     "lightning_fabric",
     "lightning_safe",
@@ -46,6 +47,10 @@ class Line(NamedTuple):
         return self.frame.f_code.co_name
 
     @property
+    def module(self) -> str:
+        return str(self.frame.f_globals.get("__name__"))
+
+    @property
     def source(self) -> str:
         return linecache.getline(self.file, self.number, self.frame.f_globals).strip()
 
@@ -57,8 +62,7 @@ class Line(NamedTuple):
 
     @property
     def in_framework(self) -> bool:
-        package = str(self.frame.f_globals.get("__name__")).partition(".")[0]
-        return package in _FRAMEWORKS or (self.file.startswith(_STANDARD_LIBRARY) and not self.installed)
+        return is_framework(self.module) or (self.file.startswith(_STANDARD_LIBRARY) and not self.installed)
 
     def __str__(self) -> str:
         place = place_in_file(self.file, self.number)
@@ -79,6 +83,16 @@ def _parse(source: str) -> tuple[ast.AST, ...]:
             return tuple(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
         return ()
+
+
+def is_framework(module: str) -> bool:
+    """Tells whether the module of this name belongs to Lightning, to torch or to this package."""
+    return module.partition(".")[0] in FRAMEWORKS
+
+
+def is_lightning(module: str) -> bool:
+    """Tells whether the module of this name lies inside ``pytorch_lightning`` or ``lightning``."""
+    return module.startswith(("pytorch_lightning.", "lightning."))
 
 
 @functools.lru_cache(maxsize=1024)

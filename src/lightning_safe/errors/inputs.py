@@ -190,7 +190,7 @@ def _is_floating_input(value: object) -> bool:
 
 
 def loss_target(failure: Failure) -> Finding | None:
-    calls = (line for line in failure.lines if line.frame.f_globals.get("__name__") == "torch.nn.functional")
+    calls = (line for line in failure.lines if line.module == "torch.nn.functional")
     if not {"loss-target", "shape-mismatch", "dtype-mismatch"} & failure.suspects or not (line := next(calls, None)):
         return None
     scores, target, weight = map(line.frame.f_locals.get, ("input", "target", "weight"))

@@ -72,7 +72,7 @@ def out_of_range(failure: Failure) -> Finding | None:
     if not is_about_a_range(failure):
         return None
     for line in failure.lines:
-        in_checked_call = line.function in CHECKS and line.frame.f_globals["__name__"] == "torch.nn.functional"
+        in_checked_call = line.function in CHECKS and line.module == "torch.nn.functional"
         if in_checked_call and (bad := CHECKS[line.function](line.frame.f_locals)):
             return replace(_describe(bad, failure), details=_samples_holding(bad, failure))
     return None
