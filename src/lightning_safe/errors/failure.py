@@ -47,6 +47,11 @@ class Failure:
         return text.rpartition("Traceback (most recent call last):\n")[2] if _FROM_WORKER.search(text) else ""
 
     @cached_property
+    def lines_with_workers(self) -> list[Line]:
+        """The calls in a loader's worker, if the error came from one, and then ``lines``."""
+        return [*printed(self.worker_traceback), *self.lines]
+
+    @cached_property
     def summary(self) -> str:
         """The error's type and the first line of its text, as it was first raised."""
         original = next((line for line in self.worker_traceback.splitlines() if line[:1].strip()), "")
@@ -74,7 +79,7 @@ class Failure:
 
     @property
     def where(self) -> str:
-        line = user_place([*printed(self.worker_traceback), *self.lines]) or self._step_behind_backward() or self.caller
+        line = user_place(self.lines_with_workers) or self._step_behind_backward() or self.caller
         code = ", ".join(filter(None, [line, self.layer and f"layer {self.layer}"]))
         return "; ".join(filter(None, [code, self.position]))
 

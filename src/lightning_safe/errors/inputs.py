@@ -1,7 +1,7 @@
 """Explains inputs, targets and weights whose shape or dtype a layer or a loss function cannot take."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
 
 _HALVES = (torch.float16, torch.bfloat16)
+_BY_THE_INPUT = "confirmed by the input of the failing call."
 
 
 def linear_shape(failure: Failure) -> Finding | None:
@@ -26,7 +27,7 @@ def linear_shape(failure: Failure) -> Finding | None:
     return Finding(
         "linear-shape",
         f"{path} takes {layer.in_features} features, but was given {width} (an input of shape {tuple(given.shape)}).",
-        evidence="confirmed by the input of the failing call.",
+        evidence=_BY_THE_INPUT,
         fix=f"make it nn.Linear({width}, {layer.out_features}), or feed it {layer.in_features} features.",
     )
 
@@ -38,7 +39,7 @@ def layer_shape(failure: Failure) -> Finding | None:
     return Finding(
         "layer-shape",
         f"{path}, {type(layer).__name__}({layer.extra_repr()}), cannot take an input of shape {shape}.",
-        evidence="confirmed by the input of the failing call.",
+        evidence=_BY_THE_INPUT,
         fix=_how_to_fit(layer, shape, str(failure.error)),
     )
 
@@ -101,7 +102,7 @@ def batch_of_one(failure: Failure, loaders: Sequence[Any]) -> Finding | None:
         message, fix = f"{message} This batch has one sample.", "pass drop_last=True to the training loader."
     else:
         fix = "the step gives it the samples one at a time: pass them together, or use GroupNorm or LayerNorm."
-    return Finding("batch-of-one", message, evidence="confirmed by the input of the failing call.", fix=fix)
+    return Finding("batch-of-one", message, evidence=_BY_THE_INPUT, fix=fix)
 
 
 def _batch_size_of_sampler(loader: Any) -> int | None:
@@ -145,15 +146,11 @@ def numpy_field(failure: Failure) -> Finding | None:
 
 def _narrow_down(failure: Failure, candidates: list[str]) -> tuple[list[str], str]:
     """Of several suspect fields, those that the innermost call was given."""
-    for held in _fields_by_frame(failure):
+    for line in failure.lines:
+        held = {failure.field_that_is(value) for value in line.frame.f_locals.values()}
         if culprits := [path for path in candidates if path in held]:
             return culprits, "confirmed: the failing code was holding this field."
     return candidates, "likely: the error is of this kind, and the batch has no other such field."
-
-
-def _fields_by_frame(failure: Failure) -> Iterator[set[str | None]]:
-    for line in failure.lines:
-        yield {failure.field_that_is(value) for value in line.frame.f_locals.values()}
 
 
 def half_weights(failure: Failure, precision: str) -> Finding | None:

@@ -73,15 +73,12 @@ def with_known_cause(finding: Finding, failure: Failure) -> Finding:
     return replace(finding, details=(*finding.details, f"likely {known.id}: {known.message} {known.fix}"))
 
 
-def _has_embedding(failure: Failure) -> bool:
-    is_running = any("embedding" in line.function for line in failure.lines)
-    return is_running or any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in failure.model.modules())
-
-
 def _is_in_embedding(failure: Failure) -> bool:
     """A GPU reports late, so there the traceback rules nothing out."""
+    if any("embedding" in line.function for line in failure.lines):
+        return True
     is_late = "CUDA" in str(failure.error) or "HIP" in str(failure.error)
-    return _has_embedding(failure) if is_late else any("embedding" in line.function for line in failure.lines)
+    return is_late and any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in failure.model.modules())
 
 
 def _is_in_loader(failure: Failure) -> bool:

@@ -55,7 +55,7 @@ def bad_sample(failure: Failure) -> Finding | None:
     if fetch is None or _NOT_A_SAMPLES_FAULT & failure.suspects or is_from_signal_handler(failure.error):
         return None
     # A worker's start-up and the sampler raise through the same call as a worker's batch.
-    if not any(line.function == "fetch" for line in [*printed(failure.worker_traceback), *failure.lines]):
+    if not any(line.function == "fetch" for line in failure.lines_with_workers):
         return None
     samples, items = fetch
     if items is not None:
@@ -80,12 +80,12 @@ def bad_sample(failure: Failure) -> Finding | None:
     )
     if finding.id == "sample-failed":
         finding = with_known_cause(finding, failure)
-    has_line = user_line([*printed(failure.worker_traceback), *failure.lines])
+    has_line = user_line(failure.lines_with_workers)
     return finding if has_line else replace(finding, where=failure.at(samples.reader))
 
 
 def _is_in_collate(failure: Failure) -> bool:
-    return any("collate" in line.function for line in [*printed(failure.worker_traceback), *failure.lines])
+    return any("collate" in line.function for line in failure.lines_with_workers)
 
 
 def _being_read(samples: Samples, lines: Sequence[Line]) -> list[Any]:
