@@ -5,14 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_safe.core.builtin import BuiltinCheck
-from lightning_safe.errors import devices, inputs, ranges
-from lightning_safe.errors.backward import in_place_change, loss_without_graph, second_backward
-from lightning_safe.errors.empty_loader import nothing_to_shuffle
 from lightning_safe.errors.failure import Failure
-from lightning_safe.errors.hooks import metric_not_logged, prepared_state, wrong_result
-from lightning_safe.errors.inputs import half_weights, loss_target
-from lightning_safe.errors.known_errors import by_signature, removed_api
-from lightning_safe.errors.loading import bad_sample, dead_worker, slow_worker
+from lightning_safe.errors.hooks import metric_not_logged
+from lightning_safe.errors.known_errors import by_signature
 from lightning_safe.findings import Finding
 
 
@@ -23,14 +18,17 @@ def find_cause(
     loop: str = "training",
     precision: str = "32-true",
 ) -> Finding | None:
+    """Returns the finding of the first rule that fits the error. The rules are imported only now, to start faster."""
+    from lightning_safe.errors import backward, devices, empty_loader, hooks, inputs, known_errors, loading, ranges
+
     finding = (
-        prepared_state(failure, unprepared)
+        hooks.prepared_state(failure, unprepared)
         or devices.cuda_in_dataset(failure, loaders)
-        or removed_api(failure)
-        or dead_worker(failure)
-        or slow_worker(failure)
-        or bad_sample(failure)
-        or nothing_to_shuffle(failure)
+        or known_errors.removed_api(failure)
+        or loading.dead_worker(failure)
+        or loading.slow_worker(failure)
+        or loading.bad_sample(failure)
+        or empty_loader.nothing_to_shuffle(failure)
         or ranges.out_of_range(failure)
         or ranges.sequence_too_long(failure)
         or inputs.linear_shape(failure)
@@ -40,12 +38,12 @@ def find_cause(
         or inputs.numpy_field(failure)
         or devices.tensor_on_cpu(failure)
         or devices.cpu_tensor_in_collective(failure)
-        or half_weights(failure, precision)
-        or loss_target(failure)
-        or wrong_result(failure)
-        or loss_without_graph(failure, loop)
-        or in_place_change(failure)
-        or second_backward(failure)
+        or inputs.half_weights(failure, precision)
+        or inputs.loss_target(failure)
+        or hooks.wrong_result(failure)
+        or backward.loss_without_graph(failure, loop)
+        or backward.in_place_change(failure)
+        or backward.second_backward(failure)
     )
     if finding is None:
         return None

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lightning_safe.core.builtin import BuiltinRun
-from lightning_safe.replay.engine import OverLimit
 from lightning_safe.replay.step import SECONDS, RecordedStep, Replay
 from lightning_safe.training.nan import origin as non_finite
-from lightning_safe.training.nan import rows, trace
 from lightning_safe.training.nan.origin import Origin, OriginKind
 
 _LATE = "this was known only a step late, and shows with stand-in weights"
@@ -45,6 +43,11 @@ def find(run: BuiltinRun, step: RecordedStep | None, is_gradient: bool, is_spoil
 
 
 def _replay(run: BuiltinRun, step: RecordedStep, is_gradient: bool, is_spoilt: bool) -> Origin | str:
+    """Replays the whole batch, or a few rows at a time if that reaches a limit."""
+    # Imported only after a NaN, and before the fork.
+    from lightning_safe.replay.engine import OverLimit
+    from lightning_safe.training.nan import rows, trace
+
     def attempt(analyse: Callable[[Replay], Origin | str], seconds: float) -> Origin | str:
         found: Origin | str = run.replay(
             step, functools.partial(trace.with_fresh_weights, analyse) if is_spoilt else analyse, seconds
