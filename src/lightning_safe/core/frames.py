@@ -56,12 +56,14 @@ class Line(NamedTuple):
 
     @property
     def installed(self) -> bool:
+        """Whether the line is in an installed package."""
         if self.file.endswith((".pyx", ".pxd", ".pxi")):  # Cython gives the path that the package was built from.
             return True
         return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(self.file).parts)
 
     @property
     def in_framework(self) -> bool:
+        """Whether the line is in the framework or in Python's standard library."""
         return is_framework(self.module) or (self.file.startswith(_STANDARD_LIBRARY) and not self.installed)
 
     def __str__(self) -> str:
@@ -97,30 +99,31 @@ def is_lightning(module: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def is_installed(module: str) -> bool:
-    """Whether a module is part of Python, of the framework or of an installed package, and so not the user's own."""
+    """Tells whether a module is part of Python, the framework or an installed package, and so not the user's own."""
     variables = vars(sys.modules[module]) if module in sys.modules else {}
     line = Line(_frame(SimpleNamespace(co_filename=variables.get("__file__") or ""), variables), 0)
     return line.installed or line.in_framework or (not line.file and module != "__main__")
 
 
 def place_in_file(file: str, number: int) -> str:
+    """Returns "file:number", with the path relative to the working directory if the file is inside it."""
     with suppress(OSError):  # The working directory may have been deleted.
         file = file.removeprefix(os.getcwd() + os.sep)
     return f"{file}:{number}"
 
 
 def stack(frame: FrameType | None = None) -> list[Line]:
-    """The calls that lead to a frame (by default the caller's), innermost first."""
+    """Returns the calls that lead to a frame (by default the caller's), innermost first."""
     return [Line(*step) for step in traceback.walk_stack(frame or inspect.currentframe())]
 
 
 def unwound(error: BaseException) -> list[Line]:
-    """The calls that an error came through, innermost first."""
+    """Returns the calls that an error came through, innermost first."""
     return [Line(*step) for step in traceback.walk_tb(error.__traceback__)][::-1]
 
 
 def recorded(frames: Iterable[dict[str, Any]]) -> list[Line]:
-    """Calls that are long over, as torch's flight recorder keeps them: with no variables."""
+    """Makes lines of the calls that torch's flight recorder has kept. They are over, so they have no variables."""
     modules = [module for module in list(sys.modules.values()) if type(module) is type(sys)]
     names = {vars(module).get("__file__"): module.__name__ for module in modules}
 
@@ -131,14 +134,14 @@ def recorded(frames: Iterable[dict[str, Any]]) -> list[Line]:
 
 
 def printed(text: str) -> list[Line]:
-    """The calls of a traceback that Python has printed, innermost first."""
+    """Returns the calls of a traceback that Python has printed, innermost first."""
     found = re.findall(r'(?m)^  File "(.+)", line (\d+), in (.+)$', text)
     calls = [{"filename": file, "line": int(number), "name": name} for file, number, name in reversed(found)]
     return recorded(calls) if calls else []
 
 
 def definition(function: Any) -> Line | None:
-    """The first line of a function or method, if the user or a library other than the framework wrote it."""
+    """Returns the first line of a function or method, unless it is the framework's or is not written in Python."""
     if isinstance(function, MethodType | staticmethod | classmethod):
         function = function.__func__
     if not inspect.isfunction(function) or not inspect.isfunction(function := inspect.unwrap(function)):
@@ -152,22 +155,26 @@ def _frame(code: object, variables: dict[str, Any]) -> FrameType:
 
 
 def user_line(lines: Iterable[Line]) -> Line | None:
-    """The innermost line of the user's own; failing that, of a package that is not the framework."""
+    """Returns the innermost line of the user's own; failing that, of a package that is not the framework."""
     candidates = [line for line in lines if not line.in_framework]
     return next((line for line in candidates if not line.installed), next(iter(candidates), None))
 
 
 def user_place(lines: Iterable[Line]) -> str:
+    """Returns `user_line` as text, or "" if there is none."""
     return str(user_line(lines) or "")
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
-    """A handler runs in the middle of whatever code the signal finds, and its error is not that code's."""
+    """Tells whether a signal handler raised the error.
+
+    A handler runs in the middle of whatever code the signal finds, and its error is not that code's.
+    """
     return bool(handled_signals(unwound(error)))
 
 
 def handled_signals(lines: Iterable[Line]) -> list[int]:
-    """The signals whose handlers are among these calls."""
+    """Returns the signals whose handlers are among these calls."""
     codes = [line.frame.f_code for line in lines]
     numbers = []
     for number in signal.valid_signals():

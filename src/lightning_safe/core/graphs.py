@@ -6,11 +6,12 @@ from typing import Any
 
 
 def children(node: Any) -> list[Any]:
+    """Returns the nodes to which this one passes its gradients."""
     return [child for child, _ in node.next_functions if child is not None]
 
 
 def nodes(root: Any, known: Container[Any] = ()) -> Iterator[Any]:
-    """Nearest first, and not past those that are known."""
+    """Yields the nodes of a graph, nearest to the root first. It does not go to or past those in ``known``."""
     pending, seen = deque([] if root is None else [root]), {root}
     while pending:
         if (node := pending.popleft()) not in known:
@@ -21,5 +22,5 @@ def nodes(root: Any, known: Container[Any] = ()) -> Iterator[Any]:
 
 
 def operation(node: Any) -> str:
-    """Gives "Sqrt" for a SqrtBackward0."""
+    """Returns the name of a node's operation, such as "Sqrt" for a SqrtBackward0."""
     return type(node).__name__.partition("Backward")[0]

@@ -1,4 +1,4 @@
-"""Which samples of a dataset make up a batch, and how to name them."""
+"""Says which samples of a dataset make up a batch, and names them."""
 
 import bisect
 import numbers
@@ -31,32 +31,33 @@ class Samples:
 
     @classmethod
     def of(cls, dataset: object, drawn: Any, collate: object, one_by_one: bool = True) -> "Samples":
-        """``drawn`` is what the sampler has yielded."""
+        """Makes the samples of a batch from ``drawn``, which is what the sampler has yielded."""
         drawn = _plain(drawn)
         keys = tuple(map(_plain, drawn)) if isinstance(drawn, list | range) else (drawn,)
         return cls(dataset, keys, collate, one_by_one)
 
     @property
     def reader(self) -> Line | None:
-        """The user's ``__getitem__``."""
+        """The first line of the user's ``__getitem__``."""
         dataset = self.sources(self.keys[0])[-1][0] if self.keys else self.dataset
         return definition(getattr(type(dataset), "__getitem__", None))
 
     def read(self, key: Any) -> Any:
-        """Runs the user's code."""
+        """Reads one sample again, which runs the user's code."""
         return self.dataset[key]
 
     def sources(self, key: Any) -> list[tuple[Any, Any]]:
-        """Each dataset that a key passes through, outermost first, with the key that it has there."""
+        """Returns each dataset that a key passes through, outermost first, with the key that it has there."""
         return list(_sources(self.dataset, key))
 
     @property
     def indices(self) -> list[int] | None:
+        """The keys, if all of them are integers."""
         return list(self.keys) if all(isinstance(key, numbers.Integral) for key in self.keys) else None
 
     @property
     def are_in_order(self) -> bool:
-        """A collate function of the user's may have sorted or joined them."""
+        """Whether row i of the batch is sample i. A collate function of the user's may sort or join them."""
         return self.collate is default_collate and not self.rearranged
 
     def of_rows(self, rows: Sequence[int], row_count: int) -> str:
@@ -66,6 +67,7 @@ class Samples:
         return self.one_of()
 
     def one_of(self) -> str:
+        """Names the batch's only sample, or else says that it is one of several."""
         return self.name(self.keys) if len(self.keys) == 1 else f"one of the {self.name(self.keys, most=32)}"
 
     def name(self, keys: Sequence[Any], most: int = 8) -> str:
@@ -82,6 +84,7 @@ def _name(dataset: object, keys: Sequence[Any], most: int) -> str:
 
 
 def name_of(dataset: object) -> str:
+    """Returns what a finding calls this dataset."""
     return "the list" if type(dataset) is list else type(dataset).__name__
 
 
@@ -95,5 +98,5 @@ def _sources(dataset: Any, key: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _plain(index: Any) -> Any:
-    """Samplers also yield tensors, arrays and numpy's integers."""
+    """Converts an index to Python's own types. Samplers also yield tensors, arrays and numpy's integers."""
     return index.tolist() if hasattr(index, "tolist") else index

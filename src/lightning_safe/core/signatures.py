@@ -45,10 +45,12 @@ class Allocation:
 
     @property
     def is_garbage(self) -> bool:
+        """Whether the size is so far beyond the device's memory that the size itself must be wrong."""
         return self.size > _FAR_BEYOND * (self.capacity or _CAPACITY_IF_UNKNOWN)
 
 
 def allocation_in(squashed: bytes) -> Allocation | None:
+    """Reads the sizes from an allocator's error whose text went through `squash`."""
     matches = (pattern.search(squashed) for pattern in (_REQUESTED, _CAPACITY))
     size, capacity = (float(match[1]) * _UNITS[match[2]] if match else None for match in matches)
     return Allocation(size, capacity) if size else None
@@ -97,7 +99,7 @@ class Signature:
     wordings: tuple[str, ...] = ()
 
     def find(self, squashed: bytes) -> int | None:
-        """Where it first occurs in text that went through `squash`."""
+        """Returns where this error first occurs in text that went through `squash`."""
         firsts = (next((at for at in _find(squashed, text) if self._fits(squashed, at)), None) for text in self.texts)
         return min((start for start in firsts if start is not None), default=None)
 
@@ -111,11 +113,13 @@ class Signature:
 
 
 def squash(text: str) -> bytes:
+    """Returns the text in the form in which it is compared: lower case ASCII, with no white space or quotes."""
     return text.encode("ascii", "ignore").translate(_LOWER_CASE, _IGNORED)
 
 
 @functools.cache
 def signatures() -> tuple[Signature, ...]:
+    """Loads every known error from the ``*.signatures.toml`` files, in the order of their topics."""
     tables = Path(__file__).parents[1].rglob("*.signatures.toml")
     files = sorted(tables, key=lambda file: _TOPICS.index(file.name.partition(".")[0]))
     return tuple(
@@ -136,14 +140,17 @@ def signatures() -> tuple[Signature, ...]:
 
 
 def recognise(text: str) -> list[Signature]:
-    """Those that add something to a live error. General errors and wrappers do not."""
+    """Returns the signatures that match a live error. General errors and wrappers add nothing, and are left out."""
     squashed = squash(text)
     telling = (signature for signature in signatures() if signature.role not in (Role.GENERAL, Role.WRAPPER))
     return [signature for signature in telling if signature.find(squashed) is not None]
 
 
 def candidates(log: str) -> list[Signature]:
-    """A quick first choice for a long log: one pass over its words, in place of one for every text."""
+    """Returns the signatures that may occur in a log.
+
+    For a long log this takes one pass over its words, in place of one pass for every text.
+    """
     if len(log) < _NOT_WORTH_AN_INDEX:
         return list(signatures())
     # Most lines differ from earlier ones only in their digits. They are kept in pairs, as a word may span a break.
@@ -159,17 +166,18 @@ def candidates(log: str) -> list[Signature]:
 
 
 def by_wording(source: str, error: str) -> Signature | None:
-    """The kind of an error, from the line of source that raised it and its own first line."""
+    """Finds the kind of an error from the line of source that raised it and from its own first line."""
     text = f"{source.strip()[:LONGEST_GAP]}\n{error.strip()[:LONGEST_GAP]}"
     return next((it for it in signatures() if any(re.search(wording, text, re.I) for wording in it.wordings)), None)
 
 
 def suspects(error: BaseException) -> set[str]:
-    """The ids of everything that is known to cause this error."""
+    """Returns the ids of everything that is known to cause this error."""
     return {cause for signature in recognise(text_of(error)) for cause, _ in signature.causes}
 
 
 def is_from_gpu(error: BaseException) -> bool:
+    """Tells whether the GPU, or one of its libraries, reported this error."""
     return any(signature.on_gpu for signature in recognise(text_of(error)))
 
 
@@ -179,7 +187,7 @@ def text_of(error: BaseException) -> str:
 
 @functools.cache
 def _index() -> dict[int, dict[int, list[tuple[bytes, int]]]]:
-    """For each size of word, each text's longest phrase and its signature's number, by the words that show it.
+    """Indexes each text's longest phrase and its signature's number by the words that show it, for each word size.
 
     Wherever a phrase starts in a log, one of its last n words of n bytes is aligned with the log's.
     """
@@ -195,6 +203,7 @@ def _index() -> dict[int, dict[int, list[tuple[bytes, int]]]]:
 
 
 def _find(text: bytes, phrases: tuple[bytes, ...]) -> Iterator[int]:
+    """Yields each place from which the phrases follow one another, with gaps of at most ``LONGEST_GAP``."""
     start = text.find(phrases[0])
     while start >= 0:
         end = start + len(phrases[0])

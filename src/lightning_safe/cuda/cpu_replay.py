@@ -60,6 +60,7 @@ def find_fault(model: Module, steps: Sequence[Step], seconds: float = SECONDS, m
 def _search(
     model: Module, weights: Weights, tracker: InventionTracker, steps: Sequence[Step], deadline: float
 ) -> Finding | str:
+    """Runs the steps with weights that have only shapes, and then, if that finds nothing, with values."""
     for stand_in in [weights.shape_only, weights.with_values] if weights.fit_in_memory else [weights.shape_only]:
         best: Finding | str = f"the forward pass of the last {len(steps)} batch(es) showed no fault"
         for step in steps:
@@ -86,12 +87,15 @@ def _search(
 
 
 def _private(stand_in: Callable[[Tensor], Tensor], field: Tensor) -> Tensor:
-    """A field of which only the shape was kept is invented, as a lost buffer is."""
+    """Copies a field for one run. A field of which only the shape was kept is invented, as a lost buffer is."""
     return stand_in(field) if field.is_meta else field.clone()
 
 
 def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
-    """``culprit`` is what the failing call's index, label or probability was made from."""
+    """Turns an error of the replay into a finding that says how sure it is, or says why it proves nothing.
+
+    ``culprit`` is what the failing call's index, label or probability was made from.
+    """
     finding = ranges.out_of_range(failure)
     if finding is None and (finding := ranges.sequence_too_long(failure)):
         culprit = Invented.NOTHING  # The lengths alone show it.
@@ -114,7 +118,7 @@ def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
 
 
 class _RangeChecker(engine.OnTheCPU):
-    """Redirects whatever names the GPU, and raises for a bad index even where the weights have only shapes."""
+    """Puts stand-ins in place of GPU tensors, and raises for a bad index even where the weights have only shapes."""
 
     def __init__(self, stand_in: Callable[[Tensor], Tensor], tracker: InventionTracker, deadline: float) -> None:
         super().__init__(deadline)
@@ -160,7 +164,7 @@ def _widened(value: object) -> object:
 
 
 class _NoCollectives(torch_internals.dispatch_mode_base()):  # type: ignore[misc]
-    """The other ranks must never see a replay. This catches the collectives that function modes do not."""
+    """Refuses the collectives that function modes do not see. The other ranks must never notice a replay."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:

@@ -27,7 +27,7 @@ _START = "the backward pass goes through a graph that an earlier one has freed"
 
 
 class _Suspect(NamedTuple):
-    """``fit`` counts how well it agrees with the operation that the error names."""
+    """A place that may have changed the tensor. ``fit`` counts how well it agrees with the error's operation."""
 
     fit: int
     text: str
@@ -36,6 +36,7 @@ class _Suspect(NamedTuple):
 
 
 def in_place_change(failure: Failure) -> Finding | None:
+    """Finds the code or the layer that changed a tensor that the backward pass needs."""
     if "modified by an inplace operation" not in (text := str(failure.error)):
         return None
     changed = _CHANGED.search(text)
@@ -59,7 +60,10 @@ def in_place_change(failure: Failure) -> Finding | None:
 
 
 def _in_code(step: source.Function, operation: str) -> Iterator[_Suspect]:
-    """The error names the operation that made the tensor, or else the one that changed it."""
+    """Yields the step's changes in place, rated by the operation that the error names.
+
+    The error names the operation that made the tensor, or else the one that changed it.
+    """
     assignments: dict[ast.AST, dict[str, list[ast.expr]]] = {}
     for function, node in source.walk(step):
         for target, how in _changes(node):
@@ -77,7 +81,7 @@ def _in_code(step: source.Function, operation: str) -> Iterator[_Suspect]:
 
 
 def _changes(node: ast.AST) -> Iterator[tuple[ast.expr, str]]:
-    """What a statement or a call changes in place, and the name that autograd has for the change."""
+    """Yields what a statement or a call changes in place, and the name that autograd has for the change."""
     if isinstance(node, ast.Assign | ast.AugAssign):
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             if isinstance(target, ast.Subscript):
@@ -106,7 +110,7 @@ def _operation_of(function: source.Function, value: ast.expr) -> str:
 
 
 def _in_layers(model: nn.Module, operation: str) -> Iterator[_Suspect]:
-    """An activation in place is usual and harmless, unless it follows a layer that keeps its own output."""
+    """Yields the layers with ``inplace=True``. One is harmless unless it follows a layer that keeps its own output."""
     for (_, before), (path, layer) in itertools.pairwise(model.named_modules()):
         if vars(layer).get("inplace") is True:
             kinds = type(before).__name__.lower(), type(layer).__name__.lower()
@@ -115,7 +119,10 @@ def _in_layers(model: nn.Module, operation: str) -> Iterator[_Suspect]:
 
 
 def _optimizer_steps(step: source.Function, failure: Failure, shape: tuple[int, ...] | None) -> Iterator[_Suspect]:
-    """With manual optimisation, an optimizer may change weights between a forward pass and its backward pass."""
+    """Yields the optimizer steps before the failing line.
+
+    With manual optimisation, one may change weights between a forward pass and its backward pass.
+    """
     shapes = {tuple(weight.shape) for weight in failure.model.parameters()}
     if not shape or not {shape, shape[::-1]} & shapes:
         return
@@ -127,6 +134,7 @@ def _optimizer_steps(step: source.Function, failure: Failure, shape: tuple[int, 
 
 
 def loss_without_graph(failure: Failure, loop: str) -> Finding | None:
+    """Says why a loss has no graph: the loop runs without gradients, the weights are frozen, or the step cuts it."""
     has_none = "empty parameter list" in str(failure.error)
     if "loss-without-graph" not in failure.suspects and not has_none:
         return None
@@ -178,7 +186,7 @@ def loss_without_graph(failure: Failure, loop: str) -> Finding | None:
 
 
 def _cuts(step: source.Function) -> Iterator[Line]:
-    """The lines that drop the graph, nearest to the loss first."""
+    """Yields the lines that drop the graph, nearest to the loss first."""
     blocks: dict[Any, list[Any]] = {}
     for function, node in source.walk(step, _feeding_the_result):
         if function.tree not in blocks:
@@ -194,7 +202,7 @@ def _cuts(step: source.Function) -> Iterator[Line]:
 
 
 def _feeding_the_result(function: source.Function) -> Iterator[ast.AST]:
-    """The expressions that a function's result or its own backward call is computed from, up to the first cuts."""
+    """Yields the expressions that a function's result or its backward call is computed from, up to the first cuts."""
     results: list[ast.AST] = []
     for node in function.nodes():
         if source.method_of(node) in ("backward", "manual_backward"):
@@ -230,6 +238,7 @@ def _turns_grad_off(node: ast.expr) -> bool:
 
 
 def second_backward(failure: Failure) -> Finding | None:
+    """Says why the backward pass goes through a graph that an earlier one has freed."""
     if "second-backward" not in failure.suspects:
         return None
     step = source.training_step(failure.model)
@@ -275,7 +284,10 @@ def _has_graph(value: object) -> bool:
 
 
 def _kept(failure: Failure, code: list[tuple[source.Function, ast.AST]]) -> list[tuple[str, Line | None]]:
-    """Attributes that hold a graph and that the step reads before it assigns them, each with that assignment."""
+    """Finds the attributes that hold a graph and that the step reads, each with the line that assigns it.
+
+    Those that the step reads before it assigns them come first.
+    """
     held = [*own_attributes(failure.model), *failure.model.named_buffers()]
     with_graph = {id(value): name for name, value in held if any(_has_graph(item) for _, item in fields(value))}
     only_appended = {id(node.func.value) for _, node in code if source.method_of(node) == "append"}  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The checks that explain an error in a run: by a rule if one fits, or else by its text or its place."""
+"""Explains an error in a run: by a rule if one fits, or else by its text or its place."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Tensors on the wrong device: one left on the CPU, or CUDA tensors in a dataset that has workers."""
+"""Explains tensors on the wrong device: one left on the CPU, or CUDA tensors in a dataset that has workers."""
 
 import ast
 from collections.abc import Iterable, Iterator
@@ -24,6 +24,7 @@ _MAKE_ON_DEVICE = "make it with device=self.device (or device=x.device in a plai
 
 
 def tensor_on_cpu(failure: Failure) -> Finding | None:
+    """Finds the tensor of the failing line that was left on the CPU."""
     line = user_line(failure.lines)
     if "tensor-on-cpu" not in failure.suspects or line is None:
         return None
@@ -51,6 +52,7 @@ def tensor_on_cpu(failure: Failure) -> Finding | None:
 
 
 def cpu_tensor_in_collective(failure: Failure) -> Finding | None:
+    """Names the logged value or the metric that reached NCCL while it was on the CPU."""
     if "cpu-tensor-in-nccl" not in failure.suspects:
         return None
     owners = [line.frame.f_locals.get("self") for line in failure.lines]
@@ -80,6 +82,7 @@ def cpu_tensor_in_collective(failure: Failure) -> Finding | None:
 
 
 def cuda_in_dataset(failure: Failure, loaders: Iterable[Any]) -> Finding | None:
+    """Finds a dataset that uses CUDA although its loader has workers or pins memory."""
     if "cuda-in-dataset" not in failure.suspects:
         return None
     for loader in loaders:
@@ -97,7 +100,7 @@ def cuda_in_dataset(failure: Failure, loaders: Iterable[Any]) -> Finding | None:
 
 
 def _cuda_tensors(dataset: object, name: str, seen: dict[int, object], depth: int = 0) -> Iterator[str]:
-    """``seen`` is shared, since a thousand subsets may be of one dataset."""
+    """Yields the paths of a dataset's CUDA tensors. ``seen`` is shared, since many subsets may be of one dataset."""
     seen[id(dataset)] = dataset
     for attribute, value in getattr(dataset, "__dict__", {}).items():
         for path, item in fields(value[:100] if type(value) is list else value, f"{name}.{attribute}", seen):
@@ -108,7 +111,7 @@ def _cuda_tensors(dataset: object, name: str, seen: dict[int, object], depth: in
 
 
 def _is_left_behind(value: object) -> TypeGuard[Tensor]:
-    """A tensor with no dimensions mixes with any device."""
+    """Tells whether a value is a CPU tensor that cannot meet a GPU's. One with no dimensions mixes with any device."""
     return isinstance(value, Tensor) and value.device.type == "cpu" and value.dim() > 0
 
 
@@ -125,7 +128,7 @@ def _in_batch(tensor: Tensor, failure: Failure) -> Finding | None:
 
 
 def _unregistered(model: Module) -> dict[int, tuple[str, str]]:
-    """By its id, the path of each tensor that the model holds without knowing it, and the fix."""
+    """Returns, by its id, the path of each tensor that the model holds without knowing it, and the fix."""
     found: dict[int, tuple[str, str]] = {}
     seen: dict[int, object] = {}
     for name, value in own_attributes(model):
@@ -146,7 +149,7 @@ def _on_model(path: str, fix: str) -> Finding:
 
 
 def _statement_at(nodes: list[ast.AST], number: int) -> list[ast.AST]:
-    """The nodes of the innermost statement that covers a line."""
+    """Returns the nodes of the innermost statement that covers a line."""
     covering = [
         node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= number <= (node.end_lineno or 0)
     ]

@@ -67,12 +67,12 @@ def is_empty(loader: Any) -> bool:
 
 
 def drops_its_only_batch(loader: Any) -> bool:
-    """For a loader whose length is 0."""
+    """Tells whether ``drop_last`` is why a loader has length 0."""
     return bool(getattr(loader, "drop_last", False)) and not is_empty(loader.dataset)
 
 
 def empty_loader(loader: Any, loop: str) -> Finding:
-    """For a loader whose length is 0, or that has yielded nothing."""
+    """Says why a loader has length 0, or has yielded nothing."""
     dataset, sampler = getattr(loader, "dataset", loader), getattr(loader, "sampler", None)
     start = f"the {loop} loader has no batches"
     if is_empty(dataset):
@@ -94,6 +94,7 @@ def empty_loader(loader: Any, loop: str) -> Finding:
 
 
 def nothing_to_shuffle(failure: Failure) -> Finding | None:
+    """Explains the error that ``shuffle=True`` raises for an empty dataset."""
     owners = (line.frame.f_locals.get("self") for line in failure.lines[:1] if "empty-loader" in failure.suspects)
     if isinstance(sampler := next(owners, None), RandomSampler) and is_empty(sampler.data_source):
         return _empty_dataset(sampler.data_source, "the loader has nothing to shuffle")
@@ -118,6 +119,7 @@ def _empty_dataset(dataset: Any, start: str) -> Finding:
 
 
 def _clues(dataset: object) -> Iterator[str]:
+    """Yields the dataset's empty lists, and says whether each of its paths exists."""
     attributes = getattr(dataset, "__dict__", {})
     if empty := [f"self.{name}" for name, value in attributes.items() if type(value) is list and not value]:
         yield f"empty in the dataset: {listed(empty, 4)}"

@@ -1,4 +1,4 @@
-"""What the rules look at after an error: its traceback, the model and the batch."""
+"""Holds what the rules look at after an error: its traceback, the model and the batch."""
 
 import re
 from dataclasses import dataclass, replace
@@ -38,11 +38,12 @@ class Failure:
 
     @cached_property
     def lines(self) -> list[Line]:
+        """The calls that the error came through, innermost first."""
         return unwound(self.error)
 
     @cached_property
     def worker_traceback(self) -> str:
-        """torch raises the error of a loader's worker anew, with the original traceback as its text."""
+        """The traceback in a loader's worker, or "". torch raises such an error anew, with that as its text."""
         text = str(self.error)
         return text.rpartition("Traceback (most recent call last):\n")[2] if _FROM_WORKER.search(text) else ""
 
@@ -60,6 +61,7 @@ class Failure:
 
     @cached_property
     def suspects(self) -> set[str]:
+        """The ids of everything that is known to cause an error with this text."""
         return signatures.suspects(self.error)
 
     @cached_property
@@ -84,21 +86,25 @@ class Failure:
         return "; ".join(filter(None, [code, self.position]))
 
     def _step_behind_backward(self) -> str:
-        """Lightning calls backward after the step has returned, so no line of the user's is in the traceback."""
+        """Names the training step, if the error came from backward.
+
+        Lightning calls backward after the step has returned, so no line of the user's is in the traceback.
+        """
         step = definition(getattr(type(self.model), "training_step", None))
         return (
             f"the backward pass of {step}" if step and any(line.function == "backward" for line in self.lines) else ""
         )
 
     def at(self, line: Line | None) -> str:
-        """Like ``where``, for a cause at another line than the one that raised."""
+        """Returns a place like ``where``, for a cause at another line than the one that raised."""
         return "; ".join(filter(None, [str(line), self.position])) if line else self.where
 
     def locate(self, finding: Finding) -> Finding:
+        """Gives the error's place to a finding that has none."""
         return replace(finding, where=finding.where or self.where)
 
     def field_that_is(self, value: object) -> str | None:
-        """The path of the field that is this value, or of which it is a view."""
+        """Returns the path of the field that is this value, or of which it is a view."""
         if path := self._paths_by_id.get(id(value)):
             return path
         return self._paths_by_memory.get(memory) if (memory := _memory_of(value)) else None

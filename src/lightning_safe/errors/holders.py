@@ -52,6 +52,7 @@ class Size(NamedTuple):
 
 
 def find(owners: Iterable[object]) -> Iterator[Holder]:
+    """Yields the attributes of these objects, and of their layers, that are a tensor or a container with items."""
     for owner in owners:
         parts = owner.named_modules(prefix="self") if isinstance(owner, Module) else [(type(owner).__name__, owner)]
         for path, part in parts:
@@ -68,7 +69,7 @@ def find(owners: Iterable[object]) -> Iterator[Holder]:
 
 
 def measure(value: Any) -> Size:
-    """A container is judged by its last few items."""
+    """Estimates the memory that a value holds. A container is judged by its last few items."""
     if isinstance(value, list | dict | deque):
         base: Any = next(kind for kind in _CONTAINERS if isinstance(value, kind))
         count = base.__len__(value)
@@ -119,7 +120,7 @@ def largest(owners: Iterable[object], device: torch.device, at_least: int) -> st
 
 
 def free_memory(device: torch.device) -> float:
-    """Infinite where it is not known."""
+    """Returns the bytes that this process can still get on a device; infinity where that is not known."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

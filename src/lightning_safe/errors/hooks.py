@@ -20,6 +20,7 @@ _MONITORED = re.compile(r"conditioned on metric `?(.+?)`? which is not available
 
 
 def wrong_result(failure: Failure) -> Finding | None:
+    """Explains a result of ``training_step`` that cannot be used as a loss."""
     if not (problem := _refused(failure) or _not_one_value(failure)):
         return None
     message, fix = problem
@@ -71,7 +72,7 @@ def _describe(value: object) -> str:
 
 
 def _return_line(failure: Failure) -> Line | None:
-    """The step's only return statement, or else its first line."""
+    """Returns the step's only return statement, or else its first line."""
     if (step := source.training_step(failure.model)) is None:
         return None
     returns = [node for node in step.nodes() if isinstance(node, ast.Return)]
@@ -81,6 +82,7 @@ def _return_line(failure: Failure) -> Line | None:
 def metric_not_logged(
     failure: Failure, logged: Sequence[str], validation_loaders: Sequence[Any], has_validated: bool
 ) -> Finding | None:
+    """Explains why a monitored name has not been logged, and suggests the nearest one that has."""
     if "metric-not-logged" not in failure.suspects or not (quoted := _MONITORED.search(str(failure.error))):
         return None
     name = quoted[1] or quoted[2]
@@ -111,7 +113,10 @@ def metric_not_logged(
 
 
 def prepared_state(failure: Failure, unprepared: Iterable[object]) -> Finding | None:
-    """``unprepared`` are the module and the data module whose ``prepare_data`` this rank has not run."""
+    """Finds an attribute that this rank lacks because ``prepare_data`` assigns it.
+
+    ``unprepared`` are the module and the data module whose ``prepare_data`` this rank has not run.
+    """
     for owner in unprepared:
         assigned = _assigned_by(type(owner), "prepare_data", set())
         missing = getattr(failure.error, "name", None) if isinstance(failure.error, AttributeError) else None
@@ -130,7 +135,7 @@ def prepared_state(failure: Failure, unprepared: Iterable[object]) -> Finding | 
 
 
 def _assigned_by(cls: type, method: str, visited: set[str]) -> set[str]:
-    """The attributes that a method assigns, itself or through the methods that it calls."""
+    """Returns the attributes that a method assigns, itself or through the methods that it calls."""
     function = inspect.getattr_static(cls, method, None)
     if method in visited or not inspect.isfunction(function):
         return set()
@@ -141,7 +146,10 @@ def _assigned_by(cls: type, method: str, visited: set[str]) -> set[str]:
 
 
 def _read_by(failure: Failure, owner: object) -> set[str]:
-    """A None travels before it fails, so the hooks that hand data on count as readers too."""
+    """Returns the names that the failing code uses.
+
+    A None travels before it fails, so the hooks that hand data on count as readers too.
+    """
     hooks = [name for name in dir(type(owner)) if name == "setup" or name.endswith("_dataloader")]
     codes = [line.frame.f_code for line in failure.lines if not line.in_framework]
     codes += [code for hook in hooks if (code := getattr(getattr(type(owner), hook), "__code__", None))]

@@ -16,6 +16,7 @@ _BY_THE_INPUT = "confirmed by the input of the failing call."
 
 
 def linear_shape(failure: Failure) -> Finding | None:
+    """Explains an ``nn.Linear`` that was given another number of features than it takes."""
     if not failure.layers:
         return None
     path, layer, line = failure.layers[0]
@@ -33,6 +34,7 @@ def linear_shape(failure: Failure) -> Finding | None:
 
 
 def layer_shape(failure: Failure) -> Finding | None:
+    """Explains one of torch's layers that cannot take the shape of its input."""
     if "layer-shape" not in failure.suspects or not (call := _failing_call(failure)):
         return None
     path, layer, shape = call
@@ -45,7 +47,7 @@ def layer_shape(failure: Failure) -> Finding | None:
 
 
 def _failing_call(failure: Failure) -> tuple[str, nn.Module, tuple[int, ...]] | None:
-    """The innermost layer, if it is one of torch's, and the shape of what it was given."""
+    """Returns the innermost layer, if it is one of torch's, with its path and the shape of what it was given."""
     for path, layer, line in failure.layers:
         if layer is not failure.layers[0][1] or not line.in_framework:
             break
@@ -85,6 +87,7 @@ def _how_to_fit(layer: nn.Module, shape: tuple[int, ...], error: str) -> str:
 
 
 def batch_of_one(failure: Failure, loaders: Sequence[Any]) -> Finding | None:
+    """Explains a normalisation layer that got one value per channel in training."""
     if "batch-of-one" not in failure.suspects or not (call := _failing_call(failure)):
         return None
     path, layer, shape = call
@@ -110,6 +113,7 @@ def _batch_size_of_sampler(loader: Any) -> int | None:
 
 
 def float64_field(failure: Failure) -> Finding | None:
+    """Names the batch's float64 fields that met weights of another dtype."""
     if "float64-batch" not in failure.suspects:
         return None
     wide = [path for path, item in failure.fields if isinstance(item, Tensor) and item.dtype == torch.float64]
@@ -128,6 +132,7 @@ def float64_field(failure: Failure) -> Finding | None:
 
 
 def numpy_field(failure: Failure) -> Finding | None:
+    """Names the batch's numpy arrays that reached code that needs a tensor."""
     if "numpy-batch" not in failure.suspects:
         return None
     if not (arrays := [path for path, item in failure.fields if is_array(item)]):
@@ -145,7 +150,7 @@ def numpy_field(failure: Failure) -> Finding | None:
 
 
 def _narrow_down(failure: Failure, candidates: list[str]) -> tuple[list[str], str]:
-    """Of several suspect fields, those that the innermost call was given."""
+    """Chooses, of several suspect fields, those that the innermost call was given. Also returns the evidence."""
     for line in failure.lines:
         held = {failure.field_that_is(value) for value in line.frame.f_locals.values()}
         if culprits := [path for path in candidates if path in held]:
@@ -154,6 +159,7 @@ def _narrow_down(failure: Failure, candidates: list[str]) -> tuple[list[str], st
 
 
 def half_weights(failure: Failure, precision: str) -> Finding | None:
+    """Names the half-precision weights that do not fit the Trainer's precision."""
     if "half-weights" in failure.suspects:
         weights = [(name, weight) for name, weight in failure.model.named_parameters() if weight.requires_grad]
         reason = "its gradient scaler needs float32 weights"
@@ -187,6 +193,7 @@ def _is_floating_input(value: object) -> bool:
 
 
 def loss_target(failure: Failure) -> Finding | None:
+    """Explains a target whose shape or dtype the loss function cannot take."""
     calls = (line for line in failure.lines if line.module == "torch.nn.functional")
     if not {"loss-target", "shape-mismatch", "dtype-mismatch"} & failure.suspects or not (line := next(calls, None)):
         return None

@@ -21,6 +21,7 @@ _NOT_FINITE = re.compile(r"\b(nans?|infs?|infinit\w+|non-?finite|diverged|loss s
 
 
 def removed_api(failure: Failure) -> Finding | None:
+    """Explains an error about a name that Lightning 1.x had."""
     owner = getattr(failure.error, "obj", None) if isinstance(failure.error, AttributeError) else None
     bases = (owner if isinstance(owner, type) else type(owner)).__mro__
     classes = None if owner is None else [base.__name__ for base in bases if is_lightning(base.__module__)]
@@ -34,7 +35,7 @@ def removed_api(failure: Failure) -> Finding | None:
 
 
 def _is_of_a_namesake(failure: Failure) -> bool:
-    """Whether a method that refused an argument is of a class that only shares its name with one of Lightning's."""
+    """Tells whether a method that refused an argument is of a class that only shares a name with one of Lightning's."""
     call = re.search(r"(<locals>\.)?(\w+)\.(\w+)\(\) got an unexpected keyword", failure.summary)
     if call is None or not failure.lines:
         return False
@@ -48,6 +49,7 @@ def _is_of_a_namesake(failure: Failure) -> bool:
 
 
 def by_signature(failure: Failure) -> Finding | None:
+    """Returns the likeliest cause of the error's text that this run does not rule out, with the others as details."""
     recognised = signatures.recognise(signatures.text_of(failure.error))
     # The other roles are for errors whose own text says all, or that only point at another.
     telling = [signature for signature in recognised if signature.role <= signatures.Role.VICTIM]
@@ -67,14 +69,14 @@ def by_signature(failure: Failure) -> Finding | None:
 
 
 def with_known_cause(finding: Finding, failure: Failure) -> Finding:
-    """For a finding that says where the error came from, and not why."""
+    """Adds the likely cause to a finding that says where the error came from, and not why."""
     if (known := by_signature(failure)) is None or known.id == finding.id:
         return finding
     return replace(finding, details=(*finding.details, f"likely {known.id}: {known.message} {known.fix}"))
 
 
 def _is_in_embedding(failure: Failure) -> bool:
-    """A GPU reports late, so there the traceback rules nothing out."""
+    """Tells whether an embedding may have raised. A GPU reports late, so there the traceback rules nothing out."""
     if any("embedding" in line.function for line in failure.lines):
         return True
     is_late = "CUDA" in str(failure.error) or "HIP" in str(failure.error)
@@ -95,7 +97,10 @@ def _may_have_float64(failure: Failure) -> bool:
 
 
 def _may_be_non_finite(failure: Failure) -> bool:
-    """Where the error prints the values that it refused, only those count. A GPU's error prints none."""
+    """Tells whether the error may be about a NaN or an infinity.
+
+    Where the error prints the values that it refused, only those count. A GPU's error prints none.
+    """
     values = str(failure.error).rpartition("found invalid values")[2]
     return bool(_NOT_FINITE.search(values)) or signatures.is_from_gpu(failure.error)
 

@@ -51,6 +51,7 @@ _BY_SIGNAL = {
 
 
 def bad_sample(failure: Failure) -> Finding | None:
+    """Finds the sample that could not be read, or that could not be put in a batch with the others."""
     fetch = loader_internals.failed_fetch(failure.lines)
     if fetch is None or _NOT_A_SAMPLES_FAULT & failure.suspects or is_from_signal_handler(failure.error):
         return None
@@ -89,7 +90,7 @@ def _is_in_collate(failure: Failure) -> bool:
 
 
 def _being_read(samples: Samples, lines: Sequence[Line]) -> list[Any]:
-    """The key that the outermost ``__getitem__`` was given, unless that has put something else in its argument."""
+    """Returns the key that the outermost ``__getitem__`` was given, unless that has assigned to its argument."""
     line = next((line for line in reversed(lines) if line.function == "__getitem__"), None)
     if line is None or (code := line.frame.f_code).co_argcount < 2:
         return []
@@ -103,7 +104,10 @@ def _being_read(samples: Samples, lines: Sequence[Line]) -> list[Any]:
 
 
 def _assigned_in(code: CodeType) -> Iterator[str]:
-    """From Python 3.13 on, one instruction can assign two variables, or assign one and load another."""
+    """Yields the local variables that some code assigns.
+
+    From Python 3.13 on, one instruction can assign two variables, or assign one and load another.
+    """
     for step in dis.get_instructions(code):
         if step.opname in ("STORE_FAST", "STORE_DEREF"):
             yield step.argval
@@ -121,7 +125,10 @@ def _unreadable(samples: Samples, keys: list[Any], failure: Failure, evidence: s
 
 
 def _load_again(samples: Samples, failure: Failure) -> Finding | None:
-    """Only the same error counts: the sandbox has no network, no open file and other random numbers."""
+    """Reads and collates the samples again, to find the one that fails.
+
+    Only the same error counts: the sandbox has no network, no open file and other random numbers.
+    """
     items = []
     for key in samples.keys:
         try:
@@ -137,12 +144,13 @@ def _load_again(samples: Samples, failure: Failure) -> Finding | None:
 
 
 def _is_same(error: Exception, failure: Failure) -> bool:
-    """Addresses of objects differ between processes."""
+    """Tells whether an error is the one that was raised, apart from addresses, which differ between processes."""
     ours, theirs = (re.sub(r"0x[0-9a-f]+", "", text)[:200] for text in (summarise(error), failure.summary))
     return ours == theirs
 
 
 def _cannot_collate(samples: Samples, items: Any, failure: Failure, error: str, evidence: str) -> Finding | None:
+    """Finds the part in which the samples differ, or whose type torch cannot put in a batch."""
     if not samples.one_by_one or not isinstance(items, list) or len(items) != len(samples.keys):
         return None
     is_default = samples.collate is default_collate
@@ -168,13 +176,13 @@ def _cannot_collate(samples: Samples, items: Any, failure: Failure, error: str, 
 
 
 def _differences(found: list[str]) -> Iterator[tuple[str, str]]:
-    """Pairs of an odd description and a more usual one, the most usual first."""
+    """Yields pairs of an odd description and a more usual one, the most usual first."""
     ranked = [text for text, _ in Counter(found).most_common(_MOST_KINDS)]
     return ((odd, usual) for usual, odd in combinations(ranked, 2))
 
 
 def _is_about(error: str, path: str, *texts: str) -> bool:
-    """A collate function of the user's may be made for a difference, so only one that its error names counts."""
+    """Tells whether the error names this difference. A collate function of the user's may be made for others."""
     if all(text.startswith("of shape") for text in texts):
         shapes = [re.findall(r"\d+", shape) for shape in re.findall(r"[\[(][\d, ]*[\])]", error)]
         return all(re.findall(r"\d+", text) in shapes for text in texts)
@@ -187,7 +195,7 @@ def _is_about(error: str, path: str, *texts: str) -> bool:
 
 
 def _layout(value: Any, path: str, with_sizes: bool, depth: int = 0) -> Iterator[tuple[str, str]]:
-    """What each part of a sample is, in words. A collate function of the user's may well take unequal sizes."""
+    """Describes each part of a sample. Sizes are optional, as a collate function of the user's may take any."""
     if value is None:
         yield path, "None"
     elif isinstance(value, str | bytes):
@@ -205,6 +213,7 @@ def _layout(value: Any, path: str, with_sizes: bool, depth: int = 0) -> Iterator
 
 
 def dead_worker(failure: Failure) -> Finding | None:
+    """Says how a loader's worker died, and on which sample if that can be found."""
     if not (pids := _pids(failure)) or not (worker := loader_internals.dead_worker(pids)):
         return None
     samples = worker.unfinished
@@ -237,6 +246,7 @@ def _pids(failure: Failure) -> list[int]:
 
 
 def slow_worker(failure: Failure) -> Finding | None:
+    """Names the samples that a worker did not deliver within the loader's timeout."""
     if "loader-timeout" not in failure.suspects or not (samples := loader_internals.awaited_samples(failure.lines)):
         return None
     return Finding(

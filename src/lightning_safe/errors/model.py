@@ -13,7 +13,10 @@ _LONGEST_CONTAINER = 2_000
 
 
 def inspect_model(model: nn.Module, with_metrics: bool = True) -> list[Finding]:
-    """A hidden metric has nothing to train, and works or else raises. So it counts only as the cause of an error."""
+    """Finds layers that are hidden in plain containers, and ``nn.DataParallel`` inside the model.
+
+    A hidden metric has nothing to train, and works or else raises. So it counts only as the cause of an error.
+    """
     return [*_unregistered(model, with_metrics), *_data_parallel(model)]
 
 

@@ -1,4 +1,4 @@
-"""Values out of range: labels, tokens, positions and probabilities. The CPU raises for these; a GPU only asserts."""
+"""Explains labels, tokens, positions and probabilities that are out of range. The CPU raises; a GPU only asserts."""
 
 import math
 import re
@@ -79,7 +79,10 @@ def out_of_range(failure: Failure) -> Finding | None:
 
 
 def sequence_too_long(failure: Failure) -> Finding | None:
-    """Transformers trip over an over-long input just before the position table: in a buffer of the table's length."""
+    """Explains an input that is longer than the model's table of positions.
+
+    Transformers fail on it just before that table, in a buffer of the table's length.
+    """
     if "position-out-of-range" not in failure.suspects or not failure.layers:
         return None
     path, layer, line = failure.layers[0]
@@ -128,6 +131,7 @@ def _describe(bad: BadValue, failure: Failure) -> Finding:
 
 
 def _samples_holding(bad: BadValue, failure: Failure) -> tuple[str, ...]:
+    """Names the samples that hold the bad value, as a finding's details."""
     is_from_data = bad.what != "input" and not (bad.what == "token" and _POSITION_TABLE.search(failure.layer))
     samples, path = failure.samples, _field_holding(bad, failure) if is_from_data else None
     if samples is None or path is None:

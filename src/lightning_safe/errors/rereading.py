@@ -14,7 +14,7 @@ SECONDS = 5.0
 
 
 def attempt(function: Callable[[], Result]) -> Result | None:
-    """``None`` if it raises, crashes or takes too long."""
+    """Runs a function in the sandbox. Returns its result, or ``None`` if it raises, crashes or takes too long."""
 
     def guarded() -> Result | None:
         with suppress(Exception):
@@ -27,6 +27,8 @@ def attempt(function: Callable[[], Result]) -> Result | None:
 
 
 def those_that(samples: Samples, holds: Callable[[Any], bool]) -> list[Any]:
+    """Reads the samples again, and returns the keys of those for which ``holds`` is true."""
+
     def search() -> list[int]:
         return [row for row, key in enumerate(samples.keys) if holds(samples.read(key))]
 
@@ -34,7 +36,7 @@ def those_that(samples: Samples, holds: Callable[[Any], bool]) -> list[Any]:
 
 
 def that_crashes(samples: Samples) -> list[Any]:
-    """The first key whose reading ends a process, found by bisection; or none."""
+    """Finds, by bisection, the first key whose reading ends a process. Returns a list of it, or an empty one."""
     deadline = time.monotonic() + SECONDS
 
     def crashes(keys: Sequence[Any]) -> bool:

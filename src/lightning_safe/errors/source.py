@@ -26,10 +26,11 @@ class Function:
         return Line(self.start.frame, node.lineno)
 
     def nodes(self) -> list[Any]:
+        """Returns the function's nodes in the order of the source."""
         return sorted((node for node in ast.walk(self.tree) if hasattr(node, "lineno")), key=_place)
 
     def assignments(self) -> dict[str, list[ast.expr]]:
-        """By the text of a name or an attribute, all that is assigned or appended to it."""
+        """Returns, by the text of a name or an attribute, all that is assigned or appended to it."""
         found = defaultdict(list)
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
@@ -62,7 +63,7 @@ class Function:
         return inspect.getattr_static(owner, node.attr, None)
 
     def callees(self, node: ast.AST) -> Iterator[tuple[Any, object]]:
-        """What a call or a loop may run, each with its ``self``."""
+        """Yields what a call or a loop may run, each with its ``self``."""
         target = node.func if isinstance(node, ast.Call) else node
         while isinstance(target, ast.Subscript):
             target = target.value
@@ -76,13 +77,14 @@ class Function:
 
 
 def training_step(model: Module) -> Function | None:
+    """Returns the model's ``training_step``, if the user wrote it and its source can be read."""
     return _read(getattr(type(model), "training_step", None), model)
 
 
 def walk(
     step: Function, choose: Callable[[Function], Iterable[Any]] = Function.nodes
 ) -> Iterator[tuple[Function, Any]]:
-    """The chosen nodes of the step, and then of the user's functions that those call."""
+    """Yields the chosen nodes of the step, and then of the user's functions that those call."""
     pending, seen = deque([step]), {step.start.frame.f_code}
     while pending:
         function = pending.popleft()
@@ -98,11 +100,12 @@ def walk(
 
 
 def method_of(node: ast.AST) -> str:
-    """The last name of what a call calls: ``detach`` for ``x.detach()``, ``float`` for ``float(x)``."""
+    """Returns the last name of what a call calls: ``detach`` for ``x.detach()``, ``float`` for ``float(x)``."""
     return getattr(node.func, "attr", None) or getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
 
 
 def quote(line: Line) -> str:
+    """Returns a line's place and its code, without its comment."""
     return f"{line}: `{line.source.partition('  #')[0]}`"
 
 

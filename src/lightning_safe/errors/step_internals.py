@@ -1,4 +1,4 @@
-"""What the private functions of Lightning's step hold in their variables when they raise."""
+"""Reads the variables that the private functions of Lightning's step hold when they raise."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,14 +7,14 @@ from lightning_safe.core.frames import Line
 
 
 def refused_output(lines: Iterable[Line]) -> Iterator[Any]:
-    """What ``training_step`` returned, if these calls were making a loss of it."""
+    """Yields what ``training_step`` returned, if these calls were making a loss of it."""
     for line in lines:
         if line.in_framework and line.function == "from_training_step_output":
             yield line.frame.f_locals["training_step_output"]
 
 
 def metric_being_synced(lines: Iterable[Line]) -> str:
-    """The name of the logged tensor that these calls were reducing across ranks."""
+    """Returns the name of the logged tensor that these calls were reducing across ranks, or ""."""
     for line in lines:
         owner: Any = line.frame.f_locals.get("self")
         if line.in_framework and type(owner).__name__ == "_ResultMetric" and owner.is_tensor:
@@ -23,6 +23,6 @@ def metric_being_synced(lines: Iterable[Line]) -> str:
 
 
 def is_toggled_to_nothing(model: object) -> bool:
-    """Whether ``toggle_optimizer`` has frozen some parameters, for an optimizer whose own were frozen already."""
+    """Tells whether ``toggle_optimizer`` has frozen some parameters, for an optimizer whose own were frozen already."""
     before = getattr(model, "_param_requires_grad_state", {})
     return any(before.values()) and not any(weight.requires_grad for weight in before)

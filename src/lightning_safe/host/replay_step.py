@@ -49,7 +49,7 @@ class NoOp:
 
 
 def replay_step(trainer: Trainer, at: Position) -> Callable[[Any, Any], object]:
-    """A function that repeats the step at this position on a copy of the model."""
+    """Returns a function that repeats the step at this position on a copy of the model, with a stand-in Trainer."""
     flags = {"training": "training", "validating": "validation", "testing": "test", "predicting": "prediction"}
     facts = {name: getattr(trainer, name) for name in _PLAIN_FACTS}
     facts.update(current_epoch=at.epoch, global_step=at.step)
@@ -64,7 +64,7 @@ def replay_step(trainer: Trainer, at: Position) -> Callable[[Any, Any], object]:
 
 
 def step_in_a_fork(trainer: Trainer, at: Position, is_before_move: bool) -> RunStep:
-    """A function that repeats a recent step. Nothing leaves its process, so it may use the real Trainer."""
+    """Returns a function that repeats a recent step. Nothing leaves its process, so it may use the real Trainer."""
 
     def run(model: Any, args: Sequence[Any], on_loss: Callable[[Tensor], None]) -> None:
         _cut_off(model, trainer, trainer)
@@ -88,6 +88,7 @@ def step_in_a_fork(trainer: Trainer, at: Position, is_before_move: bool) -> RunS
 
 
 def _moved(batch: Any, model: Any, datamodule: Any, at: Position) -> Any:
+    """Runs the user's hooks that move a batch, with the CPU as the device."""
     if move := internals.user_hook(model, datamodule, "transfer_batch_to_device"):
         batch = move(batch, torch.device("cpu"), at.loader)
     if after := internals.user_hook(model, datamodule, "on_after_batch_transfer"):
@@ -96,7 +97,7 @@ def _moved(batch: Any, model: Any, datamodule: Any, at: Position) -> Any:
 
 
 def _call_step(model: Any, at: Position, args: Sequence[Any]) -> object:
-    """From the class, since torch.compile leaves steps on the instance that are bound to the real model."""
+    """Calls the step as the class defines it. torch.compile leaves steps on the instance, bound to the real model."""
     step = getattr(type(model), _STEPS.get(at.loop, "validation_step"))
     wanted = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in inspect.signature(step).parameters.values())
     return step(*(model, *args)[: wanted if wanted > 1 else 3])
@@ -121,7 +122,10 @@ def _unchanged(value: object = None, *args: Any, **kwargs: Any) -> object:
 
 
 def _is_for_writing(value: object) -> bool:
-    """An open database would fail in the sandbox, and where that is a thread, nothing else guards an open file."""
+    """Tells whether a value is a database, or a file that is open for writing.
+
+    An open database would fail in the sandbox, and where that is a thread, nothing else guards an open file.
+    """
     if isinstance(value, io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom | io.FileIO):
         return not value.closed and value.writable()
     return any(base.__module__ == "sqlite3" and base.__name__ != "Row" for base in type(value).__mro__)

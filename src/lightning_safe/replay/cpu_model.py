@@ -1,4 +1,4 @@
-"""A copy of a model on the CPU, whether or not its weights can still be read."""
+"""Copies a model to the CPU, whether or not its weights can still be read."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -52,7 +52,7 @@ class ShapeOnly(Tensor):
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """A private copy in ordinary memory (a fork does not inherit pinned memory), with half precision widened."""
+    """Copies a tensor to ordinary memory, with half precision widened. A fork does not inherit pinned memory."""
     if tensor.is_quantized:
         return tensor.cpu().dequantize()
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
@@ -88,18 +88,20 @@ class Weights:
                 tracker.belongs_to_the_model(self._read[key])
 
     def shape_only(self, tensor: Tensor) -> Tensor:
+        """Returns a stand-in with the tensor's shape and no values. A small table of integers keeps its values."""
         if id(tensor) in self._tables or (id(tensor) not in self._tensors and _may_be_a_table(tensor)):
             return self.with_values(tensor)
         return ShapeOnly(torch.empty(tensor.shape, dtype=_replay_dtype(tensor), device="meta"))
 
     def with_values(self, tensor: Tensor) -> Tensor:
+        """Returns the copy that was read from the device, or else invented values that are marked as such."""
         if (key := id(tensor)) not in self._read:
             self._tensors[key], self._read[key] = tensor, self._invent(tensor)
             self._tracker.mark(self._read[key], Invented.WEIGHTS if key in self._parameters else Invented.STATE)
         return self._read[key]
 
     def _invent(self, tensor: Tensor) -> Tensor:
-        """Weights of a usual size, variances of 1, and the one index that is always in range."""
+        """Makes up values: weights of a usual size, variances of 1, and the index 0, which is always in range."""
         made = torch.full(tensor.shape, int(tensor.is_floating_point()), dtype=_replay_dtype(tensor), device="cpu")
         if id(tensor) in self._parameters and made.dtype in (torch.float32, torch.float64) and made.dim() > 1:
             bound = (3 / max(1, made.shape[1:].numel())) ** 0.5
@@ -108,7 +110,10 @@ class Weights:
 
 
 def _may_be_a_table(tensor: Tensor) -> bool:
-    """Offsets, masks and maps of labels decide indices. Larger integer tensors are quantised weights."""
+    """Tells whether a tensor may decide indices, as offsets, masks and maps of labels do.
+
+    Larger integer tensors are quantised weights.
+    """
     return not (tensor.is_floating_point() or tensor.is_quantized) and tensor.numel() <= LARGEST_TABLE
 
 
@@ -132,7 +137,7 @@ def why_not_copied(model: Module, args: Sequence[Any], budget: int) -> str:
 
 
 class ExactCopies(dict[int, tuple[Tensor, Tensor]]):
-    """One copy of each tensor, so that tied weights stay tied. A fork inherits neither GPU nor pinned memory."""
+    """Copies each tensor to the CPU once, so that tied weights stay tied. A fork has no GPU or pinned memory."""
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self:
@@ -143,7 +148,10 @@ class ExactCopies(dict[int, tuple[Tensor, Tensor]]):
 
 
 def cpu_copy_of(model: Module, stand_in: Callable[[Tensor], Tensor]) -> Module:
-    """Copies the structure only. ``deepcopy`` would read the device, and fails on many attributes."""
+    """Copies a model's structure, with ``stand_in(tensor)`` in place of each tensor.
+
+    ``deepcopy`` would read the device, and fails on many attributes.
+    """
     layers = {id(layer): layer for layer in map(torch_internals.uncompiled, model.modules())}
     copies = {key: object.__new__(type(layer)) for key, layer in layers.items()}
     # In one traversal, so that what many layers share is walked once.

@@ -43,6 +43,7 @@ def child_running(function: Callable[[], NoReturn]) -> Iterator[int]:
 
 @contextmanager
 def _without_fork_handlers() -> Iterator[None]:
+    """Keeps the handlers of ``os.register_at_fork`` from running inside the block."""
     registered = [(handlers, handlers.copy()) for handlers in _fork_handlers()]
     for handlers, _ in registered:
         handlers.clear()
@@ -55,7 +56,7 @@ def _without_fork_handlers() -> Iterator[None]:
 
 @functools.cache
 def _fork_handlers() -> list[list[Any]]:
-    """The lists behind ``os.register_at_fork``. Python has no name for them, so they are found by what they hold."""
+    """Finds the lists behind ``os.register_at_fork`` by what they hold, since Python has no name for them."""
 
     def marker() -> None: ...
 
@@ -72,7 +73,10 @@ def _fork_handlers() -> list[list[Any]]:
 
 @contextmanager
 def _without_sigchld() -> Iterator[None]:
-    """Afterwards the handler is called once if a child of the program's own has ended meanwhile."""
+    """Turns off the program's SIGCHLD handler inside the block.
+
+    Afterwards the handler is called once if a child of the program's own has ended meanwhile.
+    """
     handler = signal.getsignal(signal.SIGCHLD)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -96,7 +100,10 @@ class _Mapping(NamedTuple):
 
 
 def unshare() -> None:
-    """Afterwards no write to memory reaches a file or another process. What cannot be made private is read-only."""
+    """Makes this process's shared memory private, or read-only where that is not possible.
+
+    Afterwards no write to memory reaches a file or another process.
+    """
     libc = ctypes.CDLL(None, use_errno=True)
     address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.restype = libc.mremap.restype = address
@@ -145,5 +152,5 @@ def _inode(path: Path) -> int | None:
 
 
 def _is_device(path: str) -> bool:
-    """Even reading the registers of a GPU or a network card may change it."""
+    """Tells whether a mapping is of a device. Even reading the registers of a GPU or a network card may change it."""
     return path.startswith(("/dev/", "/sys/", "anon_inode:")) and not path.startswith(("/dev/shm/", "/dev/zero"))

@@ -15,6 +15,8 @@ _COPIES = ("clone", "to", "_to_copy")
 
 
 class Invented(enum.Flag):
+    """Which kinds of made-up values a value was computed from."""
+
     NOTHING = 0
     WEIGHTS = enum.auto()  # Of a usual size, so what follows from them is plausible.
     RANDOM = enum.auto()  # Drawn as the step draws them, but not the same draw.
@@ -22,12 +24,17 @@ class Invented(enum.Flag):
 
     @property
     def is_arbitrary(self) -> bool:
-        """An activation is plausible even if it has passed a buffer, such as a running mean."""
+        """Whether the real value may be anything.
+
+        An activation is plausible even if it has passed a buffer, such as a running mean.
+        """
         return Invented.STATE in self and Invented.WEIGHTS not in self
 
 
 class InventionTracker(torch_internals.dispatch_mode_base()):  # type: ignore[misc]
-    """Marks memory rather than tensors, so that views and writes in place are followed too.
+    """Marks the values that were computed from made-up ones.
+
+    It marks memory rather than tensors, so that views and writes in place are followed too.
 
     Attributes:
         leaked: What the step has turned into Python numbers, branches or shapes, where it cannot be followed.
@@ -45,6 +52,7 @@ class InventionTracker(torch_internals.dispatch_mode_base()):  # type: ignore[mi
         self.leaked, self.steered = Invented.NOTHING, False
 
     def of(self, *values: object) -> Invented:
+        """Returns the kinds of made-up values that these tensors were computed from."""
         found = Invented.NOTHING
         for memory in _memory_of(values):
             if mark := self._marks.get(memory):
@@ -56,16 +64,18 @@ class InventionTracker(torch_internals.dispatch_mode_base()):  # type: ignore[mi
             self._marks[memory] = self._marks.get(memory, Invented.NOTHING) | invented
 
     def belongs_to_the_model(self, tensor: Tensor) -> None:
+        """Notes that a tensor is the model's state, so that a write to it makes its value arbitrary."""
         self._of_the_model.update(_memory_of([tensor]))
 
     def leak(self, values: Iterable[object]) -> None:
+        """Notes that these tensors are turned into Python numbers, branches or shapes."""
         for value in values:
             self.leaked |= (invented := self.of(value))
             self.steered |= invented.is_arbitrary and not (isinstance(value, Tensor) and value.is_floating_point())
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """For our own looks at a value, which steer nothing."""
+        """Forgets the leaks inside the block. It is for our own looks at a value, which steer nothing."""
         before = self.leaked, self.steered
         yield
         self.leaked, self.steered = before
@@ -91,7 +101,7 @@ class InventionTracker(torch_internals.dispatch_mode_base()):  # type: ignore[mi
         return result
 
     def _after_write(self, name: str, target: Any, sources: list[Any], invented: Invented, is_lost: bool) -> None:
-        """A write is lost if an operand has only a shape."""
+        """Marks the target of a write in place. The write ``is_lost`` if an operand has only a shape."""
         for memory in _memory_of([target]):
             if name == "copy_" and not is_lost and target.nbytes == memory.nbytes():
                 self._marks[memory] = self.of(sources)  # Such as a static input, whose old value no longer matters.

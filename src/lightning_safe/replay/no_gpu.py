@@ -40,7 +40,10 @@ class Idle:
 
 
 def answers() -> list[tuple[Any, str, object]]:
-    """An owner, the names of its functions, and what they return. The GPU is described now, before the fork."""
+    """Lists the calls to answer: an owner, the names of its functions, and what they return.
+
+    It asks the real GPU for its description, so it must be called before the fork.
+    """
     cuda, idle = torch.cuda, Idle()
     table: list[tuple[Any, str, object]] = [
         (cuda, "is_available", cuda.is_available()),
@@ -67,7 +70,7 @@ def answers() -> list[tuple[Any, str, object]]:
 
 @contextmanager
 def answering(table: list[tuple[Any, str, object]]) -> Iterator[None]:
-    """For the calling thread only."""
+    """Makes the functions of the table return their answers inside the block, for the calling thread only."""
     with ExitStack() as undo:
         functions = {}
         for owner, names, answer in table:

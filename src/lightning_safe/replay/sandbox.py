@@ -31,11 +31,11 @@ _WRITING = (
 
 
 class NoAnswer(Exception):
-    """Its text says why."""
+    """The function in the sandbox gave no result. The text says why."""
 
 
 class TooLarge(NoAnswer):
-    """It has run out of its time or its memory."""
+    """The function in the sandbox has run out of its time or its memory."""
 
 
 def can_fork() -> bool:
@@ -80,7 +80,7 @@ def _in_a_fork(function: Callable[[], Result], seconds: float, memory: int, long
 
 
 def _asleep_after(process: int) -> list[str]:
-    """The processor time that a sleeping process has had; nothing if it is running."""
+    """Returns the processor time that a sleeping process has had; nothing if it is running."""
     state, *figures = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
     return figures[10:12] if state == "S" else []
 
@@ -109,7 +109,10 @@ def _seal(keep: int, memory: int) -> None:
 
 
 def _copy_databases() -> None:
-    """SQLite raises on a disk that it cannot write to, which would end the step before its fault."""
+    """Makes ``sqlite3.connect`` open a copy in memory.
+
+    SQLite raises on a disk that it cannot write to, which would end the step before its fault.
+    """
     if (sqlite := sys.modules.get("sqlite3")) is None:
         return
     connect = sqlite.connect
@@ -141,6 +144,7 @@ def _refuse_writing(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _in_a_thread(function: Callable[[], Result], seconds: float) -> Result:
+    """Runs the function on a thread that may not write or reach out. It is for Windows and macOS."""
     if any(type(held) is mmap.mmap and not held.closed and not memoryview(held).readonly for held in gc.get_objects()):
         raise NoAnswer("it was not run, as on this system it could write to the program's memmap or shared memory")
     _watch_the_thread()
@@ -156,7 +160,7 @@ def _in_a_thread(function: Callable[[], Result], seconds: float) -> Result:
 
 @functools.cache
 def _watch_the_thread() -> None:
-    """Once, since an audit hook cannot be removed."""
+    """Adds the audit hook that guards the replay's thread. It runs once, since such a hook cannot be removed."""
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         if event.startswith(("open", *_WRITING, *_REACHING_OUT)) and threading.current_thread().name == _THREAD:

@@ -51,7 +51,7 @@ class RecordedStep(NamedTuple):
         return cls((_rebuilt(args[0], _weak_if_large), *args[1:]), random_state)
 
     def kept_alive(self) -> "RecordedStep | None":
-        """The same with all of its batch; ``None`` if a part has gone."""
+        """Returns this step with strong references to all of its batch; ``None`` if a part has been freed."""
         try:
             return self._replace(args=(_rebuilt(self.args[0], _strong), *self.args[1:]))
         except ReferenceError:
@@ -74,6 +74,7 @@ def _strong(value: Any) -> Any:
 
 
 def _rebuilt(value: Any, convert: Callable[[Any], Any], depth: int = 3) -> Any:
+    """Copies a batch's small built-in containers, with ``convert`` applied to everything else in them."""
     if type(value) is Tensor:
         return convert(value)
     if depth and issubclass(type(value), UserDict) and copies_silently(value):  # As a tokenizer returns.
@@ -112,7 +113,7 @@ def analyse_step(
     analyse: Callable[[Replay], Result],
     seconds: float = SECONDS,
 ) -> Result | str:
-    """Returns what the analysis returns, or else says why there is no answer."""
+    """Replays a step in a fork under an analysis. Returns what that returns, or else says why there is no answer."""
     # They derive from private classes of torch, so they are imported where a failure costs only one check.
     from lightning_safe.replay import cpu_model, engine, sandbox
 

@@ -1,4 +1,4 @@
-"""A seccomp filter, under which Linux itself keeps a process from changing anything outside its own memory."""
+"""Installs a seccomp filter, with which Linux keeps a process from changing anything outside its own memory."""
 
 import ctypes
 import errno
@@ -49,7 +49,10 @@ _ALLOW: _Program = [(_RETURN, 0, 0, 0x7FFF0000)]
 
 
 def forbid_side_effects() -> bool:
-    """Lasts until the process ends. Descriptor 0 must be /dev/null. False if this machine cannot do it."""
+    """Installs the filter until the process ends. Returns False if this machine cannot do it.
+
+    Descriptor 0 must be /dev/null.
+    """
     if platform.machine() not in _MACHINES or sys.maxsize < 2**32:
         return False
     program = _filter(*_MACHINES[platform.machine()])
@@ -61,6 +64,7 @@ def forbid_side_effects() -> bool:
 
 
 def _filter(column: int, architecture: int) -> _Program:
+    """Builds the filter's BPF program for one architecture."""
     skip = _answer(0)
     # A skipped `open` returns 0, so whatever is written goes to /dev/null. A caller that wants to update a file would
     # take that for its contents, so it is told that the disk is read-only.

@@ -1,4 +1,4 @@
-"""Where a NaN or an infinity began, and the causes that show without a replay."""
+"""Describes where a NaN or an infinity began, and finds the causes that show without a replay."""
 
 import enum
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _LARGE_LOSS = 1e4
 
 
 class OriginKind(enum.IntEnum):
-    """Where two meet in one operation, the earlier one here gets the blame."""
+    """What a value that is not finite came from. Where two meet in an operation, the earlier one here is blamed."""
 
     WEIGHT = enum.auto()
     OPERATION = enum.auto()
@@ -55,6 +55,7 @@ class Origin:
 
 
 def in_data(path: str, field: Tensor) -> Origin:
+    """Describes the values of a batch's field that are not finite, with their rows."""
     field = torch.atleast_1d(field.detach()) if field.dim() == 0 else field.detach()
     bad = ~field.isfinite()
     first = [int(index) for index in torch.unravel_index(bad.flatten().byte().argmax(), field.shape)]
@@ -72,13 +73,17 @@ def in_data(path: str, field: Tensor) -> Origin:
 
 
 def in_batch(batch: object) -> Origin | None:
+    """Describes the batch's first field that is not finite, if it has one."""
     floats = [(path, field) for path, field in fields(batch) if is_plain(field)]
     finite = are_finite(field for _, field in floats)
     return next((in_data(*pair) for pair, is_finite in zip(floats, finite, strict=True) if not is_finite), None)
 
 
 def has_log_of_negative(loss: Tensor) -> bool:
-    """Whether its graph shows one. That gives a NaN whose gradient is finite, so the weights never show it."""
+    """Tells whether the loss's graph takes the logarithm of a negative number.
+
+    That gives a NaN whose gradient is finite, so the weights never show it.
+    """
     logs = (node for node in graphs.nodes(loss.grad_fn) if graphs.operation(node) in ("Log", "Log2", "Log10"))
     return any(
         bool((given < 0).any()) for node in logs for given in torch_internals.saved_tensors(node) if is_plain(given)
@@ -86,7 +91,10 @@ def has_log_of_negative(loss: Tensor) -> bool:
 
 
 def in_optimizer(optimizers: Iterable[Optimizer]) -> Origin | None:
-    """An ``eps`` that rounds to 0 leaves the update dividing by a squared gradient that has underflowed."""
+    """Finds an optimizer whose ``eps`` rounds to 0 in its float16 weights.
+
+    Its update then divides by a squared gradient that has underflowed.
+    """
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             eps = group.get("eps")
@@ -111,7 +119,10 @@ def describe(
     has_replicas: bool,
     is_exact: bool,
 ) -> Finding:
-    """``origin`` may say why none is known. ``is_exact`` says that the replay drew the step's own random numbers."""
+    """Builds the finding for a NaN or an infinity.
+
+    ``origin`` may say why none is known. ``is_exact`` says that the replay drew the step's own random numbers.
+    """
     if isinstance(origin, str):
         origin = Origin(OriginKind.WEIGHT, "", doubt=f"the step could not be replayed: {origin}")
     text, fix, doubt, details = origin.text, origin.fix or _GENERAL_FIX, origin.doubt, []
@@ -139,7 +150,7 @@ def describe(
 
 
 class LossHistory:
-    """Just enough to tell a run that has diverged."""
+    """Keeps the first and the last loss, which is enough to tell a run that has diverged."""
 
     def __init__(self) -> None:
         self._first: tuple[int, float] | None = None
@@ -151,6 +162,7 @@ class LossHistory:
             self._first = self.last
 
     def growth(self, optimizers: Iterable[Optimizer]) -> str:
+        """Says how much the loss has grown, if the run has diverged; otherwise returns ""."""
         if self._first is None or self.last is None:
             return ""
         (start, small), (end, large) = self._first, self.last

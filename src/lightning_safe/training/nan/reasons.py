@@ -1,4 +1,4 @@
-"""Why an operation turned finite inputs into a NaN or an infinity, and what to do about it."""
+"""Says why an operation turned finite inputs into a NaN or an infinity, and what to do about it."""
 
 import math
 
@@ -22,7 +22,10 @@ _UNMASK = "leave at least one position of each row unmasked, drop empty rows, or
 
 
 def in_forward(call: TorchCall, result: Tensor, is_masked: bool) -> tuple[str, str]:
-    """``is_masked`` says that an input holds an infinity that was put there on purpose."""
+    """Returns the reason and the fix for a call whose result is not finite.
+
+    ``is_masked`` says that an input holds an infinity that was put there on purpose.
+    """
     name, inputs = call.name, call.inputs
     has_nan, first = bool(result.isnan().any()), inputs[0] if inputs else result
     if constants := [value for value in (*call.args, *call.kwargs.values()) if _is_non_finite_number(value)]:
@@ -66,7 +69,10 @@ def in_forward(call: TorchCall, result: Tensor, is_masked: bool) -> tuple[str, s
 
 
 def averages_nothing(call: TorchCall, result: Tensor) -> bool:
-    """Such a term is nan and gives no gradient, which does no harm now and then."""
+    """Tells whether a call may be a mean of no values.
+
+    Such a term is nan and gives no gradient, which does no harm now and then.
+    """
     is_masked_mean = call.name in _DIVISIONS and bool(result.isnan().all())
     return (
         is_masked_mean
@@ -76,6 +82,7 @@ def averages_nothing(call: TorchCall, result: Tensor) -> bool:
 
 
 def in_backward(call: TorchCall, dtype: torch.dtype) -> tuple[str, str]:
+    """Returns the reason and the fix for a call whose gradient is not finite."""
     name = call.name
     has_zero = any(bool((tensor == 0).any()) for tensor in call.inputs[:1])
     if name in _ROOTS and has_zero:

@@ -63,7 +63,7 @@ def search(origin_in: Callable[[Replay, bool], Origin | str], is_gradient: bool,
 
 
 def _parts(batch: object) -> list[Tensor]:
-    """The indices of the rows, with those first that stand out in some field, such as a black image."""
+    """Splits the rows' indices into parts. Rows that stand out in some field, such as a black image, come first."""
     dense = [field for _, field in fields(batch) if isinstance(field, Tensor) and field.layout == torch.strided]
     tables = [field.detach() for field in dense if field.dim() and field.numel() and not field.is_complex()]
     count = max(lengths := Counter(map(len, tables)), key=lengths.__getitem__, default=0)

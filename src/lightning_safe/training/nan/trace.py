@@ -21,7 +21,7 @@ _SELECT_FIRST = "select the valid values before this operation: a later mask hid
 
 
 def origin_of_loss(replay: Replay, with_gradients: bool = True) -> Origin | str:
-    """Of the first loss that is not finite, or else of a gradient."""
+    """Finds the origin of the first loss that is not finite, or else of such a gradient."""
     tracer = _NonFinite(replay)
     tracer.trace()
     for loss in tracer.losses:
@@ -48,7 +48,10 @@ def with_fresh_weights(analyse: Callable[[Replay], Origin | str], replay: Replay
 
 
 def origin_of_error(kind: type[BaseException], replay: Replay) -> Origin | str:
-    """Of what the failing call was given, or else of what the innermost frame with such a value holds."""
+    """Finds the origin of the NaN or the infinity that made the step raise an error of this kind.
+
+    It looks at what the failing call was given, or else at the innermost frame that holds such a value.
+    """
     tracer = _NonFinite(replay)
     try:
         tracer.trace()
@@ -69,7 +72,10 @@ def _is_bad(value: object) -> bool:
 
 
 class _NonFinite(Tracer):
-    """Marks memory rather than tensors, so that views and writes in place are followed too."""
+    """Marks each value that is not finite with its origin.
+
+    It marks memory rather than tensors, so that views and writes in place are followed too.
+    """
 
     def __init__(self, replay: Replay) -> None:
         super().__init__(replay)
@@ -90,6 +96,7 @@ class _NonFinite(Tracer):
                 self._mark(field, in_data(path, whole[path]))
 
     def origin(self, values: Iterable[object]) -> Origin | None:
+        """Returns the origin to blame among those of these values; ``None`` if all are finite."""
         return _foremost(self._sources(values))
 
     def before(self, call: TorchCall) -> None:
@@ -114,6 +121,7 @@ class _NonFinite(Tracer):
                     self._marks.setdefault(statistics.untyped_storage().data_ptr(), (statistics, origin))
 
     def blame(self, node: Any, gradient: Tensor) -> Origin:
+        """Returns the origin of a gradient that first became NaN or infinite at this node."""
         call = self.calls[node]
         if origin := self._made.get(call) or self.origin(call.inputs):
             text = f"{origin.text}. That does not reach the loss, but it spoils the gradient of {call.name}"
@@ -122,6 +130,7 @@ class _NonFinite(Tracer):
         return Origin(OriginKind.GRADIENT, f"in the backward pass, {text}", self.place(call), fix)
 
     def _born(self, call: TorchCall, result: Tensor, is_masked: bool) -> Origin:
+        """Returns the origin of a value that this call has made not finite."""
         given = replace(call, args=[self._overwritten, *call.args[1:]]) if call.is_in_place else call
         text, fix = reasons.in_forward(given, result.detach(), is_masked)
         numbers = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, float)]
@@ -139,7 +148,7 @@ class _NonFinite(Tracer):
         self._marks[tensor.untyped_storage().data_ptr()] = tensor, origin
 
     def _sources(self, values: Iterable[Any]) -> list[tuple[Origin, bool]]:
-        """For each value that is not finite, its origin and whether it holds a NaN."""
+        """Returns, for each value that is not finite, its origin and whether it holds a NaN."""
         sources = []
         for value in filter(_is_bad, values):
             has_nan = bool(value.isnan().any())
@@ -153,5 +162,5 @@ class _NonFinite(Tracer):
 
 
 def _foremost(sources: list[tuple[Origin, bool]]) -> Origin | None:
-    """A mask, and then the data, come last: their values are often meant, and selected away further on."""
+    """Chooses the origin to blame. The data and masks come last: their values are often meant, and dropped later."""
     return min((origin for origin, _ in sources), key=lambda origin: origin.kind, default=None)

@@ -48,7 +48,7 @@ def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
 
 
 class Tracer(OnTheCPU):
-    """Keeps the step on the CPU and away from the other ranks.
+    """Records each call on torch that a replayed step makes, with the lines that led to it.
 
     Attributes:
         calls: The call that made each node of the graph.
@@ -66,13 +66,17 @@ class Tracer(OnTheCPU):
         self._layers = {id(module): path for path, module in replay.model.named_modules() if path}
 
     def trace(self) -> None:
+        """Runs the step, and records its calls and its losses."""
         with self:
             self.replay.run(self.losses.append)
         for loss in self.losses:
             self._adopt(loss)
 
     def _adopt(self, tensor: Tensor) -> None:
-        """The node of an autograd.Function comes from no call. The latest call was made inside its forward."""
+        """Gives a call to the nodes behind a tensor that have none, such as that of an autograd.Function.
+
+        They get the lines of the latest call, which was made inside that function's forward.
+        """
         for node in list(graphs.nodes(tensor.grad_fn, self.calls)):
             self.calls[node] = TorchCall(graphs.operation(node), [], {}, self._lines, is_in_place=False)
 
@@ -81,6 +85,7 @@ class Tracer(OnTheCPU):
     def after(self, call: TorchCall, results: list[Tensor]) -> None: ...
 
     def place(self, call: TorchCall) -> str:
+        """Names the user's line and the layer that made a call."""
         owners = (id(line.frame.f_locals.get("self")) for line in call.lines)
         layer = next((self._layers[owner] for owner in owners if owner in self._layers), "")
         return ", ".join(filter(None, [str(user_line(call.lines) or ""), layer and f"layer {layer}"]))
@@ -146,6 +151,7 @@ def first_to_spoil_a_weight(loss: Tensor, blame: Callable[[Any, Tensor], Blame])
 
 @torch.no_grad()
 def _apply(node: Any, arrived: dict[int, Tensor]) -> list[Tensor | None]:
+    """Runs one node's backward on the gradients that have arrived, and returns one gradient for each edge."""
     if not arrived:
         return [None] * len(node.next_functions)
     results = torch_internals.results_of(node)
