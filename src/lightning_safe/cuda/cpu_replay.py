@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
 
 from lightning_safe.batches import fields, map_tensors
 from lightning_safe.batches.outline import missing_from, refusal_of
@@ -19,12 +18,12 @@ from lightning_safe.core.samples import Samples
 from lightning_safe.errors import ranges
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, summarise
-from lightning_safe.replay import no_gpu, sandbox
+from lightning_safe.replay import engine, sandbox
 from lightning_safe.replay.cpu_model import HALF, Weights, cpu_copy_of, to_host
-from lightning_safe.replay.origins import Invented, Origins
+from lightning_safe.replay.invented import Invented, InventionTracker
+from lightning_safe.replay.step import MEMORY
 
 SECONDS = 6.0
-MEMORY = 4 * 2**30
 _CONFIRMED = "confirmed by running this batch again on the CPU. The CUDA error above is a consequence."
 
 
@@ -38,7 +37,7 @@ class Step:
     samples: Samples | None = None
 
 
-def replay(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memory: int = MEMORY) -> Finding | str:
+def find_fault(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memory: int = MEMORY) -> Finding | str:
     """Returns the fault that the steps (oldest first) show on the CPU, or else says why there is no answer."""
     # torch imports its compiler at the first call under a dispatch mode. That takes seconds, and writes to the disk.
     with _NoCollectives():
@@ -50,24 +49,18 @@ def replay(model: Module, steps: Sequence[Step], seconds: float = SECONDS, memor
         ]
     except RuntimeError:
         return "the CPU replay was inconclusive: the batches were made on the GPU and can no longer be read"
-    origins, answers = Origins(), no_gpu.answers()
+    tracker = InventionTracker()
     # Without a fork nothing bounds the memory of real arithmetic, so only shapes and indices are replayed.
-    weights = Weights(model, memory // 2, origins, arithmetic=sandbox.can_fork())
-
-    def search() -> Finding | str:
-        with no_gpu.answering(answers):
-            return _search(model, weights, origins, steps, deadline)
-
-    try:
-        outcome = sandbox.run_in_sandbox(search, max(0, deadline - time.monotonic()) + 0.5, memory)
-    except sandbox.NoAnswer as reason:
-        outcome = str(reason)
-    except OSError as error:
-        outcome = f"no process could be started for it ({error})"
+    weights = Weights(model, memory // 2, tracker, arithmetic=sandbox.can_fork())
+    search = functools.partial(_search, model, weights, tracker, steps, deadline)
+    outcome = engine.run(search, deadline, memory, is_from_gpu=True)
     return outcome if isinstance(outcome, Finding) else f"the CPU replay was inconclusive: {outcome}"
 
 
-def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[Step], deadline: float) -> Finding | str:
+def _search(
+    model: Module, weights: Weights, tracker: InventionTracker, steps: Sequence[Step], deadline: float
+) -> Finding | str:
+    """Runs the steps with weights that have only shapes, and then, if that finds nothing, with values."""
     for stand_in in [weights.shape_only, weights.with_values] if weights.fit_in_memory else [weights.shape_only]:
         best: Finding | str = f"the forward pass of the last {len(steps)} batch(es) showed no fault"
         for step in steps:
@@ -75,14 +68,14 @@ def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[S
             cpu_model = cpu_copy_of(model, stand_in)
             batch = map_tensors(step.batch, functools.partial(_private, stand_in))
             missing = missing_from(batch)
-            calls = _OnTheCPU(stand_in, origins, deadline)
-            origins.start_step()
+            calls = _RangeChecker(stand_in, tracker, deadline)
+            tracker.start_step()
             try:
-                with torch.inference_mode(False), torch.no_grad(), _NoCollectives(), origins, calls:
+                with torch.inference_mode(False), torch.no_grad(), _NoCollectives(), tracker, calls:
                     step.run(cpu_model, batch)
             except Exception as error:
                 failure = Failure(error, cpu_model, step.batch, step.position, samples=step.samples)
-                outcome = refusal_of(missing) or _judge(failure, calls.culprit, origins.steered)
+                outcome = refusal_of(missing) or _judge(failure, calls.culprit, tracker.steered)
                 if isinstance(outcome, Finding) and outcome.evidence == _CONFIRMED:
                     return outcome
                 best = best if isinstance(best, Finding) else outcome
@@ -94,12 +87,15 @@ def _search(model: Module, weights: Weights, origins: Origins, steps: Sequence[S
 
 
 def _private(stand_in: Callable[[Tensor], Tensor], field: Tensor) -> Tensor:
-    """A field of which only the shape was kept is invented, as a lost buffer is."""
+    """Copies a field for one run. A field of which only the shape was kept is invented, as a lost buffer is."""
     return stand_in(field) if field.is_meta else field.clone()
 
 
 def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
-    """``culprit`` is what the failing call's index, label or probability was made from."""
+    """Turns an error of the replay into a finding that says how sure it is, or says why it proves nothing.
+
+    ``culprit`` is what the failing call's index, label or probability was made from.
+    """
     finding = ranges.out_of_range(failure)
     if finding is None and (finding := ranges.sequence_too_long(failure)):
         culprit = Invented.NOTHING  # The lengths alone show it.
@@ -107,7 +103,7 @@ def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
         message = f"an index is out of range. On the CPU the same step raises {summarise(failure.error)}"
         finding = Finding("index-out-of-range", message, fix="check the index against the size that the error gives.")
     if finding is None:
-        return f"it stopped at {summarise(failure.error, limit=120)}"
+        return engine.stopped_at(failure.error)
     if culprit.is_arbitrary:
         return "the step's indices depend on a buffer whose value at that step is lost"
     if Invented.WEIGHTS in culprit:
@@ -121,25 +117,16 @@ def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
     return replace(failure.locate(finding), evidence=evidence)
 
 
-class _OnTheCPU(TorchFunctionMode):
-    """Redirects whatever names the GPU, and raises for a bad index even where the weights have only shapes."""
+class _RangeChecker(engine.OnTheCPU):
+    """Puts stand-ins in place of GPU tensors, and raises for a bad index even where the weights have only shapes."""
 
-    def __init__(self, stand_in: Callable[[Tensor], Tensor], origins: Origins, deadline: float) -> None:
+    def __init__(self, stand_in: Callable[[Tensor], Tensor], tracker: InventionTracker, deadline: float) -> None:
+        super().__init__(deadline)
         self.stand_in = stand_in
-        self.origins = origins
-        self.deadline = deadline
+        self.tracker = tracker
         self.culprit = Invented.NOTHING
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if time.monotonic() > self.deadline:
-            raise TimeoutError("its time limit")
-        module, name = getattr(func, "__module__", None) or "", getattr(func, "__name__", "")
-        if module.startswith("torch.distributed") or name == "backward":
-            return None
-        args, kwargs = no_gpu.on_the_cpu(name, args, kwargs or {})
-        args, kwargs = list(map(self._redirect, args)), {key: self._redirect(value) for key, value in kwargs.items()}
-        if name in ("cuda", "pin_memory"):
-            return args[0]
+    def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         # The weights were widened, and no autocast is at work to make the two meet.
         if name in ("half", "bfloat16"):
             return args[0].float()
@@ -147,28 +134,28 @@ class _OnTheCPU(TorchFunctionMode):
             args = [_widened(value) for value in args]
             kwargs = {key: _widened(value) for key, value in kwargs.items()}
         if name in ("tolist", "numpy", "__array__", "__dlpack__"):
-            self.origins.leak(args[:1])
-        if module == "torch.nn.functional" and name in ranges.CHECKS:
-            call = inspect.signature(func).bind(*args, **kwargs)
-            call.apply_defaults()
-            with self.origins.aside():
-                bad = ranges.CHECKS[name](call.arguments)
+            self.tracker.leak(args[:1])
+        if name in ranges.CHECKS and getattr(func, "__module__", None) == "torch.nn.functional":
+            bound = inspect.signature(func).bind(*args, **kwargs)
+            bound.apply_defaults()
+            with self.tracker.aside():
+                bad = ranges.CHECKS[name](bound.arguments)
             if bad:
-                self.culprit = self.origins.of(bad.tensor)
+                self.culprit = self.tracker.of(bad.tensor)
                 raise IndexError("index out of range in self")
         try:
             return func(*args, **kwargs)
         except Exception:
             given = [item for _, item in fields([args[1:], kwargs]) if isinstance(item, Tensor)]
             indices = [tensor for tensor in given if not tensor.is_floating_point()]
-            self.culprit = self.origins.of(indices) if indices else self.origins.of(args) | self.origins.leaked
+            self.culprit = self.tracker.of(indices) if indices else self.tracker.of(args) | self.tracker.leaked
             raise
 
-    def _redirect(self, value: Any) -> Any:
+    def argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.stand_in(value) if value.is_cuda else value
         if type(value) in (list, tuple) and any(isinstance(item, Tensor) for item in value):
-            return type(value)(map(self._redirect, value))
+            return type(value)(map(self.argument, value))
         return value
 
 
@@ -177,7 +164,7 @@ def _widened(value: object) -> object:
 
 
 class _NoCollectives(torch_internals.dispatch_mode_base()):  # type: ignore[misc]
-    """The other ranks must never see a replay. This catches the collectives that function modes do not."""
+    """Refuses the collectives that function modes do not see. The other ranks must never notice a replay."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:

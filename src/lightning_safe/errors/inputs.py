@@ -1,7 +1,7 @@
 """Explains inputs, targets and weights whose shape or dtype a layer or a loss function cannot take."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
 
 _HALVES = (torch.float16, torch.bfloat16)
+_BY_THE_INPUT = "confirmed by the input of the failing call."
 
 
 def linear_shape(failure: Failure) -> Finding | None:
+    """Explains an ``nn.Linear`` that was given another number of features than it takes."""
     if not failure.layers:
         return None
     path, layer, line = failure.layers[0]
@@ -26,25 +28,26 @@ def linear_shape(failure: Failure) -> Finding | None:
     return Finding(
         "linear-shape",
         f"{path} takes {layer.in_features} features, but was given {width} (an input of shape {tuple(given.shape)}).",
-        evidence="confirmed by the input of the failing call.",
+        evidence=_BY_THE_INPUT,
         fix=f"make it nn.Linear({width}, {layer.out_features}), or feed it {layer.in_features} features.",
     )
 
 
 def layer_shape(failure: Failure) -> Finding | None:
+    """Explains one of torch's layers that cannot take the shape of its input."""
     if "layer-shape" not in failure.suspects or not (call := _failing_call(failure)):
         return None
     path, layer, shape = call
     return Finding(
         "layer-shape",
         f"{path}, {type(layer).__name__}({layer.extra_repr()}), cannot take an input of shape {shape}.",
-        evidence="confirmed by the input of the failing call.",
+        evidence=_BY_THE_INPUT,
         fix=_how_to_fit(layer, shape, str(failure.error)),
     )
 
 
 def _failing_call(failure: Failure) -> tuple[str, nn.Module, tuple[int, ...]] | None:
-    """The innermost layer, if it is one of torch's, and the shape of what it was given."""
+    """Returns the innermost layer, if it is one of torch's, with its path and the shape of what it was given."""
     for path, layer, line in failure.layers:
         if layer is not failure.layers[0][1] or not line.in_framework:
             break
@@ -84,6 +87,7 @@ def _how_to_fit(layer: nn.Module, shape: tuple[int, ...], error: str) -> str:
 
 
 def batch_of_one(failure: Failure, loaders: Sequence[Any]) -> Finding | None:
+    """Explains a normalisation layer that got one value per channel in training."""
     if "batch-of-one" not in failure.suspects or not (call := _failing_call(failure)):
         return None
     path, layer, shape = call
@@ -101,7 +105,7 @@ def batch_of_one(failure: Failure, loaders: Sequence[Any]) -> Finding | None:
         message, fix = f"{message} This batch has one sample.", "pass drop_last=True to the training loader."
     else:
         fix = "the step gives it the samples one at a time: pass them together, or use GroupNorm or LayerNorm."
-    return Finding("batch-of-one", message, evidence="confirmed by the input of the failing call.", fix=fix)
+    return Finding("batch-of-one", message, evidence=_BY_THE_INPUT, fix=fix)
 
 
 def _batch_size_of_sampler(loader: Any) -> int | None:
@@ -109,6 +113,7 @@ def _batch_size_of_sampler(loader: Any) -> int | None:
 
 
 def float64_field(failure: Failure) -> Finding | None:
+    """Names the batch's float64 fields that met weights of another dtype."""
     if "float64-batch" not in failure.suspects:
         return None
     wide = [path for path, item in failure.fields if isinstance(item, Tensor) and item.dtype == torch.float64]
@@ -127,6 +132,7 @@ def float64_field(failure: Failure) -> Finding | None:
 
 
 def numpy_field(failure: Failure) -> Finding | None:
+    """Names the batch's numpy arrays that reached code that needs a tensor."""
     if "numpy-batch" not in failure.suspects:
         return None
     if not (arrays := [path for path, item in failure.fields if is_array(item)]):
@@ -144,19 +150,16 @@ def numpy_field(failure: Failure) -> Finding | None:
 
 
 def _narrow_down(failure: Failure, candidates: list[str]) -> tuple[list[str], str]:
-    """Of several suspect fields, those that the innermost call was given."""
-    for held in _fields_by_frame(failure):
+    """Chooses, of several suspect fields, those that the innermost call was given. Also returns the evidence."""
+    for line in failure.lines:
+        held = {failure.field_that_is(value) for value in line.frame.f_locals.values()}
         if culprits := [path for path in candidates if path in held]:
             return culprits, "confirmed: the failing code was holding this field."
     return candidates, "likely: the error is of this kind, and the batch has no other such field."
 
 
-def _fields_by_frame(failure: Failure) -> Iterator[set[str | None]]:
-    for line in failure.lines:
-        yield {failure.field_that_is(value) for value in line.frame.f_locals.values()}
-
-
 def half_weights(failure: Failure, precision: str) -> Finding | None:
+    """Names the half-precision weights that do not fit the Trainer's precision."""
     if "half-weights" in failure.suspects:
         weights = [(name, weight) for name, weight in failure.model.named_parameters() if weight.requires_grad]
         reason = "its gradient scaler needs float32 weights"
@@ -190,7 +193,8 @@ def _is_floating_input(value: object) -> bool:
 
 
 def loss_target(failure: Failure) -> Finding | None:
-    calls = (line for line in failure.lines if line.frame.f_globals.get("__name__") == "torch.nn.functional")
+    """Explains a target whose shape or dtype the loss function cannot take."""
+    calls = (line for line in failure.lines if line.module == "torch.nn.functional")
     if not {"loss-target", "shape-mismatch", "dtype-mismatch"} & failure.suspects or not (line := next(calls, None)):
         return None
     scores, target, weight = map(line.frame.f_locals.get, ("input", "target", "weight"))

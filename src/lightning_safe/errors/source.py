@@ -26,10 +26,11 @@ class Function:
         return Line(self.start.frame, node.lineno)
 
     def nodes(self) -> list[Any]:
+        """Returns the function's nodes in the order of the source."""
         return sorted((node for node in ast.walk(self.tree) if hasattr(node, "lineno")), key=_place)
 
     def assignments(self) -> dict[str, list[ast.expr]]:
-        """By the text of a name or an attribute, all that is assigned or appended to it."""
+        """Returns, by the text of a name or an attribute, all that is assigned or appended to it."""
         found = defaultdict(list)
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
@@ -62,7 +63,7 @@ class Function:
         return inspect.getattr_static(owner, node.attr, None)
 
     def callees(self, node: ast.AST) -> Iterator[tuple[Any, object]]:
-        """What a call or a loop may run, each with its ``self``."""
+        """Yields what a call or a loop may run, each with its ``self``."""
         target = node.func if isinstance(node, ast.Call) else node
         while isinstance(target, ast.Subscript):
             target = target.value
@@ -76,13 +77,14 @@ class Function:
 
 
 def training_step(model: Module) -> Function | None:
+    """Returns the model's ``training_step``, if the user wrote it and its source can be read."""
     return _read(getattr(type(model), "training_step", None), model)
 
 
 def walk(
     step: Function, choose: Callable[[Function], Iterable[Any]] = Function.nodes
 ) -> Iterator[tuple[Function, Any]]:
-    """The chosen nodes of the step, and then of the user's functions that those call."""
+    """Yields the chosen nodes of the step, and then of the user's functions that those call."""
     pending, seen = deque([step]), {step.start.frame.f_code}
     while pending:
         function = pending.popleft()
@@ -98,11 +100,12 @@ def walk(
 
 
 def method_of(node: ast.AST) -> str:
-    """The last name of what a call calls: ``detach`` for ``x.detach()``, ``float`` for ``float(x)``."""
+    """Returns the last name of what a call calls: ``detach`` for ``x.detach()``, ``float`` for ``float(x)``."""
     return getattr(node.func, "attr", None) or getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
 
 
 def quote(line: Line) -> str:
+    """Returns a line's place and its code, without its comment."""
     return f"{line}: `{line.source.partition('  #')[0]}`"
 
 
@@ -117,12 +120,9 @@ def _place(node: Any) -> tuple[int, int]:
 def _read(function: Any, owner: object) -> Function | None:
     if (start := definition(function)) is None:
         return None
-    try:
-        lines, first = inspect.getsourcelines(start.frame.f_code)
-        indented = lines[0][0].isspace()
-        tree = ast.parse("if True:\n" * indented + "".join(lines))
-    except (OSError, SyntaxError, IndexError):
-        return None
-    ast.increment_lineno(tree, first - 1 - indented)
-    found = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
-    return Function(start, found, owner) if found and found.name == start.function else None
+    for node in reversed(start.syntax()):  # Innermost first.
+        if isinstance(node, ast.FunctionDef) and node.name == start.function:
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if first <= start.number <= (node.end_lineno or 0):
+                return Function(start, node, owner)
+    return None

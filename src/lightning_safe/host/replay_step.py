@@ -49,7 +49,7 @@ class NoOp:
 
 
 def replay_step(trainer: Trainer, at: Position) -> Callable[[Any, Any], object]:
-    """A function that repeats the step at this position on a copy of the model."""
+    """Returns a function that repeats the step at this position on a copy of the model, with a stand-in Trainer."""
     flags = {"training": "training", "validating": "validation", "testing": "test", "predicting": "prediction"}
     facts = {name: getattr(trainer, name) for name in _PLAIN_FACTS}
     facts.update(current_epoch=at.epoch, global_step=at.step)
@@ -57,23 +57,17 @@ def replay_step(trainer: Trainer, at: Position) -> Callable[[Any, Any], object]:
 
     def run(cpu_model: Any, batch: Any) -> object:
         datamodule = copy.copy(facts["datamodule"])
-        for module in [*cpu_model.modules(), *filter(None, [datamodule])]:
-            internals.detach_for_replay(module, stand_in)
-            vars(module).update({name: NoOp() for name, value in vars(module).items() if _is_for_writing(value)})
-        _silence(cpu_model, trainer)
+        _cut_off(cpu_model, trainer, stand_in, datamodule)
         return _call_step(cpu_model, at, (_moved(batch, cpu_model, datamodule, at), at.batch, at.loader))
 
     return run
 
 
 def step_in_a_fork(trainer: Trainer, at: Position, is_before_move: bool) -> RunStep:
-    """A function that repeats a recent step. Nothing leaves its process, so it may use the real Trainer."""
+    """Returns a function that repeats a recent step. Nothing leaves its process, so it may use the real Trainer."""
 
     def run(model: Any, args: Sequence[Any], on_loss: Callable[[Tensor], None]) -> None:
-        for module in model.modules():
-            internals.detach_for_replay(module, trainer)
-            vars(module).update({name: NoOp() for name, value in vars(module).items() if _is_for_writing(value)})
-        _silence(model, trainer)
+        _cut_off(model, trainer, trainer)
         vars(model)["manual_backward"] = lambda loss, *_, **__: on_loss(loss)
         vars(trainer).update(_loggers=[NoOp()] * len(trainer.loggers), save_checkpoint=NoOp())
         vars(trainer.strategy).update(dict.fromkeys(["reduce", "broadcast", "barrier"], _unchanged))
@@ -94,6 +88,7 @@ def step_in_a_fork(trainer: Trainer, at: Position, is_before_move: bool) -> RunS
 
 
 def _moved(batch: Any, model: Any, datamodule: Any, at: Position) -> Any:
+    """Runs the user's hooks that move a batch, with the CPU as the device."""
     if move := internals.user_hook(model, datamodule, "transfer_batch_to_device"):
         batch = move(batch, torch.device("cpu"), at.loader)
     if after := internals.user_hook(model, datamodule, "on_after_batch_transfer"):
@@ -102,13 +97,17 @@ def _moved(batch: Any, model: Any, datamodule: Any, at: Position) -> Any:
 
 
 def _call_step(model: Any, at: Position, args: Sequence[Any]) -> object:
-    """From the class, since torch.compile leaves steps on the instance that are bound to the real model."""
+    """Calls the step as the class defines it. torch.compile leaves steps on the instance, bound to the real model."""
     step = getattr(type(model), _STEPS.get(at.loop, "validation_step"))
     wanted = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in inspect.signature(step).parameters.values())
     return step(*(model, *args)[: wanted if wanted > 1 else 3])
 
 
-def _silence(model: Any, trainer: Trainer) -> None:
+def _cut_off(model: Any, trainer: Trainer, seen_as_trainer: object, datamodule: object = None) -> None:
+    """Takes the open files, the logging, the optimizers and the collectives away from the model of a replay."""
+    for module in [*model.modules(), *filter(None, [datamodule])]:
+        internals.detach_for_replay(module, seen_as_trainer)
+        vars(module).update({name: NoOp() for name, value in vars(module).items() if _is_for_writing(value)})
     optimizers = [NoOp(param_groups=optimizer.param_groups) for optimizer in trainer.optimizers]
     vars(model).update(
         dict.fromkeys(_SILENCED, NoOp()),
@@ -123,7 +122,10 @@ def _unchanged(value: object = None, *args: Any, **kwargs: Any) -> object:
 
 
 def _is_for_writing(value: object) -> bool:
-    """An open database would fail in the sandbox, and where that is a thread, nothing else guards an open file."""
+    """Tells whether a value is a database, or a file that is open for writing.
+
+    An open database would fail in the sandbox, and where that is a thread, nothing else guards an open file.
+    """
     if isinstance(value, io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom | io.FileIO):
         return not value.closed and value.writable()
     return any(base.__module__ == "sqlite3" and base.__name__ != "Row" for base in type(value).__mro__)

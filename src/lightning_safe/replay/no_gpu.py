@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
@@ -40,7 +40,10 @@ class Idle:
 
 
 def answers() -> list[tuple[Any, str, object]]:
-    """An owner, the names of its functions, and what they return. The GPU is described now, before the fork."""
+    """Lists the calls to answer: an owner, the names of its functions, and what they return.
+
+    It asks the real GPU for its description, so it must be called before the fork.
+    """
     cuda, idle = torch.cuda, Idle()
     table: list[tuple[Any, str, object]] = [
         (cuda, "is_available", cuda.is_available()),
@@ -67,7 +70,7 @@ def answers() -> list[tuple[Any, str, object]]:
 
 @contextmanager
 def answering(table: list[tuple[Any, str, object]]) -> Iterator[None]:
-    """For the calling thread only."""
+    """Makes the functions of the table return their answers inside the block, for the calling thread only."""
     with ExitStack() as undo:
         functions = {}
         for owner, names, answer in table:
@@ -100,14 +103,3 @@ def _replace(owner: Any, name: str, value: object, undo: ExitStack) -> None:
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, value)
-
-
-def on_the_cpu(name: str, args: Iterable[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of a call on torch, with the CPU in place of any GPU that they name."""
-
-    def device(value: Any, may_be_an_index: bool) -> Any:
-        names_a_gpu = isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda"
-        return "cpu" if names_a_gpu or (may_be_an_index and type(value) is int) else value
-
-    args = [device(value, name == "to" and place == 1) for place, value in enumerate(args)]
-    return args, {key: device(value, key == "device") for key, value in kwargs.items()}

@@ -8,18 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import currentframe
 from itertools import takewhile
-from time import monotonic
 from traceback import walk_stack
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from lightning_safe.core import graphs, torch_internals
 from lightning_safe.core.frames import Line, user_line
 from lightning_safe.core.tensors import are_finite
-from lightning_safe.replay import no_gpu
+from lightning_safe.replay.engine import OnTheCPU
 from lightning_safe.replay.step import Replay
 
 _IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod", "ifloordiv", "setitem"}
@@ -27,7 +25,7 @@ Blame = TypeVar("Blame")
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class TorchCall:
     """One call of a function or a method of torch. ``name`` has no underscores around it."""
 
     name: str
@@ -49,8 +47,8 @@ def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
             yield value
 
 
-class Tracer(TorchFunctionMode):
-    """Keeps the step on the CPU and away from the other ranks.
+class Tracer(OnTheCPU):
+    """Records each call on torch that a replayed step makes, with the lines that led to it.
 
     Attributes:
         calls: The call that made each node of the graph.
@@ -59,44 +57,49 @@ class Tracer(TorchFunctionMode):
     """
 
     def __init__(self, replay: Replay) -> None:
+        super().__init__(replay.deadline)
         self.replay = replay
-        self.calls: dict[Any, Call] = {}
+        self.calls: dict[Any, TorchCall] = {}
         self.losses: list[Tensor] = []
-        self.failed: Call | None = None
+        self.failed: TorchCall | None = None
         self._lines: list[Line] = []
         self._layers = {id(module): path for path, module in replay.model.named_modules() if path}
 
     def trace(self) -> None:
+        """Runs the step, and records its calls and its losses."""
         with self:
             self.replay.run(self.losses.append)
         for loss in self.losses:
             self._adopt(loss)
 
     def _adopt(self, tensor: Tensor) -> None:
-        """The node of an autograd.Function comes from no call. The latest call was made inside its forward."""
+        """Gives a call to the nodes behind a tensor that have none, such as that of an autograd.Function.
+
+        They get the lines of the latest call, which was made inside that function's forward.
+        """
         for node in list(graphs.nodes(tensor.grad_fn, self.calls)):
-            self.calls[node] = Call(graphs.operation(node), [], {}, self._lines, is_in_place=False)
+            self.calls[node] = TorchCall(graphs.operation(node), [], {}, self._lines, is_in_place=False)
 
-    def before(self, call: Call) -> None: ...
+    def before(self, call: TorchCall) -> None: ...
 
-    def after(self, call: Call, results: list[Tensor]) -> None: ...
+    def after(self, call: TorchCall, results: list[Tensor]) -> None: ...
 
-    def place(self, call: Call) -> str:
+    def place(self, call: TorchCall) -> str:
+        """Names the user's line and the layer that made a call."""
         owners = (id(line.frame.f_locals.get("self")) for line in call.lines)
         layer = next((self._layers[owner] for owner in owners if owner in self._layers), "")
         return ", ".join(filter(None, [str(user_line(call.lines) or ""), layer and f"layer {layer}"]))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if monotonic() > self.replay.deadline:
-            raise TimeoutError("its time limit")
-        name = getattr(func, "__name__", "")
-        args, kwargs = no_gpu.on_the_cpu(name, args, kwargs or {})
-        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
-            return _stand_in_for_collective(name, args)
-        if name == "backward":
-            return self.losses.extend(tensors_in(args[:1]))
-        if name in ("cuda", "pin_memory"):
-            return args[0]
+    def on_collective(self, name: str, args: list[Any]) -> None:
+        """Fills the result of a gather as if every rank had the same values as this one."""
+        if name.startswith("all_gather") and len(args) > 1 and isinstance(own := args[1], Tensor):
+            for target in tensors_in(args[:1]):
+                target.detach().view(-1, own.numel()).copy_(own.detach().flatten())
+
+    def on_backward(self, args: list[Any]) -> None:
+        self.losses.extend(tensors_in(args[:1]))
+
+    def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if name == "__get__":
             name = getattr(func.__self__, "__name__", name)
         is_in_place = name.strip("_") in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
@@ -104,7 +107,7 @@ class Tracer(TorchFunctionMode):
         # Beyond `trace` are the frames of the real run, which end at the user's call of fit.
         frames = takewhile(lambda step: step[0].f_code is not Tracer.trace.__code__, walk_stack(currentframe()))
         lines = [Line(*step) for step in frames]
-        self.failed = call = Call(name.strip("_"), args, kwargs, lines, is_in_place)
+        self.failed = call = TorchCall(name.strip("_"), args, kwargs, lines, is_in_place)
         for tensor in call.inputs:
             self._adopt(tensor)
         self._lines = lines
@@ -118,13 +121,6 @@ class Tracer(TorchFunctionMode):
             self.calls.update(dict.fromkeys(graphs.nodes(tensor.grad_fn, self.calls), call))
         self.after(call, results)
         return result
-
-
-def _stand_in_for_collective(name: str, args: list[Any]) -> None:
-    """As if every rank had the same values as this one."""
-    if name.startswith("all_gather") and len(args) > 1 and isinstance(own := args[1], Tensor):
-        for target in tensors_in(args[:1]):
-            target.detach().view(-1, own.numel()).copy_(own.detach().flatten())
 
 
 def first_to_spoil_a_weight(loss: Tensor, blame: Callable[[Any, Tensor], Blame]) -> Blame | None:
@@ -155,6 +151,7 @@ def first_to_spoil_a_weight(loss: Tensor, blame: Callable[[Any, Tensor], Blame])
 
 @torch.no_grad()
 def _apply(node: Any, arrived: dict[int, Tensor]) -> list[Tensor | None]:
+    """Runs one node's backward on the gradients that have arrived, and returns one gradient for each edge."""
     if not arrived:
         return [None] * len(node.next_functions)
     results = torch_internals.results_of(node)
