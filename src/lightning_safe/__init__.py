@@ -5,12 +5,9 @@ and the wrapper round ``Trainer.__init__`` are installed as soon as Lightning is
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-from lightning_safe.check import Check, Position, Run
 from lightning_safe.core import moved
 from lightning_safe.core.import_hook import when_imported
-from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, LightningSafeWarning
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,7 +27,10 @@ __all__ = [
     "move_to_device",
 ]
 
+# Under `lightning-safe run` every process imports this file, so each name is loaded when it is first used.
 _HOMES = {
+    **dict.fromkeys(["Check", "Position", "Run"], "check"),
+    **dict.fromkeys(["ArgumentError", "Finding", "LightningSafeError", "LightningSafeWarning"], "findings"),
     "Failure": "errors.failure",
     "SafeCUDAAccelerator": "plugins.accelerators",
     "SafeXLAAccelerator": "plugins.accelerators",
@@ -40,9 +40,12 @@ _HOMES = {
     "move_to_device": "batches",
 }
 
+TYPE_CHECKING = False  # Importing `typing` takes longer than all the rest.
 if TYPE_CHECKING:
     from lightning_safe.batches import move_to_device
+    from lightning_safe.check import Check, Position, Run
     from lightning_safe.errors.failure import Failure
+    from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, LightningSafeWarning
     from lightning_safe.plugins.accelerators import SafeCUDAAccelerator, SafeXLAAccelerator
     from lightning_safe.plugins.ddp import SafeDDPStrategy
     from lightning_safe.plugins.trainer import SafeTrainer

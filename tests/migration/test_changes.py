@@ -9,9 +9,10 @@ import sys
 import pytest
 import pytorch_lightning as pl
 
-from lightning_safe.migration import changes, reads
+from lightning_safe.migration import changes
 from lightning_safe.migration.old_errors import change_in
 from lightning_safe.migration.uncaught import removed_api
+from lightning_safe.plugins import old_code_reads
 from tests.support.models import Net, loader, notes, one_cpu
 from tests.support.programs import run_commands, write_script
 
@@ -45,7 +46,9 @@ def test_no_member_or_keyword_in_the_table_still_exists():
     instances = {"Trainer": pl.Trainer(logger=False), "LightningModule": Net()}
     for change in changes.every("attributes") + changes.every("hooks"):
         owner = instances.get(change.owner) or owner_of(change)
-        is_watched = isinstance(inspect.getattr_static(owner, change.name, None), reads._Watched)  # By an earlier test.
+        is_watched = isinstance(
+            inspect.getattr_static(owner, change.name, None), old_code_reads._Watched
+        )  # By an earlier test.
         assert not hasattr(owner, change.name) if is_watched else change.name not in dir(owner), change
     for change in changes.every("keywords"):
         assert change.name not in inspect.signature(owner_of(change)).parameters, change

@@ -180,13 +180,17 @@ class HookFacts:
     Attributes:
         hook_owners: The model, data module, callbacks and all else whose methods the user may have written.
         unprepared: The objects whose ``prepare_data`` this rank has not run.
-        replay_step: Gives a function that repeats the step at a position on a copy of the model.
     """
 
     hook_owners: Callable[..., list[object]]
     unprepared: Callable[..., Iterable[object]]
+
+
+class ReplayFacts:
+    """How a step is run again. ``replay_step`` gives a function that repeats one on a copy of the model."""
+
     replay_step: Callable[..., Callable[[Any, Any], object]]
 
 
-class BuiltinRun(BaseFacts, LearningFacts, DataFacts, RankFacts, MetricFacts, HookFacts):
+class BuiltinRun(BaseFacts, LearningFacts, DataFacts, RankFacts, MetricFacts, HookFacts, ReplayFacts):
     """Has every group of facts."""

@@ -1,12 +1,17 @@
 """Runs a function once a module has been imported, without importing it."""
 
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from __future__ import annotations
 
-Callback = Callable[[str], object]
+import sys
+
+TYPE_CHECKING = False  # Every process imports this file, and `typing` is slow to import.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Callback = Callable[[str], object]
 
 
 def when_imported(name: str, callback: Callback) -> None:

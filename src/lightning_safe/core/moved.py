@@ -1,10 +1,15 @@
 """Lets pickles of earlier releases load, although the classes that they name have moved."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+
+TYPE_CHECKING = False  # Every process imports this file, so it imports as little as it can.
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from types import ModuleType
 
 _PREFIX = "lightning_safe."
 # For each module that has gone: the names that a pickle can ask of it, and where they are now.

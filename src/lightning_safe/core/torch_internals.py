@@ -24,6 +24,7 @@ from torch.nn import Module
 
 from lightning_safe.core.private import Private
 
+_NOT_THE_USERS = frozenset({*vars(Module()), "_hparams", "_hparams_initial", "_trainer"})
 _C10D = "torch._C._distributed_c10d"
 MODULE_NAMES = (Private("torch.nn.modules.module", "_modules _parameters _buffers _non_persistent_buffers_set"),)
 VERSION_NAMES = (Private("torch._C", "_version"),)
@@ -351,3 +352,11 @@ def leave(mode: overrides.TorchFunctionMode) -> bool:
         if other is not mode:
             overrides._push_mode(other)
     return True
+
+
+def own_attributes(model: Module) -> Iterator[tuple[str, Any]]:
+    """Yields what the user has put on the model and its layers, beside parameters, buffers and sublayers."""
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name not in _NOT_THE_USERS:
+                yield f"{path}.{name}".lstrip("."), value

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_safe.batches import fields
-from lightning_safe.core import signatures, tensors
+from lightning_safe.core import signatures, tensors, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck
-from lightning_safe.core.facts import BuiltinRun
+from lightning_safe.core.facts import BuiltinRun, LearningFacts, ReplayFacts
 from lightning_safe.core.signatures import Allocation, allocation_in, squash
 from lightning_safe.cuda import environment_rules, facts, warmup
 from lightning_safe.cuda.environment_rules import why_no_gpu
@@ -166,6 +166,7 @@ class GPUErrors(BuiltinCheck):
     """Keeps what is needed of the last few batches from the host, and after a CUDA error runs them again on the CPU."""
 
     name = "gpu-errors"
+    needs = (LearningFacts, ReplayFacts, *torch_internals.MODULE_NAMES)
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:

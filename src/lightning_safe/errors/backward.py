@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_safe.batches import fields
 from lightning_safe.core.frames import Line
-from lightning_safe.core.objects import own_attributes
+from lightning_safe.core.torch_internals import own_attributes
 from lightning_safe.errors import source, step_internals
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lightning_safe.core import loader_internals
 from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import DataFacts, HookFacts, MetricFacts, RankFacts
 from lightning_safe.errors.failure import Failure
-from lightning_safe.errors.hooks import metric_not_logged
-from lightning_safe.errors.known_errors import by_signature
 from lightning_safe.findings import Finding
 
 
@@ -56,6 +56,7 @@ class ErrorCause(BuiltinCheck):
     """After an error, looks for its cause in the traceback's values, the batch's samples and the step's code."""
 
     name = "error-cause"
+    needs = (DataFacts, HookFacts, *loader_internals.NAMES)
 
     def explain(self, failure: Failure) -> Iterable[Finding]:
         run = self.run
@@ -66,8 +67,12 @@ class FailedStep(BuiltinCheck):
     """For an error that nothing else explains, says what `explain` knows of it, or else its line, stage and batch."""
 
     name = "failed-step"
+    needs = (DataFacts, MetricFacts, RankFacts)
 
     def explain(self, failure: Failure) -> Iterator[Finding]:
+        from lightning_safe.errors.hooks import metric_not_logged
+        from lightning_safe.errors.known_errors import by_signature
+
         run = self.run
         known = metric_not_logged(failure, run.logged_names(), run.validation_loaders(), run.evaluation()[1] > 0)
         if (known := known or by_signature(failure)) and run.report.wants(known.id):
@@ -76,3 +81,14 @@ class FailedStep(BuiltinCheck):
             # In the output of several ranks, the line must say which error it is about.
             subject = f"{failure.summary}, " if run.world_size > 1 else ""
             yield Finding("step-failed" if failure.in_step else "hook-failed", f"{subject}raised at {failure.where}")
+
+
+class SampleIndices(BuiltinCheck):
+    """Keeps the indices that the loaders have last drawn, so that a finding can name the sample."""
+
+    name = "sample-indices"
+    needs = loader_internals.NAMES
+
+    def on_connected(self) -> None:
+        """Begins before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""
+        self.patches.enter(loader_internals.recording_indices())

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from lightning_safe.batches import fields
 from lightning_safe.core.frames import Line, user_line
-from lightning_safe.core.objects import own_attributes
+from lightning_safe.core.torch_internals import own_attributes
 from lightning_safe.errors import step_internals
 from lightning_safe.errors.failure import Failure
 from lightning_safe.errors.model import is_metric

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, DistributedSampler, IterableDataset, RandomSampler, Subset
 
 from lightning_safe.core.builtin import BuiltinCheck
-from lightning_safe.core.facts import BuiltinRun
+from lightning_safe.core.facts import BuiltinRun, DataFacts, LearningFacts
 from lightning_safe.core.samples import name_of
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
@@ -25,6 +25,7 @@ class EmptyLoader(BuiltinCheck):
     """Warns, with the reason, of a run that gets no batch, and of a validation whose only batch is dropped."""
 
     name = "empty-loader"
+    needs = (DataFacts, LearningFacts)
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)

@@ -4,7 +4,6 @@ import dis
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from itertools import combinations, islice
 from types import CodeType
@@ -14,10 +13,7 @@ from torch.utils.data import default_collate
 
 from lightning_safe.batches.shapes import SCALARS
 from lightning_safe.core import catalogue, loader_internals
-from lightning_safe.core.builtin import BuiltinCheck
-from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.frames import Line, definition, is_from_signal_handler, printed, user_line
-from lightning_safe.core.loader_internals import recording_indices
 from lightning_safe.core.samples import Samples, name_of
 from lightning_safe.errors import rereading
 from lightning_safe.errors.failure import Failure
@@ -257,20 +253,3 @@ def slow_worker(failure: Failure) -> Finding | None:
         evidence="confirmed: the loader was waiting for this batch.",
         fix=catalogue.entries()["loader-timeout"].fix,
     )
-
-
-class SampleIndices(BuiltinCheck):
-    """Keeps the indices that the loaders have last drawn, so that a finding can name the sample."""
-
-    name = "sample-indices"
-
-    def __init__(self, run: BuiltinRun) -> None:
-        super().__init__(run)
-        self._stack = ExitStack()
-
-    def on_connected(self) -> None:
-        """Before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""
-        self._stack.enter_context(recording_indices())
-
-    def close(self) -> None:
-        self._stack.close()

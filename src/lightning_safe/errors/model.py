@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from lightning_safe.batches.shapes import SCALARS, Kind, base_of, places, shape_of
-from lightning_safe.core.objects import own_attributes
+from lightning_safe.core.torch_internals import own_attributes
 from lightning_safe.findings import Finding, listed
 
 # A container this long holds data, and walking it would delay the first step.

@@ -43,6 +43,9 @@ UPDATE_NAMES = (Private(".plugins.precision.precision", AFTER_CLOSURE),)
 DDP_NAMES = (Private(".strategies.ddp", "_ddp_kwargs _setup_model"),)
 REPLAY_NAMES = (
     Private(".core.module", "_trainer"),
+    Private(".trainer.trainer", "_loggers"),
+    Private("torch.utils._python_dispatch", "TorchDispatchMode"),
+    Private("torch._C", "_disabled_torch_function_impl _make_wrapper_subclass"),
     Private("lightning_fabric.utilities.device_dtype_mixin", "_device"),
 )
 LOGGED_NAMES = (

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_safe.check import Layout, Position, Stage
 from lightning_safe.core import torch_internals
 from lightning_safe.core.builtin import TrainingCheck
-from lightning_safe.core.facts import BuiltinRun, DataFacts, HookFacts, Length, MetricFacts, RankFacts
+from lightning_safe.core.facts import BuiltinRun, DataFacts, Length, MetricFacts, RankFacts, ReplayFacts
 from lightning_safe.core.objects import inherits
 from lightning_safe.core.private import Private, missing
 from lightning_safe.core.samples import Samples
@@ -46,7 +46,7 @@ class TrainerRun(BuiltinRun):
         DataFacts: sample_internals.LOADER_NAMES,
         MetricFacts: internals.LOGGED_NAMES,
         RankFacts: internals.DDP_NAMES,
-        HookFacts: internals.REPLAY_NAMES,
+        ReplayFacts: internals.REPLAY_NAMES,
         TrainingCheck: internals.TUNER_NAMES,
         "before_optimizer_step": internals.UPDATE_NAMES,
         "before_update": internals.UPDATE_NAMES,

@@ -1,6 +1,6 @@
 """Turns Trainer arguments into modern ones and findings. Nothing here looks at the machine or imports Lightning."""
 
-from lightning_safe.migration.call import SAFE_PREFIX, Call, Context, NewCallback, items_of
+from lightning_safe.migration.call import SAFE_PREFIX, Call, Context, NewCallback
 from lightning_safe.migration.hardware import device_kind, parse_devices
 from lightning_safe.migration.rules import resolve, strategy_in, unknown_arguments
 
@@ -10,7 +10,6 @@ __all__ = [
     "Context",
     "NewCallback",
     "device_kind",
-    "items_of",
     "parse_devices",
     "resolve",
     "strategy_in",

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_safe.core.objects import inherits, items_of
 from lightning_safe.findings import Finding, listed
 from lightning_safe.migration.old_reads import changed_meaning
 
@@ -52,18 +53,6 @@ class NewCallback:
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
-
-
-def inherits(value: object, name: str) -> bool:
-    """By name, to cover both Lightning packages."""
-    return any(base.__name__ == name for base in type(value).__mro__)
-
-
-def items_of(value: Any) -> list[Any]:
-    """For an argument that takes one object or a list. Any other iterable might be used up by reading it."""
-    if value is None:
-        return []
-    return list(value) if isinstance(value, MutableSequence | tuple) else [value]
 
 
 class Call:

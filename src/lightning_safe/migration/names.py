@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection
 
+from lightning_safe.core.objects import inherits
 from lightning_safe.findings import did_you_mean, listed
-from lightning_safe.migration.call import SAFE_PREFIX, Call, inherits
+from lightning_safe.migration.call import SAFE_PREFIX, Call
 from lightning_safe.migration.changes import find
 
 _RENAMED_STRATEGIES = {"tpu_spawn": "xla", "tpu_spawn_debug": "xla_debug", "single_tpu": "single_xla"}

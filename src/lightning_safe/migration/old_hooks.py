@@ -6,15 +6,18 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_safe.core import usercode
 from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import HookFacts
 from lightning_safe.core.frames import definition, place_in_file, stack, user_line
-from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding
 from lightning_safe.migration import changes
 from lightning_safe.migration.changes import Change
+
+if TYPE_CHECKING:
+    from lightning_safe.errors.failure import Failure
 
 _BASES = ("LightningModule", "LightningDataModule", "Callback")
 _FRAMEWORKS = ("pytorch_lightning", "lightning", "lightning_fabric", "lightning_safe", "torch", "builtins")
@@ -195,11 +198,12 @@ class OldHooks(BuiltinCheck):
     """Warns of a hook that Lightning 2 never calls, or calls with other arguments."""
 
     name = "old-hooks"
+    needs = (HookFacts,)
 
     def before_setup(self) -> None:
         self.run.report.warn_from_leader(*self._found())
 
-    def explain(self, failure: Failure) -> Iterable[Finding]:
+    def explain(self, failure: "Failure") -> Iterable[Finding]:
         """Where Lightning refuses a hook, or fails to call it, the traceback has no line of the user's."""
         if not isinstance(failure.error, NotImplementedError | TypeError | RuntimeError) or user_line(failure.lines):
             return ()

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning_safe.migration.call import Call, NewCallback, inherits, items_of
+from lightning_safe.core.objects import inherits, items_of
+from lightning_safe.migration.call import Call, NewCallback
 from lightning_safe.migration.changes import replacement
 
 Rule = Callable[[Call, str, Any], None]

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from lightning_safe.core.objects import inherits, items_of
 from lightning_safe.findings import Finding, did_you_mean, listed
 from lightning_safe.migration import hardware, removed
-from lightning_safe.migration.call import Call, Context, inherits, items_of
+from lightning_safe.migration.call import Call, Context
 from lightning_safe.migration.hardware import device_count, device_kind
 from lightning_safe.migration.names import is_strategy_name, translate_names
 

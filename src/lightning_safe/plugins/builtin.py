@@ -26,9 +26,8 @@ from lightning_safe.distributed.rendezvous_check import RendezvousCheck
 from lightning_safe.distributed.replica_drift import ReplicaDrift
 from lightning_safe.distributed.stream_shards import StreamShards
 from lightning_safe.distributed.watched_rank import WatchdogCheck
-from lightning_safe.errors.causes import ErrorCause, FailedStep
+from lightning_safe.errors.causes import ErrorCause, FailedStep, SampleIndices
 from lightning_safe.errors.empty_loader import EmptyLoader
-from lightning_safe.errors.loading import SampleIndices
 from lightning_safe.findings import ArgumentError, Finding, did_you_mean, listed
 from lightning_safe.host.repair import Repair
 from lightning_safe.migration.old_hooks import OldHooks

@@ -8,11 +8,10 @@ from torch.nn import Module
 
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import stack, unwound, user_line, user_place
-from lightning_safe.core.objects import inherits
+from lightning_safe.core.objects import inherits, items_of
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host.namespaces import STANDALONE, UNIFIED, namespace_of
-from lightning_safe.migration import items_of
 
 _ID = "mixed-imports"
 _ROLES = {

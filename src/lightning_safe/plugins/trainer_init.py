@@ -26,9 +26,9 @@ from lightning_safe.cuda.environment_rules import why_no_gpu
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, refusal
 from lightning_safe.host import internals
 from lightning_safe.host.namespaces import STANDALONE
-from lightning_safe.migration import SAFE_PREFIX, Call, Context, device_kind, reads, resolve
+from lightning_safe.migration import SAFE_PREFIX, Call, Context, device_kind, resolve
 from lightning_safe.migration.terminate_on_nan import TerminateOnNaN
-from lightning_safe.plugins import methods, mixed_packages, upgrade
+from lightning_safe.plugins import methods, mixed_packages, old_code_reads, upgrade
 from lightning_safe.plugins.base import SafePlugin
 from lightning_safe.plugins.builtin import misspelt_in_variables
 from lightning_safe.plugins.ddp import SafeDDPStrategy
@@ -117,7 +117,7 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
         upgrade.complete(trainer, namespace, reporter)
     if (call.is_old or call.has_old_value) and not problems:
         with reporter.optional("the watch over what old code reads from the Trainer"):
-            reads.watch(trainer, importlib.import_module(namespace).Trainer, call)
+            old_code_reads.watch(trainer, importlib.import_module(namespace).Trainer, call)
     if call.finds_unused_parameters and not problems and isinstance(trainer.strategy, SafeDDPStrategy):
         trainer.strategy.has_old_default = True
     # Lightning's XLA precision sets its variable for good; our strategy sets it only where and while it trains.

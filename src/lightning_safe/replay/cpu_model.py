@@ -11,7 +11,7 @@ from torch.nn import Module, Parameter
 
 from lightning_safe.batches import fields, map_tensors
 from lightning_safe.core import tensors, torch_internals
-from lightning_safe.core.objects import own_attributes
+from lightning_safe.core.torch_internals import own_attributes
 from lightning_safe.replay.invented import Invented, InventionTracker
 
 HALF = (torch.float16, torch.bfloat16)

@@ -20,7 +20,7 @@ from lightning_safe.findings import Finding
 from lightning_safe.replay.random_states import RandomStates
 from lightning_safe.replay.step import RecordedStep
 from lightning_safe.training.nan import origin as non_finite
-from lightning_safe.training.nan import readers, search, trace
+from lightning_safe.training.nan import readers, search
 from lightning_safe.training.nan.origin import Origin, OriginKind
 from lightning_safe.training.nan.readers import GradientProbes
 
@@ -161,6 +161,8 @@ class Loss(TrainingCheck):
     def explain(self, failure: Failure) -> Iterator[Finding]:
         if not (failure.in_step and _ABOUT_NAN.search(str(failure.error))) or self.run.layout == "sharded":
             return
+        from lightning_safe.training.nan import trace
+
         at = self.run.position()
         step = self._suspect_of(self._step, None).step if self._step and at.loop == "training" else None
         step = step or RecordedStep((failure.batch, at.batch, at.loader))
