@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_safe import LightningSafeError
-from lightning_safe.distributed import store, watchdog
+from lightning_safe.distributed import store, timeouts, watchdog
 from lightning_safe.distributed.children import exit_with
 from lightning_safe.findings import Finding
 from tests.support.models import AllStages, Net, Stream, ddp, forget_gloos_addresses, loader, rank
@@ -175,11 +175,11 @@ def test_a_rank_that_works_on_after_rank_0_has_ended_prints_nothing(cpu):
 
 SCRIPT = """
     import contextlib, signal, sys, threading
-    from lightning_safe.distributed import children, parent
+    from lightning_safe.distributed import timeouts
     from tests.distributed.test_endings import has_ended, wait_for
     from tests.support.models import *
 
-    children._GRACE_SECONDS, parent.GRACE_SECONDS, first = 0, 0.5, os.getppid()
+    timeouts.CHILDREN_GRACE, timeouts.ORPHAN_GRACE, first = 0, 0.5, os.getppid()
 
     def outlive_rank_0():
         assert wait_for(lambda: has_ended(first))
@@ -250,7 +250,7 @@ def test_a_frozen_rank_0_is_reported_and_the_job_goes_on(cpu):
         os.kill(pid, signal.SIGCONT)
 
     def program():
-        watchdog.QUERY_SECONDS = 0.5
+        timeouts.QUERY = 0.5
         ddp({"stall_seconds": 2, "ignore": "ranks-missing"}, max_epochs=1).fit(Model(), loader())
 
     outcomes = cpu.run_ranks(program)

@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_safe import LightningSafeError, SafeTrainer
 from lightning_safe.core import torch_internals
-from lightning_safe.distributed import nccl_errors, process_group
+from lightning_safe.distributed import process_group, timeouts
 from lightning_safe.distributed.between_runs import BetweenRuns
 from lightning_safe.distributed.watchdog import Watchdog
 from tests.support import cuda_standin
@@ -262,7 +262,7 @@ class Late(Net):
 
 def test_the_groups_timeout_still_ends_the_process(two_gpus):
     def program():
-        nccl_errors.GRACE_SECONDS = 0.5
+        timeouts.NCCL_GRACE = 0.5
         trainer = on_nccl(callbacks=[pl.callbacks.LambdaCallback(on_train_epoch_end=shorten)])
         trainer.fit(Late(), loader())
 
@@ -329,7 +329,7 @@ def test_a_timeout_in_a_group_of_a_mesh_ends_the_process(standin_nccl, when):
             time_out(self.device_mesh)
 
     def program():
-        nccl_errors.GRACE_SECONDS = 0.5
+        timeouts.NCCL_GRACE = 0.5
         if when != "in a step":
             spy(ModelParallelStrategy, "setup_environment", lambda strategy: time_out(strategy.device_mesh))
         on_a_mesh(2, 2).fit(Model(), loader())
@@ -348,7 +348,7 @@ def test_an_error_inside_nccl_still_ends_the_process(standin_nccl):
             total.item()
 
     def program():
-        nccl_errors.GRACE_SECONDS = 0.5
+        timeouts.NCCL_GRACE = 0.5
         on_nccl().fit(Model(), loader())
 
     outcome = standin_nccl.run_ranks(program, LATE_UNTIL="[collective-failed]")[0]

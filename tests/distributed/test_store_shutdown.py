@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from lightning_safe.distributed import store_shutdown
+from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.connection import Connection
 from tests.support.models import Net, ddp, loader, rank
 from tests.support.programs import wait_for, wait_until_printed
@@ -29,7 +29,7 @@ def test_rank_zero_goes_on_at_once_but_keeps_the_store_for_a_late_rank(cpu, dest
                 self.was_left_alone = wait_for(Path("gone").exists, 1)
 
     def program():
-        store_shutdown.WAIT_SECONDS = 600
+        timeouts.STORE_CLOSING = 600
         Finalize(None, Path("gone").touch, exitpriority=-1)
         ddp().fit(model := Model(), loader())
         if destroys:

@@ -31,7 +31,7 @@ RESTARTED = """
     from pathlib import Path
     from tests.support.models import *
     from tests.support.programs import wait_for
-    from tests.support.spies import spy, watchdog
+    from tests.support.spies import spy, timeouts, watchdog
 
     is_first_attempt = not Path("failed").exists()
 
@@ -51,7 +51,7 @@ RESTARTED = """
         if not is_first_attempt and dog.peers.rank == 0 and dog._idle.ticks > 4:
             Path("looked").touch()
 
-    watchdog.IDLE_SECONDS = 0.5
+    timeouts.IDLE = 0.5
     spy(watchdog.Watchdog, "look", note)
     ddp(devices=1, num_nodes=2, max_epochs=1).fit(Model(), loader())
     print("trained in the second attempt")

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from lightning_safe.core import torch_internals
 from lightning_safe.core.dispatch import Dispatcher
-from lightning_safe.distributed import watchdog
+from lightning_safe.distributed import timeouts, watchdog
 from tests.support.programs import wait_for
 
 
@@ -44,7 +44,7 @@ def collectives():
 
 def impatient():
     """Has the watchdog look for proof after half a second, and say at each tick that it has."""
-    watchdog.IDLE_SECONDS = 0.5
+    timeouts.IDLE = watchdog.IDLE_SECONDS = 0.5
     spy(watchdog.Watchdog, "look", lambda dog, _: dog._idle.seen_query is None or say(f"rank {dog.peers.rank} looked"))
 
 

@@ -11,12 +11,20 @@ import torch.distributed as dist
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import stack, unwound, user_place
 from lightning_safe.core.reporting import Reporter
-from lightning_safe.distributed import echo, excepthook, flight_recorder, group_thread, hang_findings, watchdog
+from lightning_safe.distributed import (
+    echo,
+    excepthook,
+    flight_recorder,
+    group_thread,
+    hang_findings,
+    timeouts,
+    watchdog,
+)
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.connection import StoreLost, within
 from lightning_safe.distributed.flight_recorder import Collective, Place
-from lightning_safe.distributed.process_group import POST_SECONDS, GroupState
+from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending, MemoryStore, Peers
 from lightning_safe.findings import Finding, summarise
 
@@ -69,7 +77,7 @@ class BetweenRuns:
             self._say_finished()
         if (count := self.progress()) != self._count:
             self._count, self._since, self._is_settled, self._dog = count, monotonic(), False, None
-        if self._is_settled or monotonic() - self._since < watchdog.IDLE_SECONDS:
+        if self._is_settled or monotonic() - self._since < timeouts.IDLE:
             return
         if self._dog is None:
             if not any(collective.pending for collective in self.collectives()):
@@ -113,7 +121,7 @@ class BetweenRuns:
             return
         ending = Ending((hang_findings.rank_raised(self._rank, summarise(error), user_place(unwound(error))),))
         if echo.is_echo(error) and self._report.wants("rank-failed"):
-            heard = self.group.aborted or within(POST_SECONDS, lambda: self._connect().ending())
+            heard = self.group.aborted or within(timeouts.POST, lambda: self._connect().ending())
             ending = heard or Ending((hang_findings.peer_ended(),), finished=-1)
             code = flight_recorder.describe_code(unwound(error))
             self._print(hang_findings.as_seen_by(self._rank, ending, code))
@@ -155,4 +163,4 @@ class BetweenRuns:
 
     def _print(self, findings: tuple[Finding, ...]) -> None:
         if sys.stderr is not None:
-            within(POST_SECONDS, lambda: print(*findings, sep="\n", file=sys.stderr, flush=True))
+            within(timeouts.POST, lambda: print(*findings, sep="\n", file=sys.stderr, flush=True))

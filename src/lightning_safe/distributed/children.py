@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from lightning_safe.distributed import hang_findings, process_group
+from lightning_safe.distributed import hang_findings, process_group, timeouts
 from lightning_safe.distributed.connection import within
 from lightning_safe.distributed.store import Ending
 from lightning_safe.findings import Finding
 
 PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
-_GRACE_SECONDS = 5.0
-_GRACE_WHILE_HANDLING = 25.0
 
 
 def has_living_parent() -> bool:
@@ -102,13 +100,13 @@ class Children:
 
     def at_exit(self) -> None:
         """A job must not exit 0 because its first rank did."""
-        if self.stopping and self.wait(_GRACE_SECONDS):
+        if self.stopping and self.wait(timeouts.CHILDREN_GRACE):
             self._when_gone()
         if self.reported.is_set() or self.dismissed or self.stopping:
             return
         if not self.wait(1):
             _post(Ending((hang_findings.rank_exited(self.own_rank, 0),), finished=self.own_rank))
-            self.wait(_GRACE_SECONDS + 2)
+            self.wait(timeouts.CHILDREN_GRACE + 2)
         if self.wait(0):
             self._when_gone()
         if failed := [(code, rank) for rank, code in self.exits().items() if code]:
@@ -119,7 +117,9 @@ class Children:
     def _fail(self, code: int, rank: int) -> None:
         ending = _post(Ending((hang_findings.rank_exited(rank, code),)))
         started = time.monotonic()
-        while time.monotonic() - started < (_GRACE_WHILE_HANDLING if self.handling else _GRACE_SECONDS):
+        while time.monotonic() - started < (
+            timeouts.CHILDREN_GRACE_WHILE_HANDLING if self.handling else timeouts.CHILDREN_GRACE
+        ):
             if self.reported.wait(0.1) or self.dismissed:
                 return
         exit_with(ending.findings, self)

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import is_from_signal_handler
+from lightning_safe.distributed import timeouts
 
 Result = TypeVar("Result")
-_TIMEOUT_SECONDS = 10
 # The key that rank 0 sets when it is about to exit, and how often a connection that is in use looks for it.
 CLOSING, _LOOK_SECONDS = "closing", 0.4
 
@@ -58,7 +58,7 @@ class Connection:
             if is_from_signal_handler(error):
                 raise
             raise StoreLost(self._is_refused()) from None
-        self._store.set_timeout(timedelta(seconds=_TIMEOUT_SECONDS))
+        self._store.set_timeout(timedelta(seconds=timeouts.CONNECTION))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         getattr(self._store, name)
@@ -100,7 +100,7 @@ class Connection:
             self._idle.close()
             self._idle = idle
             sleep(0.1)  # A store that is closing may still accept a connection, and drops it a moment later.
-            if self._has_hung_up(idle) or (store := within(_TIMEOUT_SECONDS, self._store.clone)) is None:
+            if self._has_hung_up(idle) or (store := within(timeouts.CONNECTION, self._store.clone)) is None:
                 return False
             self._store = store
             return True
@@ -126,7 +126,7 @@ class Connection:
         if self.address is None:
             return None
         try:
-            connection = socket.create_connection(self.address, _TIMEOUT_SECONDS)
+            connection = socket.create_connection(self.address, timeouts.CONNECTION)
         except ConnectionRefusedError:
             raise
         except OSError:

@@ -3,13 +3,11 @@
 import dis
 
 from lightning_safe.core import signatures
-from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.store import Ending, Peers
 from lightning_safe.distributed.watchdog import STORE_CLOSED
 from lightning_safe.findings import summarise
-
-WAIT_FOR_NEWS = 2.0
 
 
 def is_from_torch(error: BaseException) -> bool:
@@ -36,8 +34,8 @@ def why_a_peer_is_gone(peers: Peers, error: BaseException) -> Ending | None:
         if ending := peers.ending():
             return ending
         peers.add_to(f"alive/{peers.run}", str(peers.rank))
-        if not peers.wait(peers.ending, WAIT_FOR_NEWS) and not peers.claim("vanished"):
-            peers.wait(peers.ending, WAIT_FOR_NEWS)
+        if not peers.wait(peers.ending, timeouts.NEWS) and not peers.claim("vanished"):
+            peers.wait(peers.ending, timeouts.NEWS)
         if ending := peers.ending():
             return ending
         missing = set(range(peers.world_size)) - set(map(int, peers.items_of(f"alive/{peers.run}")))

@@ -8,8 +8,9 @@ from time import monotonic
 import torch.distributed as dist
 
 from lightning_safe.core import torch_internals
+from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.store import LONGEST_WAIT, Peers
-from lightning_safe.distributed.watchdog import TICK, WORK
+from lightning_safe.distributed.watchdog import WORK
 
 HARMLESS, SIGNAL = "harmless", "signal"
 _COLLECTIVE = "started a collective"
@@ -80,6 +81,6 @@ class Trial:
                 if self._count_operations() != self._operations:
                     self._peers.first(self._topic, _COLLECTIVE)
                     return
-                if monotonic() - told_at > TICK and (position := self._position()) != told:
+                if monotonic() - told_at > timeouts.TICK and (position := self._position()) != told:
                     told, told_at = position, monotonic()
                     self._peers.count(WORK)

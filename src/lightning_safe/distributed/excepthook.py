@@ -12,17 +12,13 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
-from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.children import Children
 from lightning_safe.distributed.connection import within
-from lightning_safe.distributed.process_group import POST_SECONDS, GroupState
+from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending
 from lightning_safe.findings import summarise
 
-# A launcher stops every rank when one exits, so the others hold back for the one that reports.
-HOLD_BACK_SECONDS = 2.0
-# A rank that is in its own code asks the store for news after 3 s.
-_LINGER_SECONDS = 5.0
 _ROLE = "_lightning_safe_role"
 
 
@@ -67,14 +63,14 @@ class _Hook:
             # The others find out now, and destroy_process_group will not wait for ranks that wait for this one.
             role.group.abort(role.ending)
         if role.children is not None:
-            role.children.end_all(seconds=3)
+            role.children.end_all(timeouts.CHILDREN_PRINT)
         elif role.external:
-            time.sleep(0.5 if role.reports else HOLD_BACK_SECONDS)
+            time.sleep(timeouts.FAIL_TOO if role.reports else timeouts.HOLD_BACK)
         if role.reports:
             _add_other_errors(error, role)
             self.previous(kind, error, traceback)
         if role.external and (group := role.group) is not None and "TORCHELASTIC_RUN_ID" not in os.environ:
-            within(_LINGER_SECONDS, lambda: _keep_store_open(group))
+            within(timeouts.LINGER, lambda: _keep_store_open(group))
 
     def forget_one(self) -> None:
         self.errors -= 1
@@ -100,14 +96,14 @@ def _add_other_errors(error: BaseException, role: Role) -> None:
     if (group := role.group) is None:
         return
     told = "\n".join([summarise(error), str(error), *getattr(error, "__notes__", ())])
-    errors = within(POST_SECONDS, lambda: group.connect().errors()) or {}
+    errors = within(timeouts.POST, lambda: group.connect().errors()) or {}
     if others := {rank: text for rank, text in errors.items() if text not in told and rank != role.ending.raised_on}:
         error.add_note(hang_findings.other_errors(others))
 
 
 def _keep_store_open(group: GroupState) -> None:
     """It goes with rank 0, and ranks that come late would never learn the cause."""
-    peers, deadline = group.connect(), time.monotonic() + _LINGER_SECONDS - 0.5
+    peers, deadline = group.connect(), time.monotonic() + timeouts.LINGER - 0.5
     while peers.rank == 0 and not peers.all_have_heard() and time.monotonic() < deadline:
         time.sleep(0.05)
 

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.process_group import GroupState
 
-_TICK = 0.25
 _stops: set[Callable[[], None]] = set()
 
 
@@ -22,7 +22,7 @@ def repeat(name: str, tick: Callable[[], None], is_needed: Callable[[], bool] = 
     stopped = threading.Event()
 
     def loop() -> None:
-        while not stopped.wait(_TICK):
+        while not stopped.wait(timeouts.TICK):
             # The user may destroy the group, and the store may go away, at any moment.
             with suppress(RuntimeError, ValueError, TypeError, KeyError):
                 if not is_needed():
@@ -32,7 +32,7 @@ def repeat(name: str, tick: Callable[[], None], is_needed: Callable[[], bool] = 
 
     def end() -> None:
         stopped.set()
-        thread.join(2)
+        thread.join(timeouts.JOIN)
 
     thread = threading.Thread(target=loop, name=f"lightning-safe-{name}", daemon=True)
     thread.start()

@@ -11,7 +11,7 @@ from time import monotonic
 
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck, BuiltinRun
-from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group
+from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group, timeouts
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending
@@ -19,8 +19,6 @@ from lightning_safe.distributed.store import Ending
 _NAME = "nccl-errors"
 _RETHROW = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
 _HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-# Time for our watchdog to name a rank that has died, and for torch to dump its flight recorder.
-GRACE_SECONDS = 8.0
 
 
 def can_take_over() -> bool:
@@ -67,7 +65,7 @@ def _watch(
             return
         if since is None:
             since = monotonic()
-        elif monotonic() - since > GRACE_SECONDS:
+        elif monotonic() - since > timeouts.NCCL_GRACE:
             place = flight_recorder.describe_failed_call(state.recorded_before if state else {})
             finding = hang_findings.collective_failed(rank, place, timed_out="TIMEOUT" in errors)
             if state:

@@ -13,12 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.children import PARENT_VARIABLE, exit_with, has_living_parent
 
 _FILE_VARIABLE = "LIGHTNING_SAFE_PARENT_FILE"
-# Time for a rank that is in a collective to raise instead.
-GRACE_SECONDS = 4.0
 _own_file: Path | None = None
 _in_run = False
 _watcher: threading.Thread | None = None
@@ -66,14 +64,14 @@ def _write(text: str) -> None:
 
 def _watch(file: Path, rank: int) -> None:
     while has_living_parent():
-        time.sleep(0.25)
+        time.sleep(timeouts.TICK)
     try:
         code = file.read_text()
-        time.sleep(GRACE_SECONDS / 2)  # Every child has read it by then.
+        time.sleep(timeouts.ORPHAN_GRACE / 2)  # Every child has read it by then.
         file.unlink(missing_ok=True)
     except OSError:
         return
-    time.sleep(GRACE_SECONDS / 2)
+    time.sleep(timeouts.ORPHAN_GRACE / 2)
     if not code:
         exit_with([hang_findings.ranks_vanished([rank], "its process, which started this one, ended during a run.")])
     if _in_run:  # One that has left the run may have exited as the parent did, and be clearing up.

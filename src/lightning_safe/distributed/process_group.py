@@ -16,13 +16,12 @@ import torch
 import torch.distributed as dist
 
 from lightning_safe.core import scoped, torch_internals
-from lightning_safe.distributed import flight_recorder
+from lightning_safe.distributed import flight_recorder, timeouts
 from lightning_safe.distributed.connection import Connection, StoreLost, within
 from lightning_safe.distributed.flight_recorder import Collective
 from lightning_safe.distributed.store import Ending, Peers
 
 PREFIX = "lightning-safe"
-POST_SECONDS = 3.0
 # gloo has a set of connections for each network interface, and chooses one by the tag.
 _UNUSED_TAGS = range(0x5AFE_0000, 0x5AFE_0004)
 
@@ -76,7 +75,7 @@ class GroupState:
 
     def post(self, ending: Ending, for_good: bool = False) -> Ending:
         """Returns the ending that stands, or this one if the store does not answer."""
-        return within(POST_SECONDS, lambda: self.connect().end(ending, for_good)) or ending
+        return within(timeouts.POST, lambda: self.connect().end(ending, for_good)) or ending
 
     def abort(self, ending: Ending) -> None:
         """Ends every wait of this rank. The others learn first that they can no longer count on it."""

@@ -13,10 +13,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from lightning_safe.distributed import activity
+from lightning_safe.distributed import activity, timeouts
 from lightning_safe.distributed.process_group import PREFIX
 from lightning_safe.distributed.store import Peers
-from lightning_safe.distributed.watchdog import IDLE_SECONDS
 from lightning_safe.findings import Finding, name_ranks
 
 _PREFIX = f"{PREFIX}/rendezvous"
@@ -129,7 +128,7 @@ def _watch(
     met: threading.Event,
     children: Mapping[int, int] = {},
 ) -> Peers | None:
-    deadline, pause, peers = time.monotonic() + seconds, min(IDLE_SECONDS, seconds / 3), None
+    deadline, pause, peers = time.monotonic() + seconds, min(timeouts.IDLE, seconds / 3), None
     start_ups = _StartUps(children)
     while not met.wait(min(pause, max(0, deadline - time.monotonic()))):
         peers = peers or _register(rendezvous)

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.rendezvous import Rendezvous
 from lightning_safe.findings import Finding
 
 # What SLURM calls the batch script's own shell and the step that holds an allocation open.
 _NOT_A_STEP = {"batch", "extern", "4294967294", "4294967295", "4294967291", "4294967292", "-2", "-5"}
 _SET_BY_SRUN = ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_PORT", "SLURM_LAUNCH_NODE_IPADDR")
-# srun starts a step's tasks together, and they all have the same imports ahead.
-_LONGEST_WAIT = 45.0
 
 
 def task_count(variables: Mapping[str, str], devices: int, nodes: int, spawns: bool) -> Iterator[Finding]:
@@ -56,7 +55,7 @@ def looking_for_srun(variables: Mapping[str, str], meeting: Rendezvous, seconds:
     else:
         # A container may have hidden both, so the other tasks get time to show up. torch's store then shares this one.
         store = dist.TCPStore(meeting.address, meeting.port, is_master=True, wait_for_workers=False, multi_tenant=True)
-        seconds, keys, started = min(seconds, _LONGEST_WAIT), store.num_keys(), time.monotonic()
+        seconds, keys, started = min(seconds, timeouts.SRUN), store.num_keys(), time.monotonic()
         while store.num_keys() == keys and time.monotonic() - started < seconds:
             time.sleep(0.05)
         evidence = f"likely: no variable shows a job step, and no other task has come in {seconds:g} s."

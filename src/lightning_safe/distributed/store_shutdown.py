@@ -7,14 +7,11 @@ request would fail, and torch would print a stack trace in a healthy run.
 import time
 from multiprocessing.util import Finalize
 
+from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.connection import CLOSING, Connection, within
-from lightning_safe.distributed.process_group import POST_SECONDS, GroupState
+from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Peers
 
-# Longer than the time between two requests of any thread that polls the store.
-WAIT_SECONDS = 1.25
-# For ranks that end together, in case the script destroys the process group straight after the run.
-_BRIEF_SECONDS = 0.02
 _FINISHED = "finished the run"
 
 
@@ -25,29 +22,30 @@ def finish_run(group: GroupState, peers: Peers) -> None:
 
     def all_finish() -> bool:
         peers.count(_FINISHED)
-        return not may_serve_store or _wait_for_all(peers, _BRIEF_SECONDS)
+        return not may_serve_store or _wait_for_all(peers, timeouts.FINISH_TOGETHER)
 
-    have_finished = within(POST_SECONDS, all_finish)
+    have_finished = within(timeouts.POST, all_finish)
     if have_finished is not None:
         group.spare_connection = connection
     if have_finished is False and not group.waits_at_exit:
         group.waits_at_exit, world_size = True, peers.world_size
+        seconds = timeouts.POST + 2 * timeouts.STORE_CLOSING
         # A forked rank runs no atexit handler before Python 3.12, but it runs these.
-        Finalize(None, within, (POST_SECONDS + 2 * WAIT_SECONDS, lambda: _at_exit(group, world_size)), exitpriority=0)
+        Finalize(None, within, (seconds, lambda: _at_exit(group, world_size)), exitpriority=0)
 
 
 def announce_exit(group: GroupState, peers: Peers) -> None:
     """Has the other ranks make no more requests. Not on NCCL, where only the store tells them that rank 0 has left."""
     if not group.uses_nccl:
         peers.store.set(CLOSING, "")
-        time.sleep(WAIT_SECONDS)
+        time.sleep(timeouts.STORE_CLOSING)
 
 
 def _at_exit(group: GroupState, world_size: int) -> None:
     """Also if the group has been destroyed, since its store often lives on."""
     if group.spare_connection is not None:  # Or else the store has gone, or a later run has failed.
         peers = Peers(group.spare_connection, 0, world_size, group.runs)
-        if not _wait_for_all(peers, WAIT_SECONDS):
+        if not _wait_for_all(peers, timeouts.STORE_CLOSING):
             announce_exit(group, peers)
 
 

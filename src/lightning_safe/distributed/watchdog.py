@@ -10,17 +10,15 @@ from time import monotonic
 from typing import Protocol
 
 from lightning_safe.core.reporting import Reporter
-from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.store import Ending, Peers, digest
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
 
-TICK = 0.25
+TICK, IDLE_SECONDS, QUERY_SECONDS = timeouts.TICK, timeouts.IDLE, timeouts.QUERY
 _LONGEST_TICK = 2.0
-IDLE_SECONDS = 3.0
-QUERY_SECONDS = 2.0
 DEFAULT_STALL_SECONDS = 120.0
 # After this many idle ticks, the store is asked only once a second.
 _EAGER_TICKS = 20
@@ -142,14 +140,14 @@ class Watchdog:
             self.state.restart_activity()
         idle = self._idle
         self._measure(idle, now)
-        if now - idle.since < min(IDLE_SECONDS, self.stall_seconds / 2):
+        if now - idle.since < min(timeouts.IDLE, self.stall_seconds / 2):
             return
         idle.ticks += 1
         if idle.ticks > _EAGER_TICKS and idle.ticks % 4:
             return
         # A request to a frozen host never returns, so the report then has to come from another thread.
         left = self.stall_seconds - (now - idle.last_work)
-        alarm = threading.Timer(max(left, 0) + 3 * QUERY_SECONDS, self._report_stall_alone, [idle])
+        alarm = threading.Timer(max(left, 0) + 3 * timeouts.QUERY, self._report_stall_alone, [idle])
         if self.speaks_for_node and left < threading.TIMEOUT_MAX / 2:
             alarm.daemon, alarm.name = True, "lightning-safe-alarm"
             alarm.start()
@@ -242,7 +240,7 @@ class Watchdog:
 
     def _query_ranks(self) -> hang_findings.Answers:
         self._answer(query := self.peers.open_query())
-        deadline = monotonic() + QUERY_SECONDS
+        deadline = monotonic() + timeouts.QUERY
         while not self.peers.all_answered(query) and monotonic() < deadline and not self._stopped.wait(0.05):
             pass
         return self.peers.answers(query)

@@ -6,10 +6,9 @@ import traceback
 from collections.abc import Callable
 
 from lightning_safe.core.frames import unwound
-from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings, store_shutdown
+from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings, store_shutdown, timeouts
 from lightning_safe.distributed.children import has_living_parent
 from lightning_safe.distributed.connection import within
-from lightning_safe.distributed.process_group import POST_SECONDS
 from lightning_safe.distributed.store import Ending, digest
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, LightningSafeError, summarise
@@ -17,7 +16,6 @@ from lightning_safe.host import internals
 from lightning_safe.host.run import TrainerRun
 
 Diagnose = Callable[[Exception], tuple[Failure, list[Finding]]]
-_SECONDS_TO_FAIL_TOO = 0.5
 
 
 def handle(run: TrainerRun, error: Exception, diagnose: Diagnose) -> Exception:
@@ -26,7 +24,7 @@ def handle(run: TrainerRun, error: Exception, diagnose: Diagnose) -> Exception:
         run.children.handling = True
     ending = run.peers.interrupted if isinstance(error, LightningSafeError) or echo.is_from_torch(error) else None
     if ending is None and run.group is not None and echo.is_echo(error) and run.report.wants("rank-failed"):
-        ending = within(3 * echo.WAIT_FOR_NEWS, lambda: echo.why_a_peer_is_gone(run.peers, error))
+        ending = within(3 * timeouts.NEWS, lambda: echo.why_a_peer_is_gone(run.peers, error))
     own_error = ending is None
     if ending is None:
         ending = _report_own_error(run, error, diagnose)
@@ -44,12 +42,12 @@ def _with_warning(run: TrainerRun, findings: tuple[Finding, ...]) -> tuple[Findi
 
 def _report_own_error(run: TrainerRun, error: Exception, diagnose: Diagnose) -> Ending:
     if internals.has_process_launcher(run.trainer):
-        within(POST_SECONDS, lambda: run.peers.count("began to fail"))
+        within(timeouts.POST, lambda: run.peers.count("began to fail"))
     failure, findings = diagnose(error)
     summary = "the finding below." if isinstance(error, LightningSafeError) else failure.summary
     raised = hang_findings.rank_raised(run.rank, summary, "" if findings else failure.where)
     own = Ending((raised, *findings), raised_on=run.rank)
-    ending = run.peers.interrupted or within(POST_SECONDS, lambda: run.peers.end(own)) or own
+    ending = run.peers.interrupted or within(timeouts.POST, lambda: run.peers.end(own)) or own
     run.report.annotate(error, _with_warning(run, tuple(findings) or ending.findings))
     return ending
 
@@ -65,10 +63,10 @@ def _arrange_the_end(run: TrainerRun, ending: Ending, error: Exception, own_erro
             print(summarise(error), file=sys.stderr, flush=True)
         if ending.raised_on not in (None, run.rank) or not (own_error or ending.findings[0].id == "deadlock"):
             if own_error:
-                within(POST_SECONDS, lambda: run.peers.count("told its error"))
-            time.sleep(excepthook.HOLD_BACK_SECONDS)
+                within(timeouts.POST, lambda: run.peers.count("told its error"))
+            time.sleep(timeouts.HOLD_BACK)
         elif own_error:
-            within(excepthook.HOLD_BACK_SECONDS + POST_SECONDS, lambda: _wait_for_other_errors(run))
+            within(timeouts.HOLD_BACK + timeouts.POST, lambda: _wait_for_other_errors(run))
         return
     external = run.children is None and not has_living_parent()
     if external:
@@ -83,8 +81,8 @@ def _wait_for_other_errors(run: TrainerRun) -> None:
     """This rank's exit ends the job, and others may still be looking for the cause of errors of their own."""
     peers, start = run.peers, time.monotonic()
     peers.count("told its error")
-    while (waited := time.monotonic() - start) < excepthook.HOLD_BACK_SECONDS:
-        expected = peers.world_size if waited < _SECONDS_TO_FAIL_TOO else peers.counted("began to fail")
+    while (waited := time.monotonic() - start) < timeouts.HOLD_BACK:
+        expected = peers.world_size if waited < timeouts.FAIL_TOO else peers.counted("began to fail")
         if peers.counted("told its error") >= expected:
             break
         time.sleep(0.02)
@@ -94,7 +92,7 @@ def _wait_for_other_errors(run: TrainerRun) -> None:
 
 def _is_first_with(run: TrainerRun, error: Exception) -> bool:
     """Posts each distinct error once, for the rank that reports."""
-    return bool(within(POST_SECONDS, lambda: run.peers.post_error(summarise(error))))
+    return bool(within(timeouts.POST, lambda: run.peers.post_error(summarise(error))))
 
 
 def _is_first_on_node(run: TrainerRun, ending: Ending) -> bool:
@@ -103,4 +101,4 @@ def _is_first_on_node(run: TrainerRun, ending: Ending) -> bool:
     if ending.raised_on is not None and ending.raised_on // trainer.num_devices == trainer.node_rank:
         return False
     topic = f"reporter/{trainer.node_rank}/{digest(str(ending))}"
-    return within(POST_SECONDS, lambda: run.peers.claim_for_good(topic)) is not False
+    return within(timeouts.POST, lambda: run.peers.claim_for_good(topic)) is not False

@@ -13,11 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.connection import StoreLost, within
-from lightning_safe.distributed.process_group import POST_SECONDS
 from lightning_safe.distributed.store import Peers
 
-POLL_SECONDS = 0.5
 _SIGNAL, _LEFT = "signal", "left"
 
 # Places are ordered as the run passes them.
@@ -90,8 +89,8 @@ class Agreement:
 
         if not self._closed.is_set() and peers.world_size > 1:
             self._closed.set()
-            self._thread.join(2)
-            within(stopping_seconds + POST_SECONDS, say)
+            self._thread.join(timeouts.JOIN)
+            within(stopping_seconds + timeouts.POST, say)
 
     def _answer(self, place: Place, opinion: object) -> None:
         peers, topic = self._peers, f"stop/{self._round}"
@@ -123,7 +122,7 @@ class Agreement:
 
     def _watch(self) -> None:
         with suppress(StoreLost):
-            while not self._closed.wait(POLL_SECONDS):
+            while not self._closed.wait(timeouts.SIGNAL_POLL):
                 self.note(int(self._peers.read(_SIGNAL) or 0))
                 if not self._peers.signal:
                     continue
