@@ -22,10 +22,11 @@ from lightning_safe.distributed import (
 )
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.children import Children, exit_with
-from lightning_safe.distributed.connection import StoreLost, within
+from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending, MemoryStore, Peers
+from lightning_safe.distributed.waiting import within
 from lightning_safe.findings import Finding, summarise
 
 _NAME = "between-runs"

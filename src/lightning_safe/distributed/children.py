@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from lightning_safe.distributed import hang_findings, process_group, timeouts
-from lightning_safe.distributed.connection import within
 from lightning_safe.distributed.store import Ending
+from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.findings import Finding
 
 PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
@@ -84,10 +84,7 @@ class Children:
         return len(exits) == len(self.processes)
 
     def wait(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while len(self.exits()) < len(self.processes) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        return len(self.exits()) == len(self.processes)
+        return wait_until(lambda: len(self.exits()) == len(self.processes), seconds)
 
     def end_all(self, seconds: float = 0.0) -> None:
         """Gives them time to print their own errors, so that ours comes last."""

@@ -3,19 +3,18 @@
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from time import monotonic, sleep
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import is_from_signal_handler
 from lightning_safe.distributed import timeouts
+from lightning_safe.distributed.waiting import within
 
-Result = TypeVar("Result")
 # The key that rank 0 sets when it is about to exit, and how often a connection that is in use looks for it.
 CLOSING, _LOOK_SECONDS = "closing", 0.4
 
@@ -133,24 +132,3 @@ class Connection:
             return None
         connection.setblocking(False)
         return connection
-
-
-def within(seconds: float, function: Callable[[], Result]) -> Result | None:
-    """For calls with no time limit of their own, such as a request to a frozen store or a write to a full pipe.
-
-    Returns ``None`` if the call fails or is not back in time.
-    """
-    results: list[Result] = []
-
-    def call() -> None:
-        with suppress(RuntimeError, ValueError, OSError):
-            results.append(function())
-
-    thread = threading.Thread(target=call, name="lightning-safe-call", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # Python 3.12 starts no thread from an exit handler.
-        call()
-    else:
-        thread.join(seconds)
-    return results[0] if results else None

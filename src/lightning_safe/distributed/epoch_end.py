@@ -1,8 +1,6 @@
 """Finds out whether what only some ranks do between two steps, such as ending an epoch, concerns the others."""
 
-import threading
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from time import monotonic
 
 import torch.distributed as dist
@@ -10,6 +8,7 @@ import torch.distributed as dist
 from lightning_safe.core import torch_internals
 from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.store import LONGEST_WAIT, Peers
+from lightning_safe.distributed.waiting import Ticker
 from lightning_safe.distributed.watchdog import WORK
 
 HARMLESS, SIGNAL = "harmless", "signal"
@@ -35,20 +34,19 @@ class Trial:
         self.is_ahead, self.leader = peers.rank in ahead, min(ahead)
         self._peers, self._topic, self._ahead, self._settings = peers, topic, set(ahead), settings
         self._position = position
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="lightning-safe-epoch-end", daemon=True)
+        # The store, or a group, may go at any moment.
+        self._ticker = Ticker("epoch-end", 0.01, self._look, RuntimeError, KeyError)
         self._before: dict[str, object] = {}
         self._operations: int | None = None
 
     def start(self) -> None:
         """Watches from a thread, since a collective would hold this rank until the others have heard of it."""
         self._before, self._operations = self._settings(), self._count_operations()
-        self._thread.start()
+        self._told, self._told_at = self._position(), monotonic()
+        self._ticker.start()
 
     def stop(self) -> None:
-        self._stopped.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._ticker.stop(seconds=None)
 
     def result(self, own: str = "") -> str:
         """What the ranks ahead did that the others must do too, or an empty string."""
@@ -74,13 +72,10 @@ class Trial:
         now = self._settings()
         return next((f"changed its {name}" for name, before in self._before.items() if now[name] != before), "")
 
-    def _watch(self) -> None:
-        told, told_at = self._position(), monotonic()
-        with suppress(RuntimeError, KeyError):  # The store, or a group, may go at any moment.
-            while not self._stopped.wait(0.01):
-                if self._count_operations() != self._operations:
-                    self._peers.first(self._topic, _COLLECTIVE)
-                    return
-                if monotonic() - told_at > timeouts.TICK and (position := self._position()) != told:
-                    told, told_at = position, monotonic()
-                    self._peers.count(WORK)
+    def _look(self) -> None:
+        if self._count_operations() != self._operations:
+            self._peers.first(self._topic, _COLLECTIVE)
+            self.stop()
+        elif monotonic() - self._told_at > timeouts.TICK and (position := self._position()) != self._told:
+            self._told, self._told_at = position, monotonic()
+            self._peers.count(WORK)

@@ -14,9 +14,9 @@ from typing import Any
 
 from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.children import Children
-from lightning_safe.distributed.connection import within
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending
+from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.findings import summarise
 
 _ROLE = "_lightning_safe_role"
@@ -103,9 +103,8 @@ def _add_other_errors(error: BaseException, role: Role) -> None:
 
 def _keep_store_open(group: GroupState) -> None:
     """It goes with rank 0, and ranks that come late would never learn the cause."""
-    peers, deadline = group.connect(), time.monotonic() + timeouts.LINGER - 0.5
-    while peers.rank == 0 and not peers.all_have_heard() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    peers = group.connect()
+    wait_until(lambda: peers.rank != 0 or peers.all_have_heard(), timeouts.LINGER - 0.5)
 
 
 def _tell_torchrun(error: BaseException, traceback: TracebackType | None) -> None:

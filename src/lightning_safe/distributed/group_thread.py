@@ -1,14 +1,16 @@
 """Threads that outlive a run, and end with the process group or the program."""
 
 import atexit
-import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
 from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.process_group import GroupState
+from lightning_safe.distributed.waiting import Ticker
 
-_stops: set[Callable[[], None]] = set()
+# A thread holds its ticker for as long as it runs.
+_tickers: "weakref.WeakSet[Ticker]" = weakref.WeakSet()
 
 
 def start(group: GroupState, name: str, tick: Callable[[], None]) -> None:
@@ -19,25 +21,15 @@ def start(group: GroupState, name: str, tick: Callable[[], None]) -> None:
 
 def repeat(name: str, tick: Callable[[], None], is_needed: Callable[[], bool] = lambda: True) -> Callable[[], None]:
     """Returns the function that stops the thread."""
-    stopped = threading.Event()
 
-    def loop() -> None:
-        while not stopped.wait(timeouts.TICK):
-            # The user may destroy the group, and the store may go away, at any moment.
-            with suppress(RuntimeError, ValueError, TypeError, KeyError):
-                if not is_needed():
-                    break
-                tick()
-        _stops.discard(end)
+    def tick_if_needed() -> None:
+        # The user may destroy the group, and the store may go away, at any moment.
+        with suppress(RuntimeError, ValueError, TypeError, KeyError):
+            tick() if is_needed() else ticker.stop()
 
-    def end() -> None:
-        stopped.set()
-        thread.join(timeouts.JOIN)
-
-    thread = threading.Thread(target=loop, name=f"lightning-safe-{name}", daemon=True)
-    thread.start()
-    _stops.add(end)
-    return end
+    _tickers.add(ticker := Ticker(name, timeouts.TICK, tick_if_needed))
+    ticker.start()
+    return ticker.stop
 
 
 def stop(group: GroupState, name: str) -> None:
@@ -51,5 +43,5 @@ def _stop_all() -> None:
 
     It is registered at import so that it runs late: after ``destroy_process_group``, which may hang.
     """
-    for end in list(_stops):
-        end()
+    for ticker in list(_tickers):
+        ticker.stop()

@@ -17,9 +17,10 @@ import torch.distributed as dist
 
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.distributed import flight_recorder, timeouts
-from lightning_safe.distributed.connection import Connection, StoreLost, within
+from lightning_safe.distributed.connection import Connection, StoreLost
 from lightning_safe.distributed.flight_recorder import Collective
 from lightning_safe.distributed.store import Ending, Peers
+from lightning_safe.distributed.waiting import within
 
 PREFIX = "lightning-safe"
 # gloo has a set of connections for each network interface, and chooses one by the tag.

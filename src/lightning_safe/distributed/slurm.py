@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.rendezvous import Rendezvous
+from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import Finding
 
 # What SLURM calls the batch script's own shell and the step that holds an allocation open.
@@ -55,11 +55,10 @@ def looking_for_srun(variables: Mapping[str, str], meeting: Rendezvous, seconds:
     else:
         # A container may have hidden both, so the other tasks get time to show up. torch's store then shares this one.
         store = dist.TCPStore(meeting.address, meeting.port, is_master=True, wait_for_workers=False, multi_tenant=True)
-        seconds, keys, started = min(seconds, timeouts.SRUN), store.num_keys(), time.monotonic()
-        while store.num_keys() == keys and time.monotonic() - started < seconds:
-            time.sleep(0.05)
+        seconds, keys = min(seconds, timeouts.SRUN), store.num_keys()
+        has_company = wait_until(lambda: store.num_keys() != keys, seconds)
         evidence = f"likely: no variable shows a job step, and no other task has come in {seconds:g} s."
-        yield [_without_srun(meeting, evidence)] if store.num_keys() == keys else []
+        yield [] if has_company else [_without_srun(meeting, evidence)]
 
 
 def _without_srun(meeting: Rendezvous, evidence: str) -> Finding:

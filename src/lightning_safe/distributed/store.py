@@ -5,10 +5,10 @@ import json
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import Finding
 
 if TYPE_CHECKING:
@@ -181,13 +181,7 @@ class Peers:
 
     def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         """Polls, since a wait inside the store cannot be interrupted. A rank's failure ends it early."""
-        started = monotonic()
-        while not condition():
-            waited = monotonic() - started
-            if waited > (seconds or WAIT_SECONDS) or (waited > 0.1 and self.ending()):
-                return False
-            sleep(min(waited / 8, 0.02))
-        return True
+        return wait_until(condition, seconds or WAIT_SECONDS, self.ending)
 
     def end(self, ending: Ending, for_good: bool = False) -> Ending:
         """Posts an ending for this run, or for the group whichever run each rank is in. The first one stands."""

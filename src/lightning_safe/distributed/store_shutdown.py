@@ -8,9 +8,10 @@ import time
 from multiprocessing.util import Finalize
 
 from lightning_safe.distributed import timeouts
-from lightning_safe.distributed.connection import CLOSING, Connection, within
+from lightning_safe.distributed.connection import CLOSING, Connection
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Peers
+from lightning_safe.distributed.waiting import within
 
 _FINISHED = "finished the run"
 

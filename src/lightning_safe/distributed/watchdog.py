@@ -15,6 +15,7 @@ from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Place
 from lightning_safe.distributed.store import Ending, Peers, digest
+from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
 
 TICK, IDLE_SECONDS, QUERY_SECONDS = timeouts.TICK, timeouts.IDLE, timeouts.QUERY
@@ -240,7 +241,5 @@ class Watchdog:
 
     def _query_ranks(self) -> hang_findings.Answers:
         self._answer(query := self.peers.open_query())
-        deadline = monotonic() + timeouts.QUERY
-        while not self.peers.all_answered(query) and monotonic() < deadline and not self._stopped.wait(0.05):
-            pass
+        wait_until(lambda: self.peers.all_answered(query) or self._stopped.is_set(), timeouts.QUERY)
         return self.peers.answers(query)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from lightning_safe.core.frames import unwound
 from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings, store_shutdown, timeouts
 from lightning_safe.distributed.children import has_living_parent
-from lightning_safe.distributed.connection import within
 from lightning_safe.distributed.store import Ending, digest
+from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, LightningSafeError, summarise
 from lightning_safe.host import internals
@@ -79,13 +79,11 @@ def _arrange_the_end(run: TrainerRun, ending: Ending, error: Exception, own_erro
 
 def _wait_for_other_errors(run: TrainerRun) -> None:
     """This rank's exit ends the job, and others may still be looking for the cause of errors of their own."""
-    peers, start = run.peers, time.monotonic()
+    peers = run.peers
     peers.count("told its error")
-    while (waited := time.monotonic() - start) < timeouts.HOLD_BACK:
-        expected = peers.world_size if waited < timeouts.FAIL_TOO else peers.counted("began to fail")
-        if peers.counted("told its error") >= expected:
-            break
-        time.sleep(0.02)
+    if not wait_until(lambda: peers.counted("told its error") >= peers.world_size, timeouts.FAIL_TOO):
+        seconds = timeouts.HOLD_BACK - timeouts.FAIL_TOO
+        wait_until(lambda: peers.counted("began to fail") <= peers.counted("told its error"), seconds)
     if run.rank == 0 and run.group is not None and peers.counted("began to fail") == 1:
         store_shutdown.announce_exit(run.group, peers)
 

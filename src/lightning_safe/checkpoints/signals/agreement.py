@@ -10,12 +10,12 @@ import math
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from lightning_safe.distributed import timeouts
-from lightning_safe.distributed.connection import StoreLost, within
+from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.store import Peers
+from lightning_safe.distributed.waiting import Ticker, within
 
 _SIGNAL, _LEFT = "signal", "left"
 
@@ -41,10 +41,9 @@ class Agreement:
         self._target: Place = ()
         self._round = 0
         self._first_answer = threading.Lock()  # Taken for good by the thread that gives it.
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="lightning-safe-signals", daemon=True)
+        self._ticker = Ticker("signals", timeouts.SIGNAL_POLL, self._look, StoreLost)
         if peers.world_size > 1:
-            self._thread.start()
+            self._ticker.start()
 
     def note(self, number: int) -> None:
         """Records a signal. The requeue signal outranks SIGTERM, since it asks for more."""
@@ -87,9 +86,8 @@ class Agreement:
                 peers.count(_LEFT)
                 peers.wait(lambda: peers.counted(_LEFT) >= peers.world_size, stopping_seconds)
 
-        if not self._closed.is_set() and peers.world_size > 1:
-            self._closed.set()
-            self._thread.join(timeouts.JOIN)
+        if not self._ticker.stopped.is_set() and peers.world_size > 1:
+            self._ticker.stop()
             within(stopping_seconds + timeouts.POST, say)
 
     def _answer(self, place: Place, opinion: object) -> None:
@@ -120,13 +118,10 @@ class Agreement:
             self._on_news()
         return how is not None
 
-    def _watch(self) -> None:
-        with suppress(StoreLost):
-            while not self._closed.wait(timeouts.SIGNAL_POLL):
-                self.note(int(self._peers.read(_SIGNAL) or 0))
-                if not self._peers.signal:
-                    continue
-                # The signal is set before the place is read, so the other thread cannot pass the next one unawares.
-                if self._first_answer.acquire(blocking=False):
-                    self._answer((*self.place, 0), None)  # After the last place, and before any later one.
-                self._has_one_left()
+    def _look(self) -> None:
+        self.note(int(self._peers.read(_SIGNAL) or 0))
+        if self._peers.signal:
+            # The signal is set before the place is read, so the other thread cannot pass the next one unawares.
+            if self._first_answer.acquire(blocking=False):
+                self._answer((*self.place, 0), None)  # After the last place, and before any later one.
+            self._has_one_left()
