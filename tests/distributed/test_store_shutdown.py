@@ -41,15 +41,15 @@ def test_rank_zero_goes_on_at_once_but_keeps_the_store_for_a_late_rank(cpu, dest
     assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [None, False]
 
 
-def test_runs_in_a_row_make_no_new_connection(cpu):
+def test_a_rank_makes_one_connection_for_all_its_runs(cpu):
     def program():
         made = []
-        ddp().fit(Net(), loader())
         spy(Connection, "__init__", lambda *_: made.append(1))
+        ddp().fit(Net(), loader())
         ddp().fit(Net(), loader())
         return len(made)
 
-    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [0, 0]
+    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [1, 1]
 
 
 @pytest.mark.parametrize("start_method", ["popen", "fork"])

@@ -59,6 +59,10 @@ class Connection:
             raise StoreLost(self._is_refused()) from None
         self._store.set_timeout(timedelta(seconds=timeouts.CONNECTION))
 
+    def extend_prefix(self, name: str) -> None:
+        """Makes this the connection that a prefix ending in ``/name`` would give, without connecting again."""
+        self._store = dist.PrefixStore(name, self._store)
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         getattr(self._store, name)
         return partial(self._guarded, name)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
+import torch.distributed as dist
+
 from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.children import Children
 from lightning_safe.distributed.process_group import GroupState
@@ -103,8 +105,8 @@ def _add_other_errors(error: BaseException, role: Role) -> None:
 
 def _keep_store_open(group: GroupState) -> None:
     """It goes with rank 0, and ranks that come late would never learn the cause."""
-    peers = group.connect()
-    wait_until(lambda: peers.rank != 0 or peers.all_have_heard(), timeouts.LINGER - 0.5)
+    if group.is_current and dist.get_rank() == 0:
+        wait_until(group.connect().all_have_heard, timeouts.LINGER - 0.5)
 
 
 def _tell_torchrun(error: BaseException, traceback: TracebackType | None) -> None:

@@ -37,7 +37,7 @@ class GroupState:
         aborted: Why we have aborted its collectives, if we have.
         unwinding: A run has failed on this rank, and Lightning has not finished its teardown.
         waits_at_exit: This is rank 0, and it will wait for the others before its exit closes the store.
-        spare_connection: Left by a run for the next, since a new one can take seconds.
+        spare_connection: A connection that the next run can take over, since a new one can take seconds.
         threads: Stops those of our threads that watch the group, by their names.
     """
 
@@ -60,8 +60,11 @@ class GroupState:
     def agree_on_name(self, after_barrier: bool) -> bool:
         """False if rank 0 has not come yet, or does not run with us."""
         if self.name is None:
-            peers = Peers(Connection(PREFIX), dist.get_rank(), dist.get_world_size())
+            peers = Peers(connection := Connection(PREFIX), dist.get_rank(), dist.get_world_size())
             self.name = peers.drawn_name() if after_barrier else peers.draw_name()
+            if self.name is not None:
+                connection.extend_prefix(self.name)
+                self.spare_connection = connection
         return self.name is not None
 
     def connect(self, run: int | None = None, spare: Connection | None = None) -> Peers:
