@@ -101,17 +101,20 @@ class Outcome:
         return f"exit code {self.code}\n{self.output[-6000:]}"
 
 
-def _members(group):
-    for process in psutil.process_iter(["status"]):
-        with contextlib.suppress(ProcessLookupError):
-            if os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE:
-                yield process.pid
+def _is_alive(group):
+    """Whether any process of the group still runs. Only its own members are read from /proc."""
+    for pid in psutil.pids():
+        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+            if os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
 
 
 def wait_for(condition, seconds=LIMIT / 2):
-    deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.03)
+    """Polls until the condition holds or the time is up, and returns its last value."""
+    started = time.monotonic()
+    while not (met := condition()) and (waited := time.monotonic() - started) < seconds:
+        time.sleep(min(0.005 + waited / 50, 0.03))
     return met
 
 
@@ -125,7 +128,7 @@ def wait_until_printed(words):
 def _settle(groups, ended, log):
     """Fails for a hang or for a process left behind, and ends the groups either way."""
     finished = wait_for(ended, LIMIT)
-    gone = finished and wait_for(lambda: not any(pid for group in groups() for pid in _members(group)), 10)
+    gone = finished and wait_for(lambda: not any(map(_is_alive, groups())), 10)
     for group in groups():
         with contextlib.suppress(ProcessLookupError):
             os.killpg(group, signal.SIGKILL)

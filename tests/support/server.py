@@ -15,7 +15,7 @@ from tests.support.programs import fork_workers_by_default
 
 # Importing us wraps Lightning's Trainer, so a server whose programs stand for stock Lightning must not.
 if not os.environ.get("TESTS_STOCK"):
-    import lightning_safe  # noqa: F401
+    import lightning_safe.distributed.timeouts  # noqa: F401
 
 
 def become(request):
@@ -31,6 +31,9 @@ def become(request):
     os.environ.update(request["variables"], TESTS_LOG=request["log"])
     # A script would have read its rank while importing Lightning.
     pytorch_lightning.utilities.rank_zero_only.rank = int(os.environ.get("LOCAL_RANK", 0))
+    # No launcher ends these ranks when one exits, so none needs to hold back. Rank 0 still does: it has the store.
+    if int(os.environ.get("LOCAL_RANK", 0)) and "lightning_safe.distributed.timeouts" in sys.modules:
+        sys.modules["lightning_safe.distributed.timeouts"].HOLD_BACK = 0
     torch.seed()
     code = 0
     try:

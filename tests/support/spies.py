@@ -44,7 +44,8 @@ def collectives():
 
 def impatient():
     """Has the watchdog look for proof after half a second, and say at each tick that it has."""
-    timeouts.IDLE = watchdog.IDLE_SECONDS = 0.5
+    timeouts.IDLE, timeouts.TICK = 0.5, 0.1
+    watchdog.TICK = timeouts.TICK
     spy(watchdog.Watchdog, "look", lambda dog, _: dog._idle.seen_query is None or say(f"rank {dog.peers.rank} looked"))
 
 
