@@ -13,7 +13,7 @@ from lightning_safe.distributed import flight_recorder, watchdog
 from lightning_safe.distributed import store as store_module
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
-from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.store import Peers
 from tests.support.models import findings_warned
 
@@ -45,7 +45,7 @@ class SimulatedRank:
         return [self.call] if self.call else []
 
     def place(self, waiting):
-        return Place("at train.py:1" if waiting else "at data.py:2", waiting)
+        return Whereabouts("at train.py:1" if waiting else "at data.py:2", waiting)
 
     def became_idle(self):
         pass

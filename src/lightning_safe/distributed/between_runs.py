@@ -23,7 +23,7 @@ from lightning_safe.distributed import (
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.connection import StoreLost
-from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending, MemoryStore, Peers
 from lightning_safe.distributed.waiting import within
@@ -104,9 +104,9 @@ class BetweenRuns:
     def collectives(self) -> list[Collective]:
         return self.group.collectives()
 
-    def place(self, waiting: Collective | None) -> Place:
+    def place(self, waiting: Collective | None) -> Whereabouts:
         lines = flight_recorder.lines_of(waiting, stack(torch_internals.frame_of_thread(self._thread_id)))
-        return Place(flight_recorder.describe_code(lines), waiting)
+        return Whereabouts(flight_recorder.describe_code(lines), waiting)
 
     def became_idle(self) -> None:
         pass
@@ -118,7 +118,7 @@ class BetweenRuns:
             if self.group.made_by_trainer and self.group.uses_nccl and self.group.aborted is None:
                 self._say_finished()
             return
-        if excepthook.has_role(error):
+        if excepthook.has_plan(error):
             return
         ending = Ending((hang_findings.rank_raised(self._rank, summarise(error), user_place(unwound(error))),))
         if echo.is_echo(error) and self._report.wants("rank-failed"):

@@ -21,11 +21,11 @@ from lightning_safe.distributed.store import Ending
 from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.findings import summarise
 
-_ROLE = "_lightning_safe_role"
+_PLAN = "_lightning_safe_plan"
 
 
 @dataclass(frozen=True)
-class Role:
+class ExitPlan:
     """What this rank does if its error ends the job. It is kept on the error, and does not survive pickling.
 
     Attributes:
@@ -52,26 +52,26 @@ class _Hook:
         self.errors = 0
 
     def __call__(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        role = vars(error).get(_ROLE)
+        plan = vars(error).get(_PLAN)
         # Only the interpreter sets `last_value`. A script may call the hook to log an error that it has caught.
-        if role is None or getattr(sys, "last_value", None) is not error:
+        if plan is None or getattr(sys, "last_value", None) is not error:
             self.previous(kind, error, traceback)
             return
         _tell_torchrun(error, traceback)
-        if role.own_error and not role.reports:
+        if plan.own_error and not plan.reports:
             error.__notes__ = [note for note in getattr(error, "__notes__", []) if "lightning-safe[" not in note]
             self.previous(kind, error, traceback)
-        if role.group is not None and role.group.is_current:
+        if plan.group is not None and plan.group.is_current:
             # The others find out now, and destroy_process_group will not wait for ranks that wait for this one.
-            role.group.abort(role.ending)
-        if role.children is not None:
-            role.children.end_all(timeouts.CHILDREN_PRINT)
-        elif role.external:
-            time.sleep(timeouts.FAIL_TOO if role.reports else timeouts.HOLD_BACK)
-        if role.reports:
-            _add_other_errors(error, role)
+            plan.group.abort(plan.ending)
+        if plan.children is not None:
+            plan.children.end_all(timeouts.CHILDREN_PRINT)
+        elif plan.external:
+            time.sleep(timeouts.FAIL_TOO if plan.reports else timeouts.HOLD_BACK)
+        if plan.reports:
+            _add_other_errors(error, plan)
             self.previous(kind, error, traceback)
-        if role.external and (group := role.group) is not None and "TORCHELASTIC_RUN_ID" not in os.environ:
+        if plan.external and (group := plan.group) is not None and "TORCHELASTIC_RUN_ID" not in os.environ:
             within(timeouts.LINGER, lambda: _keep_store_open(group))
 
     def forget_one(self) -> None:
@@ -80,26 +80,26 @@ class _Hook:
             sys.excepthook = self.previous
 
 
-def if_uncaught(error: BaseException, role: Role) -> None:
+def if_uncaught(error: BaseException, plan: ExitPlan) -> None:
     """The hook stays for as long as the error exists."""
     hook = sys.excepthook if isinstance(sys.excepthook, _Hook) else _Hook(sys.excepthook)
     hook.errors += 1
-    vars(error)[_ROLE] = role
-    weakref.finalize(role, hook.forget_one)
+    vars(error)[_PLAN] = plan
+    weakref.finalize(plan, hook.forget_one)
     sys.excepthook = hook
 
 
-def has_role(error: BaseException) -> bool:
-    return _ROLE in vars(error)
+def has_plan(error: BaseException) -> bool:
+    return _PLAN in vars(error)
 
 
-def _add_other_errors(error: BaseException, role: Role) -> None:
+def _add_other_errors(error: BaseException, plan: ExitPlan) -> None:
     """A rank that is ended before it can print its own error has at least posted it."""
-    if (group := role.group) is None:
+    if (group := plan.group) is None:
         return
     told = "\n".join([summarise(error), str(error), *getattr(error, "__notes__", ())])
     errors = within(timeouts.POST, lambda: group.connect().errors()) or {}
-    if others := {rank: text for rank, text in errors.items() if text not in told and rank != role.ending.raised_on}:
+    if others := {rank: text for rank, text in errors.items() if text not in told and rank != plan.ending.raised_on}:
         error.add_note(hang_findings.other_errors(others))
 
 

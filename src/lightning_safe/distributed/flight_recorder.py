@@ -71,7 +71,7 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Place:
+class Whereabouts:
     """Equal for ranks that are in the same place, which then share one line of a report.
 
     Attributes:
@@ -190,7 +190,7 @@ def lines_of(waiting: Collective | None, live: list[Line]) -> list[Line]:
 
 def describe_failed_call(before: Mapping[bool, int]) -> str:
     waiting = next((call for call in recent_collectives(before) if call.pending and call.is_nccl), None)
-    return str(Place(describe_code(lines_of(waiting, [])), waiting)) if waiting else ""
+    return str(Whereabouts(describe_code(lines_of(waiting, [])), waiting)) if waiting else ""
 
 
 def signal_in(lines: Sequence[Line]) -> str:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.store import Ending
 from lightning_safe.findings import Finding, name_ending, name_ranks, one_line
 
-Answers = Mapping[Place, Sequence[int]]
+Answers = Mapping[Whereabouts, Sequence[int]]
 
 _MOST_PLACES = 12
 _METRIC_CODE = ("for the metric", "in self.log", "in the end-of-epoch reduction")
@@ -67,7 +67,7 @@ def _unequal_evaluation(answers: Answers) -> str:
     return ""
 
 
-def stall_without_store(place: Place, rank: int, seconds: float) -> Finding:
+def stall_without_store(place: Whereabouts, rank: int, seconds: float) -> Finding:
     return Finding(
         "stall",
         f"no progress for {seconds:g} s, and the job's store, on rank 0's node, does not answer. The job goes on.",

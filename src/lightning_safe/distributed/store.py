@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import Finding
 
@@ -225,7 +225,7 @@ class Peers:
         """Asks every idle rank where it is."""
         return self.store.add("query", 1)
 
-    def answer(self, query: int, place: Place) -> None:
+    def answer(self, query: int, place: Whereabouts) -> None:
         text = json.dumps(asdict(place))
         self.store.set(f"place/{digest(text)}", text)
         self.add_to(f"query/{query}", f"{self.rank} {digest(text)}")
@@ -234,7 +234,7 @@ class Peers:
     def all_answered(self, query: int) -> bool:
         return self.store.add(f"answers/{query}", 0) >= self.world_size
 
-    def answers(self, query: int) -> dict[Place, list[int]]:
+    def answers(self, query: int) -> dict[Whereabouts, list[int]]:
         """One read for the ranks, and one for each distinct place."""
         ranks: dict[str, list[int]] = {}
         for rank, key in sorted((int(rank), key) for rank, key in map(str.split, self.items_of(f"query/{query}"))):
@@ -283,9 +283,9 @@ def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=7).hexdigest()
 
 
-def _parse_place(text: bytes) -> Place:
+def _parse_place(text: bytes) -> Whereabouts:
     fields = json.loads(text)
-    return Place(**{**fields, "waiting": fields["waiting"] and Collective(**fields["waiting"])})
+    return Whereabouts(**{**fields, "waiting": fields["waiting"] and Collective(**fields["waiting"])})
 
 
 def _parse_ending(text: str) -> Ending:

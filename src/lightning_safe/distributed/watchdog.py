@@ -13,7 +13,7 @@ from lightning_safe.core.reporting import Reporter
 from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
-from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.store import Ending, Peers, digest
 from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
@@ -56,7 +56,7 @@ class WatchedRank(Protocol):
 
     def collectives(self) -> list[Collective]: ...
 
-    def place(self, waiting: Collective | None) -> Place: ...
+    def place(self, waiting: Collective | None) -> Whereabouts: ...
 
     def became_idle(self) -> None: ...
 

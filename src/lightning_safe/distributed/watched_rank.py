@@ -14,7 +14,7 @@ from lightning_safe.core.frames import Line, stack
 from lightning_safe.distributed import between_runs, flight_recorder, hang_findings, parameters, watchdog, worker_stacks
 from lightning_safe.distributed.activity import Activity, Meter
 from lightning_safe.distributed.children import Children, exit_with
-from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending, Peers
 from lightning_safe.errors.failure import Failure
@@ -46,8 +46,8 @@ class LoneRank:
     def collectives(self) -> list[Collective]:
         return []
 
-    def place(self, waiting: Collective | None) -> Place:
-        return Place(_describe(stack(torch_internals.frame_of_thread(self._thread_id))))
+    def place(self, waiting: Collective | None) -> Whereabouts:
+        return Whereabouts(_describe(stack(torch_internals.frame_of_thread(self._thread_id))))
 
     def became_idle(self) -> None:
         pass
@@ -103,7 +103,7 @@ class GroupRank:
     def collectives(self) -> list[Collective]:
         return self._group.collectives()
 
-    def place(self, waiting: Collective | None) -> Place:
+    def place(self, waiting: Collective | None) -> Whereabouts:
         lines = stack(torch_internals.frame_of_thread(self._thread_id))
         past_backward = any(line.function in ("_broadcast_sigterm_tensor", "_pre_forward") for line in lines)
         missed = parameters.without_gradient(self._strict_model) if self._strict_model and past_backward else []
@@ -112,7 +112,7 @@ class GroupRank:
         received = flight_recorder.signal_in([*origin, *lines]) or ("SIGTERM" if self._received_sigterm() else "")
         loop, batches = self._evaluation()
         loop = loop if flight_recorder.is_in_evaluation_step(origin) else ""
-        return Place(_describe(origin), waiting, remark, received, loop, batches)
+        return Whereabouts(_describe(origin), waiting, remark, received, loop, batches)
 
     def became_idle(self) -> None:
         if self._peers.rank == 0:

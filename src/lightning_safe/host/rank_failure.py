@@ -73,8 +73,8 @@ def _arrange_the_end(run: TrainerRun, ending: Ending, error: Exception, own_erro
         reports = ending.raised_on == run.rank or _is_first_on_node(run, ending)
     else:
         reports = run.children is not None or ending.finished == run.rank - run.trainer.local_rank or run.group is None
-    role = excepthook.Role(ending, reports, own_error and not is_shared, run.children, external, run.group)
-    excepthook.if_uncaught(error, role)
+    plan = excepthook.ExitPlan(ending, reports, own_error and not is_shared, run.children, external, run.group)
+    excepthook.if_uncaught(error, plan)
 
 
 def _wait_for_other_errors(run: TrainerRun) -> None:

@@ -20,7 +20,7 @@ from lightning_safe.distributed.waiting import Ticker, within
 _SIGNAL, _LEFT = "signal", "left"
 
 # Places are ordered as the run passes them.
-Place = tuple[int, ...]
+StopPoint = tuple[int, ...]
 
 
 class Agreement:
@@ -35,10 +35,10 @@ class Agreement:
     """
 
     def __init__(self, peers: Peers, on_news: Callable[[], None]) -> None:
-        self.place: Place = (0,)
+        self.place: StopPoint = (0,)
         self.is_abandoned = False
         self._peers, self._on_news = peers, on_news
-        self._target: Place = ()
+        self._target: StopPoint = ()
         self._round = 0
         self._first_answer = threading.Lock()  # Taken for good by the thread that gives it.
         self._ticker = Ticker("signals", timeouts.SIGNAL_POLL, self._look, StoreLost)
@@ -90,7 +90,7 @@ class Agreement:
             self._ticker.stop()
             within(stopping_seconds + timeouts.POST, say)
 
-    def _answer(self, place: Place, opinion: object) -> None:
+    def _answer(self, place: StopPoint, opinion: object) -> None:
         peers, topic = self._peers, f"stop/{self._round}"
         peers.first(_SIGNAL, str(peers.signal))
         peers.add_to(f"{peers.run}/{topic}", json.dumps([peers.signal, place, opinion]))
