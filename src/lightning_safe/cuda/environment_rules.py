@@ -55,13 +55,13 @@ _GPU_FAULTS = {
 
 
 def why_no_gpu(environment: Environment) -> list[Finding]:
-    """For when a GPU was asked for and torch sees none."""
+    """Explains why torch sees no GPU, when one was asked for."""
     rules = (cpu_only_torch, gpus_hidden, driver_too_old, driver_broken, gpus_lost)
     return [finding for rule in rules for finding in rule(environment)]
 
 
 def why_gpu_fails(environment: Environment, gpu: GPU, dtype: str | None = None) -> list[Finding]:
-    """For when a GPU is there and something on it has failed."""
+    """Explains from the set-up why something has failed on a GPU that is there."""
     return [
         *driver_too_old(environment),
         *no_kernels(environment, gpu),
@@ -118,7 +118,7 @@ def driver_broken(environment: Environment) -> Iterator[Finding]:
 
 
 def gpus_lost(environment: Environment) -> Iterator[Finding]:
-    """Among the visible ones, since hiding a lost GPU is the way to work without it."""
+    """Reports lost GPUs among the visible ones only, since hiding a lost GPU is the way to work without it."""
     visible = environment.visible_gpus() or ()
     others = ",".join(gpu.uuid for gpu in visible if gpu.uuid)
     meanwhile = f" Meanwhile try the others alone: CUDA_VISIBLE_DEVICES={others}" if others else ""
@@ -148,7 +148,10 @@ def no_kernels(environment: Environment, gpu: GPU) -> Iterator[Finding]:
 
 
 def _covers(architectures: Iterable[str], cuda: Version, capability: Version) -> bool:
-    """As in torch's DEVICE_REQUIREMENT: Jetsons share machine code with no other GPU, until CUDA 13.2 lets some."""
+    """Returns whether a build has code for this GPU.
+
+    As in torch's DEVICE_REQUIREMENT: Jetsons share machine code with no other GPU, until CUDA 13.2 lets some.
+    """
     for name in architectures:
         if not (match := _ARCHITECTURE.fullmatch(name)):
             continue
@@ -161,7 +164,10 @@ def _covers(architectures: Iterable[str], cuda: Version, capability: Version) ->
 
 
 def _runs_on(capability: Version, architecture: str) -> bool:
-    """Machine code runs on later GPUs of its own generation; PTX is compiled for any later one."""
+    """Returns whether code for an architecture runs on this GPU.
+
+    Machine code runs on later GPUs of its own generation; PTX is compiled for any later one.
+    """
     if not (match := _ARCHITECTURE.fullmatch(architecture)):
         return False
     form, target, suffix = match[1], (int(match[2]), int(match[3])), match[4]
@@ -219,7 +225,10 @@ def _family(library: Library) -> tuple[str, int]:
 
 
 def _is_stray(library: Library, environment: Environment) -> bool:
-    """Another major version, such as one that TensorFlow loads for itself, has other symbols and does no harm."""
+    """Returns whether a loaded library takes the place of one that torch ships.
+
+    Another major version, such as one that TensorFlow loads for itself, has other symbols and does no harm.
+    """
     counterparts = [shipped for shipped in environment.shipped if shipped.name == library.name]
     preloaded = _brought_by(library, environment) == "LD_PRELOAD"
     return library not in counterparts and any(preloaded or own.major == library.major for own in counterparts)
@@ -239,7 +248,7 @@ def _origin(library: Library, environment: Environment) -> str:
 
 
 def reinstall(environment: Environment, gpu: GPU | None = None, pip: str = "pip install --force-reinstall") -> str:
-    """How to get a torch that suits the driver and every visible GPU, or failing that ``gpu`` alone."""
+    """Says how to get a torch that suits the driver and every visible GPU, or failing that ``gpu`` alone."""
     own = {gpu.capability} if gpu and gpu.capability else set()
     every = own | {card.capability for card in environment.visible_gpus() or environment.gpus or () if card.capability}
     builds = _builds_for(environment, every) or (_builds_for(environment, own) if own else [])

@@ -40,7 +40,7 @@ class GPU:
 
 @dataclass(frozen=True)
 class Library:
-    """A shared library, such as ``Library("cublasLt", 13, "/usr/local/cuda/lib64/libcublasLt.so.13")``."""
+    """Names a shared library, such as ``Library("cublasLt", 13, "/usr/local/cuda/lib64/libcublasLt.so.13")``."""
 
     name: str
     major: int
@@ -68,7 +68,7 @@ class Environment:
         return f"torch {self.torch_version}, CUDA {self.cuda_build or 'none'}, driver {self.driver or 'unknown'}"
 
     def visible_gpus(self) -> tuple[GPU, ...] | None:
-        """The GPUs that ``CUDA_VISIBLE_DEVICES`` leaves. CUDA stops reading it at the first entry that names none."""
+        """Returns the GPUs that ``CUDA_VISIBLE_DEVICES`` leaves. CUDA stops at the first entry that names none."""
         setting = self.visible_devices
         if self.gpus is None or setting is None:
             return self.gpus
@@ -85,7 +85,7 @@ class Environment:
 
 
 def hardware() -> Environment:
-    """What can be known without torch."""
+    """Collects the facts that can be known without torch."""
     return Environment(
         torch_version="unknown",
         machine=platform.machine(),
@@ -95,6 +95,7 @@ def hardware() -> Environment:
 
 
 def collect() -> Environment:
+    """Collects the facts about the hardware, torch's build and the loaded libraries."""
     import torch
 
     from lightning_safe.core import torch_internals
@@ -112,7 +113,7 @@ def collect() -> Environment:
 
 
 def gpu_in_use(environment: Environment, device: "torch.device") -> GPU:
-    """The GPU behind a device. CUDA may number them in another order than NVML, so torch's word comes first."""
+    """Returns the GPU behind a device. CUDA may number them in another order than NVML, so torch is asked first."""
     import torch
 
     index = device.index or 0
@@ -131,7 +132,10 @@ def gpu_in_use(environment: Environment, device: "torch.device") -> GPU:
 
 
 def allocator_usage(device: "torch.device") -> tuple[int, int] | None:
-    """The bytes allocated and reserved. A pluggable allocator keeps no statistics: it raises, or gives zeros."""
+    """Returns the bytes allocated and reserved, if known.
+
+    A pluggable allocator keeps no statistics: it raises, or gives zeros.
+    """
     import torch
 
     usage = _or_unknown(lambda: (torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)))
@@ -188,13 +192,13 @@ def _describe_gpu(nvml: Any, index: int) -> GPU:
 
 
 def _paths_in(variable: str) -> tuple[str, ...]:
-    """With links followed, as the kernel reports a mapped file: /usr/local/cuda is usually a link."""
+    """Returns a variable's paths with links followed, as the kernel reports them: /usr/local/cuda is usually a link."""
     separators = r"[:\s]" if variable == "LD_PRELOAD" else "[:;]"
     return tuple(os.path.realpath(path) for path in re.split(separators, os.environ.get(variable, "")) if path)
 
 
 def _loaded_libraries() -> tuple[Library, ...]:
-    """By path, because cuBLAS answers a question about its version with that of cuBLASLt."""
+    """Finds the loaded libraries by path, because cuBLAS gives cuBLASLt's version when it is asked for its own."""
     mappings = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
     return tuple(_libraries(sorted({Path(columns[5]) for columns in mappings if len(columns) == 6})))
 

@@ -17,7 +17,10 @@ _NOT_INITIALIZED = 3
 
 
 def driver_is_initialised() -> bool:
-    """``torch.cuda.is_initialized()`` misses most of the calls that start the driver, so the driver is asked."""
+    """Returns whether this process has started the CUDA driver.
+
+    ``torch.cuda.is_initialized()`` misses most of the calls that start the driver, so the driver is asked.
+    """
     if torch.cuda.is_initialized() or sys.platform != "linux":
         return bool(torch.cuda.is_initialized())
     try:
@@ -29,7 +32,10 @@ def driver_is_initialised() -> bool:
 
 
 def autograd_has_threads() -> bool:
-    """The first backward pass starts a thread for each device, and autograd then refuses to run in a fork."""
+    """Returns whether autograd has started its threads.
+
+    The first backward pass starts a thread for each device, and autograd then refuses to run in a fork.
+    """
     for name in Path("/proc/self/task").glob("*/comm"):
         with suppress(OSError):  # The thread has just ended.
             if name.read_text().startswith("pt_autograd"):
@@ -38,7 +44,9 @@ def autograd_has_threads() -> bool:
 
 
 def autograd_has_run() -> bool:
-    """The first backward pass also fixes the list of devices, so one that appears later, as XLA's does, is left out.
+    """Returns whether this process has run a backward pass.
+
+    The first one fixes the list of devices, so one that appears later, as XLA's does, is left out.
 
     With no GPU that leaves no thread to see. Only a backward pass can tell, so if a graph has been built here, one is
     run in a throw-away fork.
@@ -60,7 +68,10 @@ def autograd_has_run() -> bool:
 
 
 def fork_hazard(adds_a_device: bool = False) -> Finding | None:
-    """``adds_a_device`` is for workers that will start a runtime which this process has not."""
+    """Returns the reason why a forked worker would fail, if there is one.
+
+    ``adds_a_device`` is for workers that will start a runtime which this process has not.
+    """
     if torch.cuda.is_initialized() and initialisation.lines:
         reason, where = "this process has initialised CUDA", initialisation.lines[0]
         fix = "nothing is lost. To fork again, which starts faster, move that line after fit or restart the kernel."

@@ -11,6 +11,7 @@ lines: list[str] = []
 
 
 def watch() -> None:
+    """Has torch record the user's line when it initialises CUDA."""
     import torch
 
     from lightning_safe.core import torch_internals

@@ -51,7 +51,7 @@ CONVOLUTION = Route("cuDNN convolution", functools.partial(functional.conv2d, st
 
 @dataclass(frozen=True)
 class Fault:
-    """What went wrong on one route. One that ``falls_back`` gave the right result in another way."""
+    """Says what went wrong on one route. One that ``falls_back`` gave the right result in another way."""
 
     route: str
     dtype: str
@@ -61,7 +61,7 @@ class Fault:
 
 
 def first_fault(device: torch.device, dtypes: Iterable[torch.dtype], convolution: bool = False) -> Fault | None:
-    """The first route that fails, or else the first that only fell back."""
+    """Returns the first route that fails, or else the first that only fell back."""
     global _has_multiplied
     lacks_variable = _lacks_workspace_variable(device)
     gemms = () if lacks_variable and torch.are_deterministic_algorithms_enabled() else GEMMS
@@ -104,7 +104,10 @@ def _leave_determinism_open(device: torch.device) -> None:
 
 
 def missing_kernels(device: torch.device) -> list[Finding]:
-    """Where torch's list of architectures leaves a doubt, one of its kernels is tried."""
+    """Reports a GPU that torch has no kernels for.
+
+    Where torch's list of architectures leaves a doubt, one of its kernels is tried.
+    """
     environment = facts.collect()
     findings = list(environment_rules.no_kernels(environment, facts.gpu_in_use(environment, device)))
     if all(finding.evidence.startswith("confirmed") for finding in findings):
@@ -119,7 +122,7 @@ def missing_kernels(device: torch.device) -> list[Finding]:
 
 
 def explain(fault: Fault, device: torch.device) -> list[Finding]:
-    """The fault as a finding, followed by whatever in the set-up accounts for it."""
+    """Returns the fault as a finding, followed by whatever in the set-up accounts for it."""
     environment = facts.collect()
     gpu = facts.gpu_in_use(environment, device)
     causes = environment_rules.why_gpu_fails(environment, gpu, fault.dtype)
@@ -168,7 +171,7 @@ def _try(route: Route, device: torch.device, dtype: torch.dtype) -> Fault | None
 
 
 def _results(route: Route, device: torch.device, dtype: torch.dtype, warned: list[str]) -> Iterator[Tensor]:
-    """The forward result, then the gradients. All else happens on the CPU, so that only the route is on trial."""
+    """Yields the forward result, then the gradients. All else happens on the CPU, so only the route is tested."""
     inputs = [_pattern(shape, seed).to(dtype).to(device) for seed, shape in enumerate(route.shapes)]
     for factor in inputs[:2]:
         factor.requires_grad_()
@@ -199,7 +202,7 @@ def _backward(output: Tensor, result: Future[Tensor], warned: list[str]) -> None
 
 
 def _pattern(shape: tuple[int, ...], seed: int) -> Tensor:
-    """Irregular values without a random number, so that no generator moves."""
+    """Returns irregular values without drawing a random number, so that no generator moves."""
     index = torch.arange(math.prod(shape), device="cpu")
     return ((index * (index + seed + 1)) % 127 % 3 - 1).reshape(shape)
 

@@ -33,14 +33,17 @@ class Activity(IntEnum):
 
 
 class Meter:
-    """Judges the time since its last reading. Only an idle rank is read, since a frame keeps its tensors alive."""
+    """Judges what a rank has done since the last reading.
+
+    Only an idle rank is read, since a frame keeps its tensors alive.
+    """
 
     def __init__(self, thread_id: int) -> None:
         self._thread_id = thread_id
         self.restart()
 
     def restart(self) -> None:
-        """Called, like `read`, from the watchdog's thread, whose own time is left out."""
+        """Starts a new reading. Call it, like `read`, from the watchdog's thread, whose own time is left out."""
         self._since, self._own = monotonic(), process_time() - thread_time()
         self._helpers = math.inf
 
@@ -71,7 +74,7 @@ class Meter:
         return Activity.PREPARING if is_helped else Activity.COMPUTING if computes and not may_spin else Activity.NONE
 
     def _who_has_computed(self) -> tuple[bool, bool]:
-        """Whether this process has, and whether its children have."""
+        """Returns whether this process has computed, and whether its children have."""
         since, own, helpers = self._since, self._own, self._helpers
         self.restart()
         overbooked = os.getloadavg()[0] / (os.cpu_count() or 1) if hasattr(os, "getloadavg") else 1.0
@@ -87,7 +90,7 @@ def _is_in(modules: tuple[str, ...], lines: Iterable[Line]) -> bool:
 
 
 class Tree:
-    """This machine's processes at one moment."""
+    """Holds the parent and the CPU time of each process on this machine, at one moment."""
 
     def __init__(self) -> None:
         self._children: dict[int, list[int]] = defaultdict(list)
@@ -99,17 +102,17 @@ class Tree:
                 self._seconds[pid] = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
     def seconds_of(self, pid: int) -> float:
-        """Those of a process and of all that it has started, including those that have ended."""
+        """Returns the CPU time of a process and of all that it has started, including those that have ended."""
         return self._seconds.get(pid, 0.0) + sum(map(self.seconds_of, self._children.get(pid, ())))
 
     def seconds_of_helpers(self) -> float:
-        """Those of this process's children, apart from the other ranks that Lightning has started from it."""
+        """Returns the CPU time of this process's children, apart from the ranks that Lightning has started."""
         own = {None, os.environ.get("LOCAL_RANK"), _first_local_rank(os.getpid())}
         return sum(self.seconds_of(pid) for pid in self._children[os.getpid()] if _first_local_rank(pid) in own)
 
 
 def _first_local_rank(pid: int) -> str | None:
-    """The variable as it was when the program started."""
+    """Returns a process's ``LOCAL_RANK`` as it was when its program started."""
     with suppress(OSError):
         for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
             if entry.startswith(b"LOCAL_RANK="):

@@ -36,7 +36,7 @@ _watch: "BetweenRuns | None" = None
 
 
 def stop(group: GroupState) -> None:
-    """A run has connected."""
+    """Stops watching between runs, because a run has connected."""
     group_thread.stop(group, _NAME)
     if group.runs == 1:
         # Straight after Lightning's handler, so it runs after all the user's newer ones and before the group's end.
@@ -45,6 +45,7 @@ def stop(group: GroupState) -> None:
 
 
 def start(group: GroupState, report: Reporter, children: Children | None) -> None:
+    """Starts watching after a run, unless the group is gone."""
     global _watch
     if group.is_current:  # The user's teardown may have destroyed it.
         _watch = BetweenRuns(group, Reporter(report.ignored), children)
@@ -59,6 +60,8 @@ def _at_exit() -> None:
 
 
 class BetweenRuns:
+    """Watches one rank while no run is in progress, and is that rank for its watchdog."""
+
     def __init__(self, group: GroupState, report: Reporter, children: Children | None) -> None:
         self.group = group
         self._report = report
@@ -72,6 +75,7 @@ class BetweenRuns:
         self._dog: watchdog.Watchdog | None = None
 
     def tick(self) -> None:
+        """Looks once for a stuck collective, and ends the wait if it is in vain."""
         if self.group.aborted is not None:
             return
         if self.group.uses_nccl and not self._has_left and self._is_destroying():
@@ -112,6 +116,7 @@ class BetweenRuns:
         pass
 
     def at_exit(self) -> None:
+        """Tells the other ranks that this one has finished, or has failed outside a run."""
         error = getattr(sys, "last_value", None)
         if error is None or error is self._earlier_error:
             # Exit handlers that are older than the group come after its end, so no collective can follow.
@@ -146,7 +151,7 @@ class BetweenRuns:
         return is_inside and frame.f_locals.get("group") in (None, dist.group.WORLD)
 
     def _say_finished(self) -> None:
-        """NCCL has no connection whose end would tell the others."""
+        """Posts that this rank has finished. NCCL has no connection whose end would tell the others."""
         self._has_left = True
         calls = flight_recorder.calls_started(self.group.recorded_before)
         self.group.post(Ending((hang_findings.rank_exited(self._rank, 0),), finished=self._rank, last_calls=calls))

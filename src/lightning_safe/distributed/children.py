@@ -18,12 +18,12 @@ PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
 
 
 def has_living_parent() -> bool:
-    """Whether this process is one of those children, with its parent still there to speak for it."""
+    """Returns whether Lightning started this rank as a script, from a parent that is still there to speak for it."""
     return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
 
 
 def exit_with(findings: Iterable[Finding], children: "Children | None" = None, code: int = 1) -> NoReturn:
-    """The last resort, for when the main thread cannot be made to raise."""
+    """Prints the findings and ends the process at once. It is for when the main thread cannot be made to raise."""
     if children is not None:
         children.end_all()
     # Either stream may be closed, or a pipe that nobody reads.
@@ -35,7 +35,7 @@ def exit_with(findings: Iterable[Finding], children: "Children | None" = None, c
 
 
 class Children:
-    """Shared by the main thread and the thread that observes the processes.
+    """Follows the ranks that this process has started. The main thread and the observer's thread share it.
 
     Attributes:
         running: A run is in progress.
@@ -60,7 +60,10 @@ class Children:
 
     @contextmanager
     def during_rendezvous(self) -> Iterator[None]:
-        """Until the ranks have met, even a clean exit means that one will never come."""
+        """Counts any exit in the block as a failure.
+
+        Until the ranks have met, even a clean exit means that one will never come.
+        """
         self._in_rendezvous = True
         try:
             yield
@@ -68,10 +71,11 @@ class Children:
             self._in_rendezvous = False
 
     def exits(self) -> dict[int, int]:
+        """Returns the exit code of each rank that has ended."""
         return {rank: code for rank, process in self.processes.items() if (code := process.poll()) is not None}
 
     def observe(self) -> bool:
-        """Passes a child's end on to the other ranks, and ends the job if it failed. True when all have ended."""
+        """Passes a child's end on to the other ranks, and ends the job if it failed. Returns true when that is done."""
         exits = self.exits()
         if self.stopping:
             return True
@@ -84,10 +88,11 @@ class Children:
         return len(exits) == len(self.processes)
 
     def wait(self, seconds: float) -> bool:
+        """Waits for all children to end, and returns whether they have."""
         return wait_until(lambda: len(self.exits()) == len(self.processes), seconds)
 
     def end_all(self, seconds: float = 0.0) -> None:
-        """Gives them time to print their own errors, so that ours comes last."""
+        """Kills the children, after ``seconds`` in which they can print their own errors, so that ours comes last."""
         self.reported.set()
         if not self.wait(seconds):
             for process in self.processes.values():
@@ -96,7 +101,10 @@ class Children:
         self._when_gone()
 
     def at_exit(self) -> None:
-        """A job must not exit 0 because its first rank did."""
+        """Waits for the children, and exits with 1 if one has failed.
+
+        A job must not exit 0 because its first rank did.
+        """
         if self.stopping and self.wait(timeouts.CHILDREN_GRACE):
             self._when_gone()
         if self.reported.is_set() or self.dismissed or self.stopping:
@@ -123,7 +131,7 @@ class Children:
 
 
 def _post(ending: Ending) -> Ending:
-    """Returns the ending that stands, which is a child's own account if it had time to give one."""
+    """Posts an ending and returns the one that stands, which is a child's own if it had time to give one."""
     with suppress(RuntimeError, ValueError, TypeError):  # The main thread may destroy the group at any moment.
         if process_group.is_initialised():
             return process_group.current().post(ending)

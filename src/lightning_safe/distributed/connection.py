@@ -20,7 +20,7 @@ CLOSING, _LOOK_SECONDS = "closing", 0.4
 
 
 class StoreLost(RuntimeError):
-    """A request to the store cannot be made.
+    """Raised when a request to the store cannot be made.
 
     Attributes:
         closed: Its machine answers, and nothing listens there. Otherwise it may only be cut off.
@@ -32,7 +32,9 @@ class StoreLost(RuntimeError):
 
 
 class Connection:
-    """Has the methods of a store. torch logs a stack trace for each request that fails, so we try to make none.
+    """Passes a store's methods on, and raises `StoreLost` in place of a request that would fail.
+
+    torch logs a stack trace for each request that fails, so we try to make none.
 
     A second connection, which carries nothing, shows without a request whether the other end has closed. A proxy or a
     firewall may also close idle connections to a store that lives on, so both are then made again.

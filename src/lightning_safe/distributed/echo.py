@@ -11,7 +11,7 @@ from lightning_safe.findings import summarise
 
 
 def is_from_torch(error: BaseException) -> bool:
-    """Whether torch's compiled code raised it, other than in a call on a store of the user's own."""
+    """Returns whether torch's compiled code raised the error, other than in a call on a store of the user's own."""
     traceback = error.__traceback__
     while traceback is not None and traceback.tb_next is not None:
         traceback = traceback.tb_next
@@ -24,12 +24,16 @@ def is_from_torch(error: BaseException) -> bool:
 
 
 def is_echo(error: BaseException) -> bool:
+    """Returns whether the error only says that another rank has gone."""
     roles = {signature.role for signature in signatures.recognise(signatures.text_of(error))}
     return is_from_torch(error) and roles == {signatures.Role.ECHO} and "rank-failed" in signatures.suspects(error)
 
 
 def why_a_peer_is_gone(peers: Peers, error: BaseException) -> Ending | None:
-    """If nobody gives a reason, the ranks that are left work out who is missing. If none is, the error stands."""
+    """Finds out why another rank has gone.
+
+    If nobody gives a reason, the ranks that are left work out who is missing. If none is, the error stands.
+    """
     try:
         if ending := peers.ending():
             return ending

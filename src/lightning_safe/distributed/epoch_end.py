@@ -40,7 +40,10 @@ class Trial:
         self._operations: int | None = None
 
     def start(self) -> None:
-        """Watches from a thread, since a collective would hold this rank until the others have heard of it."""
+        """Starts to watch for a collective that needs the other ranks.
+
+        It watches from a thread, since a collective would hold this rank until the others have heard of it.
+        """
         self._before, self._operations = self._settings(), self._count_operations()
         self._told, self._told_at = self._position(), monotonic()
         self._ticker.start()
@@ -49,7 +52,7 @@ class Trial:
         self._ticker.stop(seconds=None)
 
     def result(self, own: str = "") -> str:
-        """What the ranks ahead did that the others must do too, or an empty string."""
+        """Returns what the ranks ahead did that the others must do too, or an empty string."""
         peers = self._peers
         self.stop()
         if self.is_ahead:
@@ -59,14 +62,17 @@ class Trial:
         return peers.first(self._topic, own or HARMLESS).removeprefix(HARMLESS)
 
     def _count_operations(self) -> int:
-        """A collective among the ranks ahead needs no other."""
+        """Counts the operations started in groups that include a waiting rank. Other groups need no such rank."""
         groups = [
             g for g in torch_internals.process_groups() if not self._ahead >= set(dist.get_process_group_ranks(g))
         ]
         return sum(map(torch_internals.operations_started, groups))
 
     def _change(self) -> str:
-        """The settings come second, and not from the thread: a collective holds up any read from the GPU."""
+        """Returns what this rank has done that concerns the others.
+
+        The settings come second, and not from the thread: a collective holds up any read from the GPU.
+        """
         if self._operations not in (None, self._count_operations()):
             return _COLLECTIVE
         now = self._settings()

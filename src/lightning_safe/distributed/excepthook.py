@@ -26,7 +26,7 @@ _PLAN = "_lightning_safe_plan"
 
 @dataclass(frozen=True)
 class ExitPlan:
-    """What this rank does if its error ends the job. It is kept on the error, and does not survive pickling.
+    """Says what this rank does if its error ends the job. It is kept on the error, and does not survive pickling.
 
     Attributes:
         reports: It prints the findings.
@@ -81,7 +81,7 @@ class _Hook:
 
 
 def if_uncaught(error: BaseException, plan: ExitPlan) -> None:
-    """The hook stays for as long as the error exists."""
+    """Has the plan carried out if nothing catches the error. The hook stays for as long as the error exists."""
     hook = sys.excepthook if isinstance(sys.excepthook, _Hook) else _Hook(sys.excepthook)
     hook.errors += 1
     vars(error)[_PLAN] = plan
@@ -94,7 +94,10 @@ def has_plan(error: BaseException) -> bool:
 
 
 def _add_other_errors(error: BaseException, plan: ExitPlan) -> None:
-    """A rank that is ended before it can print its own error has at least posted it."""
+    """Adds a note with the other ranks' errors.
+
+    A rank that is ended before it can print its own error has at least posted it.
+    """
     if (group := plan.group) is None:
         return
     told = "\n".join([summarise(error), str(error), *getattr(error, "__notes__", ())])
@@ -104,13 +107,16 @@ def _add_other_errors(error: BaseException, plan: ExitPlan) -> None:
 
 
 def _keep_store_open(group: GroupState) -> None:
-    """It goes with rank 0, and ranks that come late would never learn the cause."""
+    """Holds rank 0 until all ranks know the cause. The store goes with it, and late ranks would never learn."""
     if group.is_current and dist.get_rank() == 0:
         wait_until(group.connect().all_have_heard, timeouts.LINGER - 0.5)
 
 
 def _tell_torchrun(error: BaseException, traceback: TracebackType | None) -> None:
-    """torchrun ends with a summary, which shows the error only of a worker that has recorded it."""
+    """Records the error for torchrun.
+
+    torchrun ends with a summary, which shows the error only of a worker that has recorded it.
+    """
     if "TORCHELASTIC_ERROR_FILE" not in os.environ:
         return
     from torch.distributed.elastic.multiprocessing.errors.handlers import get_error_handler

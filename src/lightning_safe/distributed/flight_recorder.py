@@ -54,7 +54,10 @@ _NOT_OWN = {
 
 @dataclass(frozen=True)
 class Collective:
-    """``number`` counts a group's collectives, but not its sends and receives, so it is the same on every member."""
+    """Describes one collective of one rank.
+
+    ``number`` counts a group's collectives, but not its sends and receives, so it is the same on every member.
+    """
 
     group: str
     number: int
@@ -72,7 +75,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Whereabouts:
-    """Equal for ranks that are in the same place, which then share one line of a report.
+    """Says where a rank is. It is equal for ranks in the same place, which then share one line of a report.
 
     Attributes:
         signal: The signal whose handler the rank is in, or has been in.
@@ -95,6 +98,7 @@ class Whereabouts:
 
 
 def operations_started() -> int:
+    """Counts the collectives, sends and receives that this rank has started in all groups."""
     return sum(map(torch_internals.operations_started, torch_internals.process_groups()))
 
 
@@ -103,7 +107,7 @@ def uses_nccl() -> bool:
 
 
 def latest_times() -> dict[bool, int]:
-    """When each recorder (``True`` is NCCL's) last noted a call, by its own clock, which need not be the wall's.
+    """Returns when each recorder (``True`` is NCCL's) last noted a call, by its own clock, not the wall's.
 
     A group that is destroyed and made again has the same name and starts counting anew.
     """
@@ -125,13 +129,16 @@ def _entries(before: Mapping[bool, int], frames: bool = False, p2p: bool = False
 
 
 def _key(entry: dict[str, Any]) -> tuple[str, int]:
-    """A group may have one backend for the CPU and one for the GPU, and each counts for itself."""
+    """Returns the name of an entry's group and the number of its call.
+
+    A group may have one backend for the CPU and one for the GPU, and each counts for itself.
+    """
     backend, name = entry["profiling_name"].partition(":")[0], entry["process_group"][0]
     return f"{backend} group {name}{'' if name == '0' else entry['members']}", entry["collective_seq_id"]
 
 
 def may_wait_for_nccl(before: Mapping[bool, int]) -> bool:
-    """False if the record shows that each group's latest call is over, be it a collective, a send or a receive."""
+    """Returns false if the record shows that each NCCL group's latest collective, send or receive is over."""
     if not uses_nccl():
         return False
     latest = {group: entry for entry in _entries(before, p2p=True) if (group := _key(entry)[0]).startswith("nccl")}
@@ -139,17 +146,18 @@ def may_wait_for_nccl(before: Mapping[bool, int]) -> bool:
 
 
 def calls_started(before: Mapping[bool, int]) -> dict[str, int]:
-    """The number of the latest collective in each group."""
+    """Returns the number of the latest collective in each group."""
     return dict(map(_key, _entries(before)))
 
 
 def recent_collectives(before: Mapping[bool, int]) -> list[Collective]:
-    """The oldest pending collectives and those just before them; nothing where the backend keeps no record."""
+    """Returns the oldest pending collectives and those just before them, if the backend keeps a record."""
     blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
     return parse_record(_entries(before), blocking.lower() in ("1", "y", "yes", "t", "true"))
 
 
 def parse_record(entries: Sequence[dict[str, Any]], blocking_wait: bool = False) -> list[Collective]:
+    """Turns the flight recorder's entries into the collectives around the first pending one."""
     entries = sorted((entry for entry in entries if not entry["is_p2p"]), key=lambda entry: entry["time_created_ns"])
     # NCCL runs a group's calls in order. That settles those which torch never retires: the parts of a coalesced call,
     # and all of them under blocking waits, where only the latest can be in progress.
@@ -175,7 +183,10 @@ def parse_record(entries: Sequence[dict[str, Any]], blocking_wait: bool = False)
 
 
 def lines_of(waiting: Collective | None, live: list[Line]) -> list[Line]:
-    """The calls that started a collective. One of NCCL's returns at once, and its rank blocks somewhere later."""
+    """Returns the calls that started a collective.
+
+    One of NCCL's returns at once, and its rank blocks somewhere later.
+    """
     if waiting is None or not waiting.is_nccl:
         return live
     entries = [entry for entry in _entries({}, frames=True) if _key(entry) == (waiting.group, waiting.number)]
@@ -189,12 +200,13 @@ def lines_of(waiting: Collective | None, live: list[Line]) -> list[Line]:
 
 
 def describe_failed_call(before: Mapping[bool, int]) -> str:
+    """Describes the first pending NCCL collective and the code that started it."""
     waiting = next((call for call in recent_collectives(before) if call.pending and call.is_nccl), None)
     return str(Whereabouts(describe_code(lines_of(waiting, [])), waiting)) if waiting else ""
 
 
 def signal_in(lines: Sequence[Line]) -> str:
-    """The signal whose handler these calls are in."""
+    """Returns the name of the signal whose handler these calls are in, or an empty string."""
     given = [line.frame.f_locals.get("signum") for line in lines if line.function in _KNOWN_HANDLERS]
     numbers = [number for number in [*given, *handled_signals(lines)] if number in set(signal.Signals)]
     known = [_KNOWN_HANDLERS[line.function] for line in lines if line.function in _KNOWN_HANDLERS]
@@ -206,7 +218,7 @@ def is_in_evaluation_step(lines: Sequence[Line]) -> bool:
 
 
 def describe_code(lines: Sequence[Line]) -> str:
-    """Gives, for example, "for the metric 'loss' in self.log, at train.py:41 in training_step"."""
+    """Describes calls in words, such as "for the metric 'loss' in self.log, at train.py:41 in training_step"."""
     own = user_line(lines)
     inner = lines[: lines.index(own)] if own else lines
     known = [_KNOWN_FUNCTIONS[line.function] for line in inner if line.function in _KNOWN_FUNCTIONS]
@@ -216,7 +228,7 @@ def describe_code(lines: Sequence[Line]) -> str:
 
 
 def metric_in(frame: FrameType) -> str | None:
-    """The name of the logged metric that a frame is reducing.
+    """Returns the name of the logged metric that a frame is reducing.
 
     Reading a frame's locals keeps them alive, so only the few frames that can hold a metric are read.
     """
@@ -226,7 +238,9 @@ def metric_in(frame: FrameType) -> str | None:
 
 
 def sizes_sent(since: int, integers: bool = True) -> set[int]:
-    """The element counts of their tensors, as far back as the flight recorder goes. Reading it takes tens of ms.
+    """Returns the element counts of the tensors in the user's own collectives.
+
+    It looks as far back as the flight recorder goes. Reading that takes tens of ms.
 
     Args:
         since: What ``operations_started`` gave at the time from which they count.

@@ -20,7 +20,7 @@ def start(group: GroupState, name: str, tick: Callable[[], None]) -> None:
 
 
 def repeat(name: str, tick: Callable[[], None], is_needed: Callable[[], bool] = lambda: True) -> Callable[[], None]:
-    """Returns the function that stops the thread."""
+    """Calls ``tick`` from a thread for as long as it is needed. Returns the function that stops the thread."""
 
     def tick_if_needed() -> None:
         # The user may destroy the group, and the store may go away, at any moment.
@@ -39,7 +39,7 @@ def stop(group: GroupState, name: str) -> None:
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that is inside torch when the interpreter shuts down aborts the process.
+    """Stops all these threads. One that is inside torch when the interpreter shuts down aborts the process.
 
     It is registered at import so that it runs late: after ``destroy_process_group``, which may hang.
     """

@@ -19,7 +19,7 @@ NCCL_ABORTED = (
 
 
 def deadlock(answers: Answers, world_size: int, disputed: Collective) -> Finding | None:
-    """Ranks made different calls under one number. It is a deadlock if any of them is still waiting in that group."""
+    """Returns the finding for ranks that made different calls under one number, if any still waits in that group."""
     if not any(place.waiting and place.waiting.group == disputed.group for place in answers):
         return None
     if any(place.signal for place in answers):
@@ -45,7 +45,7 @@ def deadlock(answers: Answers, world_size: int, disputed: Collective) -> Finding
 
 
 def _signal_out_of_step(answers: Answers, world_size: int) -> Finding:
-    """The lines where a signal found the ranks are not at fault, so none is shown."""
+    """Blames the signal. The lines where a signal found the ranks are not at fault, so none is shown."""
     name = next(place.signal for place in answers if place.signal)
     ranks = [rank for place, members in answers.items() if place.signal for rank in members]
     return Finding(
@@ -111,20 +111,24 @@ def rank_raised(rank: int, summary: str, where: str) -> Finding:
 
 
 def other_errors(errors: Mapping[int, str]) -> str:
-    """Lines that continue a finding."""
+    """Returns lines that continue a finding, one for each other rank that failed."""
     lines = [f"  rank {rank} failed too, with {one_line(summary)}" for rank, summary in sorted(errors.items())]
     more = [f"  and {len(lines) - _MOST_PLACES} more, each in its own way"] if len(lines) > _MOST_PLACES else []
     return "\n".join([*lines[:_MOST_PLACES], *more])
 
 
 def as_seen_by(rank: int, ending: Ending, code: str) -> tuple[Finding, ...]:
-    """When a rank has simply finished, the mistake is in what this one was waiting for."""
+    """Returns an ending's findings as this rank should print them.
+
+    When a rank has simply finished, the mistake is in what this one was waiting for.
+    """
     if ending.finished is None:
         return ending.findings
     return (replace(ending.findings[0], where=f"rank {rank} was waiting {code}"), *ending.findings[1:])
 
 
 def after_nccl_abort(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    """Adds the warning that the weights in memory may be half updated."""
     return (replace(findings[0], details=(*findings[0].details, NCCL_ABORTED)), *findings[1:])
 
 
@@ -154,7 +158,7 @@ def store_closed() -> Finding:
 
 
 def rank_exited(rank: int, code: int) -> Finding:
-    """``code`` is a process's exit code, or minus the number of the signal that ended it."""
+    """Says how a rank ended. ``code`` is a process's exit code, or minus the number of the signal that ended it."""
     if code == 0:
         return Finding(
             "rank-failed", f"rank {rank} reached its end while other ranks still needed it.", fix=_SAME_CALLS

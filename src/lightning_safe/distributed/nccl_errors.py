@@ -22,12 +22,13 @@ _HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 def can_take_over() -> bool:
+    """Returns false if the user has chosen what torch's watchdog does at a CUDA error."""
     return _RETHROW not in os.environ
 
 
 @contextmanager
 def taking_over(rank: int, children: Children | None) -> Iterator[None]:
-    """Covers the groups that are made in the block: the default one, and those of a strategy's device mesh."""
+    """Handles NCCL's errors in torch's place, for the groups made in the block: the default one, and a mesh's."""
     stop = group_thread.repeat(_NAME, _watch(None, None, rank, children))  # The block may make collectives too.
     try:
         with scoped.variables(_switches()):  # A group reads this when it is made.
@@ -40,12 +41,15 @@ def taking_over(rank: int, children: Children | None) -> Iterator[None]:
 
 
 def _switches() -> dict[str, str]:
-    """torch's new backend has no switch for CUDA errors, so it is told to leave the process alive at any error."""
+    """Returns the variables that keep torch from aborting at a CUDA error.
+
+    torch's new backend has no switch for CUDA errors, so it is told to leave the process alive at any error.
+    """
     return {_HANDLING: "0"} if torch_internals.has_new_nccl() and _should_end() else {_RETHROW: "0"}
 
 
 def _should_end() -> bool:
-    """False if the user has asked torch to leave the process alive."""
+    """Returns false if the user has asked torch to leave the process alive."""
     variables = scoped.users_variables()
     handling = variables.get(_HANDLING, variables.get("NCCL_ASYNC_ERROR_HANDLING", ""))
     return handling.strip() not in ("0", "2")
@@ -54,7 +58,10 @@ def _should_end() -> bool:
 def _watch(
     state: GroupState | None, changed: Container[object] | None, rank: int, children: Children | None
 ) -> Callable[[], None]:
-    """torch's watchdog still notes each timeout and failure, so we end the process exactly where it would have."""
+    """Returns a tick that ends the process at a timeout or a failure, exactly where torch would have.
+
+    torch's watchdog still notes each of them.
+    """
     since = None
 
     def tick() -> None:

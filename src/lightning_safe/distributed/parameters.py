@@ -18,7 +18,10 @@ from lightning_safe.findings import Finding, listed
 
 
 def shapes_differ(model: Module, peers: Peers) -> Iterator[Finding]:
-    """Against the first rank to get here. DDP pairs parameters by position, so only their names may differ."""
+    """Compares the shapes of the parameters with those of the first rank to get here.
+
+    DDP pairs parameters by position, so only their names may differ.
+    """
     own = [(name, list(weight.shape)) for name, weight in _synchronised(model) if not is_lazy(weight)]
     key = digest(str([shape for _, shape in own]))
     if peers.read("shapes") is None:
@@ -42,13 +45,14 @@ def shapes_differ(model: Module, peers: Peers) -> Iterator[Finding]:
 
 
 def without_gradient(model: Module) -> list[str]:
-    """The trainable parameters that a backward pass has missed; none if there has been no backward pass."""
+    """Returns the trainable parameters that a backward pass has missed; none if there has been no backward pass."""
     trainable = [(name, weight) for name, weight in _synchronised(model) if weight.requires_grad]
     missed = [name for name, weight in trainable if weight.grad is None]
     return missed if len(missed) < len(trainable) else []
 
 
 def unused_parameters(model: Module, error: str) -> Finding | None:
+    """Names the parameters that took no part in the loss, from DDP's error or else from their gradients."""
     trainable = [name for name, weight in _synchronised(model) if weight.requires_grad]
     indices = re.search(r"indices which did not receive grad for rank \d+:((?: \d+)+)", error)
     named = [trainable[index] for index in map(int, indices[1].split()) if index < len(trainable)] if indices else []

@@ -23,6 +23,7 @@ _watcher: threading.Thread | None = None
 
 
 def variables_for_children() -> dict[str, str]:
+    """Returns the variables that tell a child who its parent is, and where the parent's file is."""
     global _own_file
     with suppress(OSError):  # There is no folder for temporary files.
         _own_file = _own_file or Path(tempfile.gettempdir(), f"lightning-safe-{secrets.token_hex(8)}")
@@ -31,7 +32,7 @@ def variables_for_children() -> dict[str, str]:
 
 @contextmanager
 def running(first_rank: int) -> Iterator[None]:
-    """Goes round a run, in the parent and in its children. ``first_rank`` is the parent's."""
+    """Marks the block as a run, in the parent and in its children. ``first_rank`` is the parent's."""
     global _in_run, _watcher
     if _watcher is None and has_living_parent() and (file := os.environ.get(_FILE_VARIABLE)):
         arguments = (Path(file), first_rank)
@@ -50,7 +51,7 @@ def running(first_rank: int) -> Iterator[None]:
 
 
 def forget() -> None:
-    """The run has ended well, or no child is left to read the file."""
+    """Removes the file, because the run has ended well or no child is left to read it."""
     if _own_file is not None:
         with suppress(OSError):
             _own_file.unlink()

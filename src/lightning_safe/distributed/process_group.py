@@ -29,7 +29,7 @@ _UNUSED_TAGS = range(0x5AFE_0000, 0x5AFE_0004)
 
 @dataclass(eq=False)
 class GroupState:
-    """One for each default group that this process has had.
+    """Holds what we know of one default process group. Each that this process has had gets its own.
 
     Attributes:
         made_by_trainer: Lightning made it, and so destroys it at exit if it is NCCL's.
@@ -58,7 +58,7 @@ class GroupState:
         return is_initialised() and _states.get(dist.group.WORLD) is self and self.pid == os.getpid()
 
     def agree_on_name(self, after_barrier: bool) -> bool:
-        """False if rank 0 has not come yet, or does not run with us."""
+        """Learns the group's name from rank 0. Returns false if rank 0 has not come yet, or does not run with us."""
         if self.name is None:
             peers = Peers(connection := Connection(PREFIX), dist.get_rank(), dist.get_world_size())
             self.name = peers.drawn_name() if after_barrier else peers.draw_name()
@@ -68,7 +68,7 @@ class GroupState:
         return self.name is not None
 
     def connect(self, run: int | None = None, spare: Connection | None = None) -> Peers:
-        """For the latest run, unless another is given."""
+        """Opens the ranks' shared notes of the latest run, unless another run is given."""
         if self.name is None or not self.is_current:
             raise StoreLost(closed=False)
         store = spare or Connection(f"{PREFIX}/{self.name}")
@@ -78,7 +78,7 @@ class GroupState:
         return flight_recorder.recent_collectives(self.recorded_before)
 
     def post(self, ending: Ending, for_good: bool = False) -> Ending:
-        """Returns the ending that stands, or this one if the store does not answer."""
+        """Posts an ending and returns the one that stands, or this one if the store does not answer."""
         return within(timeouts.POST, lambda: self.connect().end(ending, for_good)) or ending
 
     def abort(self, ending: Ending) -> None:
@@ -101,6 +101,7 @@ def is_initialised() -> bool:
 
 
 def current() -> GroupState:
+    """Returns the state of the default process group, which must exist."""
     world = dist.group.WORLD
     if world not in _states:
         _remember(GroupState())
@@ -108,13 +109,17 @@ def current() -> GroupState:
 
 
 def _remember(state: GroupState) -> None:
-    """The state may outlive its group, but its connection must not: it holds sockets, or the store's file."""
+    """Keeps the state for as long as the default group exists.
+
+    The state may outlive its group, but its connection must not: it holds sockets, or the store's file.
+    """
     _states[world := dist.group.WORLD] = state
     weakref.finalize(world, setattr, state, "spare_connection", None).atexit = False
 
 
 @contextmanager
 def creating_group() -> Iterator[None]:
+    """Turns the flight recorder on for the group that the block makes, and notes that a Trainer made it."""
     # torch 2.9 leaves the flight recorder off. Each backend reads this once, when its recorder is first used.
     chosen = {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & set(os.environ)
     with scoped.variables({} if chosen else {"TORCH_FR_BUFFER_SIZE": "2000"}):
@@ -125,7 +130,10 @@ def creating_group() -> Iterator[None]:
 
 
 def abort_gloo() -> None:
-    """When a receive times out, gloo closes its group's connections, and no others. Both ends then raise."""
+    """Ends every wait on gloo, by a receive that times out.
+
+    When a receive times out, gloo closes its group's connections, and no others. Both ends then raise.
+    """
     for group in torch_internals.process_groups():
         with suppress(RuntimeError, ValueError):
             if "cpu:gloo" in dist.get_backend_config(group):

@@ -31,7 +31,10 @@ _FIXES = {
 
 
 def port_in_use(port: int) -> Iterator[Finding]:
-    """Asked before any rank starts, since the others would otherwise join whichever job owns the port."""
+    """Reports a port that is taken.
+
+    It is asked before any rank starts, since the others would otherwise join whichever job owns the port.
+    """
     with socket.socket() as probe:
         if os.name == "posix":  # As the store does, so that a finished job's closing connections do not count.
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -49,7 +52,7 @@ def port_in_use(port: int) -> Iterator[Finding]:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where a rank is to meet the others.
+    """Says where a rank is to meet the others.
 
     Attributes:
         launcher: The name of the class of Lightning's cluster environment.
@@ -67,6 +70,7 @@ class Rendezvous:
 
 
 def impossible_rank(rendezvous: Rendezvous) -> Iterator[Finding]:
+    """Reports a rank whose number lies outside the job."""
     if not rendezvous.is_final or 0 <= rendezvous.rank < rendezvous.world_size:
         return
     names = ("NODE_RANK", "GROUP_RANK", "LOCAL_RANK") if rendezvous.launcher == "LightningEnvironment" else ()
@@ -86,6 +90,7 @@ def impossible_rank(rendezvous: Rendezvous) -> Iterator[Finding]:
 
 
 def loopback_across_hosts(rendezvous: Rendezvous, error: BaseException) -> Iterator[Finding]:
+    """Explains gloo's failure to reach another machine at a loopback address."""
     text = str(error)
     if rendezvous.nodes > 1 and "gloo" in text.lower() and "refused" in text and (match := _LOOPBACK.search(text)):
         yield Finding(
@@ -154,7 +159,7 @@ class _StartUps:
         self._seconds: dict[int, float] = {}
 
     def have_gone_on(self, peers: Peers) -> bool:
-        """Whether, since the last call, any rank has seen a child compute that has not arrived."""
+        """Returns whether, since the last call, any rank has seen a child compute that has not arrived."""
         tell = peers.count if self._children and self._is_one_computing(peers) else peers.counted
         before, self._heard = self._heard, tell("starting")
         return before != self._heard

@@ -19,6 +19,7 @@ _SET_BY_SRUN = ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_
 
 
 def task_count(variables: Mapping[str, str], devices: int, nodes: int, spawns: bool) -> Iterator[Finding]:
+    """Reports a number of SLURM tasks that does not fit the devices and nodes."""
     if "SLURM_NTASKS" not in variables:
         return
     tasks, needed = int(variables["SLURM_NTASKS"]), devices * nodes
@@ -71,7 +72,10 @@ def _without_srun(meeting: Rendezvous, evidence: str) -> Finding:
 
 
 def _step_of_ancestors() -> str:
-    """Every task descends from a daemon whose title names its step: "slurmstepd: [1234.batch]"."""
+    """Finds this process's job step.
+
+    Every task descends from a daemon whose title names its step: "slurmstepd: [1234.batch]".
+    """
     pid = os.getppid()
     with suppress(OSError):
         while pid > 1:

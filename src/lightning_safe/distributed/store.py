@@ -28,7 +28,7 @@ _VOID = 1 << 3 * _TALLY_BITS
 
 @dataclass(frozen=True)
 class Ending:
-    """Why the ranks that are waiting will wait in vain.
+    """Says why the ranks that are waiting will wait in vain.
 
     Attributes:
         findings: What to tell the user.
@@ -43,14 +43,17 @@ class Ending:
     last_calls: dict[str, int] = field(default_factory=dict)
 
     def ends(self, waiting: Collective) -> bool:
-        """A rank that has finished may well have done its part of a collective that a slow rank still holds up."""
+        """Returns whether this ending means that the collective can never complete.
+
+        A rank that has finished may well have done its part of a collective that a slow rank still holds up.
+        """
         if self.finished is None:
             return True
         return waiting.involves_all_ranks and waiting.number > self.last_calls.get(waiting.group, -1)
 
 
 class Peers:
-    """One rank's access to the shared notes.
+    """Reads and writes the notes that the ranks share, for one rank.
 
     Args:
         store: A connection of our own: torch's may be held by a blocked call.
@@ -80,11 +83,14 @@ class Peers:
         self._heard: Ending | None = None
 
     def close(self) -> None:
-        """A store's socket closes with its last reference, and a traceback may keep this object for long."""
+        """Lets go of the store.
+
+        A store's socket closes with its last reference, and a traceback may keep this object for long.
+        """
         self.store, self.leave, self.obstacle_to_saving = MemoryStore(), None, str
 
     def draw_name(self) -> str | None:
-        """A name that rank 0 draws for the group; ``None`` on another rank if rank 0 is not in time.
+        """Returns the name that rank 0 draws for the group, or ``None`` on another rank if rank 0 is not in time.
 
         The store may still hold an earlier group's. So each rank takes a ticket, and trusts only a name that was
         written by someone who had seen that ticket. Rank 0 does not wait for those that have given up and gone on.
@@ -108,25 +114,27 @@ class Peers:
         return self.drawn_name()
 
     def drawn_name(self) -> str | None:
+        """Returns the name that is in the store now, without waiting."""
         return (self._read("name") or "").partition(" ")[0] or None
 
     def count(self, topic: str) -> int:
-        """How many ranks, this one included, have brought up a topic in this run."""
+        """Adds one to a topic's count in this run, and returns the new count."""
         return self.store.add(f"count/{self.run}/{topic}", 1)
 
     def counted(self, topic: str) -> int:
+        """Returns a topic's count in this run, without adding to it."""
         return self.store.add(f"count/{self.run}/{topic}", 0)
 
     def claim(self, topic: str) -> bool:
-        """True on exactly one rank."""
+        """Returns true on exactly one rank: the first to claim this topic in this run."""
         return self.count(topic) == 1
 
     def claim_for_good(self, topic: str) -> bool:
-        """True on exactly one rank, even if the ranks are in different runs."""
+        """Returns true on exactly one rank, even if the ranks are in different runs."""
         return self.store.add(f"claim/{topic}", 1) == 1
 
     def first(self, topic: str, value: str) -> str:
-        """The value that the first rank to post on this topic gave."""
+        """Posts a value unless the topic has one, and returns the value that stands."""
         return self._swap(f"value/{self.run}/{topic}", "", value)
 
     def post(self, topic: str, value: str) -> None:
@@ -136,18 +144,20 @@ class Peers:
         return self._read(f"value/{self.run}/{topic}")
 
     def add_to(self, topic: str, item: str) -> None:
+        """Appends one line to a list that all runs of the group share."""
         self.store.append(f"list/{topic}", f"{item}\n")  # type: ignore[union-attr]
 
     def items_of(self, topic: str) -> list[str]:
         return (self._read(f"list/{topic}") or "").splitlines()
 
     def forget(self, lists: list[str], values: list[str], claims: list[str]) -> None:
+        """Deletes these topics from the store."""
         for kind, topics in {"list": lists, f"value/{self.run}": values, f"count/{self.run}": claims}.items():
             for topic in topics:
                 self.store.delete_key(f"{kind}/{topic}")
 
     def all_gather(self, topic: str, value: object, seconds: float | None = None) -> dict[int, Any] | None:
-        """Every rank's value, through JSON; ``None`` if some rank gives none in time."""
+        """Returns every rank's value, sent as JSON, or ``None`` if some rank gives none in time."""
         self.add_to(f"{self.run}/{topic}", json.dumps([self.rank, value]))
         key = f"gathered/{self.run}/{topic}"
         if self.store.add(key, 1) < self.world_size and not self.wait(
@@ -157,7 +167,7 @@ class Peers:
         return dict(sorted(map(json.loads, self.items_of(f"{self.run}/{topic}"))))
 
     def vote(self, topic: str, number: int, choice: int, is_patient: bool = False) -> set[int] | None:
-        """Which of the choices 0, 1 and 2 the ranks made in a numbered round.
+        """Casts a vote of 0, 1 or 2 in a numbered round, and returns the choices that the ranks made.
 
         If some rank is not in time, the answer is ``None`` on every rank, the late one included.
         """
@@ -180,7 +190,10 @@ class Peers:
         return None if total >= _VOID else {place for place, count in enumerate(votes) if count}
 
     def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """Polls, since a wait inside the store cannot be interrupted. A rank's failure ends it early."""
+        """Polls a condition, and returns whether it came true in time. A rank's failure ends the wait early.
+
+        It polls because a wait inside the store cannot be interrupted.
+        """
         return wait_until(condition, seconds or WAIT_SECONDS, self.ending)
 
     def end(self, ending: Ending, for_good: bool = False) -> Ending:
@@ -190,7 +203,7 @@ class Peers:
         return stands if for_good or ending.finished is not None else self.ending() or stands
 
     def ending(self) -> Ending | None:
-        """It is remembered, since the store goes with rank 0."""
+        """Returns the ending that some rank has posted, if any. It is remembered, since the store goes with rank 0."""
         if self._heard is None and (text := self._read(f"ending/{self.run}") or self._read("ending")):
             self._heard = _parse_ending(text)
             self.store.add(f"heard/{self.run}", int(self.rank != 0))
@@ -199,10 +212,11 @@ class Peers:
         return self._heard
 
     def all_have_heard(self) -> bool:
+        """Returns whether every rank other than rank 0 has read the ending."""
         return self.store.add(f"heard/{self.run}", 0) >= self.world_size - 1
 
     def post_error(self, summary: str) -> bool:
-        """True on the first rank to fail with this text."""
+        """Posts an error's text, and returns true on the first rank to fail with that text."""
         if is_first := self.claim(f"error/{digest(summary)}"):
             self.add_to(f"errors/{self.run}", json.dumps([self.rank, summary]))
         return is_first
@@ -235,7 +249,7 @@ class Peers:
         return self.store.add(f"answers/{query}", 0) >= self.world_size
 
     def answers(self, query: int) -> dict[Whereabouts, list[int]]:
-        """One read for the ranks, and one for each distinct place."""
+        """Returns the ranks that are in each place. It makes one read for the ranks, and one for each place."""
         ranks: dict[str, list[int]] = {}
         for rank, key in sorted((int(rank), key) for rank, key in map(str.split, self.items_of(f"query/{query}"))):
             ranks.setdefault(key, []).append(rank)
@@ -249,7 +263,7 @@ class Peers:
 
 
 class MemoryStore:
-    """The store of a run that has no other, which needs no ``torch.distributed``."""
+    """Stands in for the store in a run that has none. It needs no ``torch.distributed``."""
 
     def __init__(self) -> None:
         self._values: dict[str, str] = {}
@@ -280,6 +294,7 @@ class MemoryStore:
 
 
 def digest(text: str) -> str:
+    """Returns a short hash that is the same in every process."""
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=7).hexdigest()
 
 

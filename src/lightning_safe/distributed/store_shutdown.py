@@ -43,7 +43,7 @@ def announce_exit(group: GroupState, peers: Peers) -> None:
 
 
 def _at_exit(group: GroupState, world_size: int) -> None:
-    """Also if the group has been destroyed, since its store often lives on."""
+    """Waits for the other ranks to finish, even if the group has been destroyed: its store often lives on."""
     if group.spare_connection is not None:  # Or else the store has gone, or a later run has failed.
         peers = Peers(group.spare_connection, 0, world_size, group.runs)
         if not _wait_for_all(peers, timeouts.STORE_CLOSING):

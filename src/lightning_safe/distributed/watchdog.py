@@ -31,7 +31,7 @@ STORE_CLOSED = Ending((hang_findings.store_closed(),), finished=0)
 
 
 def stall_seconds(chosen: float | None) -> float:
-    """The constructor's value, or else the variable's, or else the default."""
+    """Returns the time until a stall is reported: the argument, or else the variable, or else the default."""
     given = os.environ.get("LIGHTNING_SAFE_STALL_SECONDS") or DEFAULT_STALL_SECONDS if chosen is None else chosen
     with suppress(TypeError, ValueError):
         if float(given) > 0:
@@ -44,15 +44,15 @@ def stall_seconds(chosen: float | None) -> float:
 
 
 class WatchedRank(Protocol):
-    """The rank that is being watched."""
+    """Tells the watchdog what the watched rank is doing."""
 
     def progress(self) -> object:
-        """Anything that changes when the rank gets further."""
+        """Returns a value that changes when the rank gets further."""
 
     def restart_activity(self) -> None: ...
 
     def activity(self) -> Activity:
-        """What it has been doing since the last call, or the restart."""
+        """Returns what the rank has been doing since the last call, or since the restart."""
 
     def collectives(self) -> list[Collective]: ...
 
@@ -67,7 +67,7 @@ Interrupt = Callable[[Ending, Callable[[float], bool]], None]
 
 @dataclass
 class _IdlePeriod:
-    """A stretch without progress.
+    """Records one stretch of time without progress.
 
     Attributes:
         last_work: When work that excuses the wait was last seen. The time to a stall counts from then.
@@ -135,7 +135,7 @@ class Watchdog:
             interrupt(self.peers.interrupted, self._stopped.wait)
 
     def look(self, now: float) -> None:
-        """One tick. The store is touched only once the rank is idle."""
+        """Looks at the rank once. It uses the store only when the rank is idle."""
         if (progress := self.state.progress()) != self._idle.progress or self.peers.is_catching_up:
             self._idle = _IdlePeriod(progress, now, now, now)
             self.state.restart_activity()

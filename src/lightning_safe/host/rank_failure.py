@@ -78,7 +78,10 @@ def _arrange_the_end(run: TrainerRun, ending: Ending, error: Exception, own_erro
 
 
 def _wait_for_other_errors(run: TrainerRun) -> None:
-    """This rank's exit ends the job, and others may still be looking for the cause of errors of their own."""
+    """Waits until the other ranks that are failing have told their errors.
+
+    This rank's exit ends the job, and others may still be looking for the cause of errors of their own.
+    """
     peers = run.peers
     peers.count("told its error")
     if not wait_until(lambda: peers.counted("told its error") >= peers.world_size, timeouts.FAIL_TOO):
@@ -94,7 +97,7 @@ def _is_first_with(run: TrainerRun, error: Exception) -> bool:
 
 
 def _is_first_on_node(run: TrainerRun, ending: Ending) -> bool:
-    """Each node has a log of its own, which should have the cause once."""
+    """Returns true on one rank of each node. Each node has a log of its own, which should have the cause once."""
     trainer = run.trainer
     if ending.raised_on is not None and ending.raised_on // trainer.num_devices == trainer.node_rank:
         return False

@@ -57,7 +57,10 @@ def _check_cluster(
 
 
 class _Observer(_ChildProcessObserver):
-    """Lightning's answers a child's failure with SIGKILL for the parent, before the parent can say anything."""
+    """Watches the child ranks, and gives the parent time to report one that has failed.
+
+    Lightning's own observer answers a child's failure with SIGKILL for the parent, before it can say anything.
+    """
 
     def __init__(self, children: Children) -> None:
         super().__init__(os.getpid(), list(children.processes.values()), sleep_period=0.2)  # type: ignore[arg-type]
@@ -72,6 +75,8 @@ class _Observer(_ChildProcessObserver):
 
 
 class SafeScriptLauncher(Portable, _SubprocessScriptLauncher):
+    """Starts the other ranks as scripts, as Lightning does, and follows how they end."""
+
     children: Children | None = None
 
     @override
@@ -101,6 +106,8 @@ class SafeScriptLauncher(Portable, _SubprocessScriptLauncher):
 
 
 class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
+    """Starts ranks as Lightning does, but spawns them where a fork would fail."""
+
     @property
     def _ddp(self) -> DDPStrategy:
         return cast(DDPStrategy, self._strategy)
@@ -132,7 +139,7 @@ class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
             raise
 
     def refuses(self, trainer: Trainer | None) -> bool:
-        """Whether Lightning refuses this launch: the optimizer's state from a first fit has stayed in its workers."""
+        """Returns whether Lightning refuses this launch: a first fit's optimizer state has stayed in its workers."""
         return self._already_fit and trainer is not None and trainer.state.fn == "fit"
 
     def work(self, index: int, job: spawn.Job, folder: Path) -> None:
@@ -167,6 +174,7 @@ def _work(index: int, folder: Path) -> None:
 
 @contextmanager
 def forwarding(send_to_ranks: Callable[[int], None]) -> Iterator[None]:
+    """Passes SIGTERM on to the ranks while the block runs."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

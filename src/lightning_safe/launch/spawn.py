@@ -52,7 +52,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def pack(job: Job, folder: Path) -> None:
-    """Raises, before anything has been started, if a part of the job cannot be carried."""
+    """Writes the job into the folder. Raises, before anything has been started, if a part of it cannot be carried."""
     from_main: dict[str, object] = {}
 
     class Pickler(_Pickler):
@@ -73,6 +73,7 @@ def pack(job: Job, folder: Path) -> None:
 
 
 def unpack(folder: Path, device: str | None = None) -> Job:
+    """Reads the job in a worker, and restores the parent's settings."""
     job, state, from_main = torch.load(folder / "job", map_location=device, weights_only=False)
     # Checkpoints and results are written by plain pickle, which looks a class up by its name.
     vars(sys.modules["__main__"]).update(from_main)
@@ -82,7 +83,7 @@ def unpack(folder: Path, device: str | None = None) -> Job:
 
 @contextmanager
 def without_main_script() -> Iterator[None]:
-    """While a process is spawned: multiprocessing would run the user's script in it again."""
+    """Hides the main module while a process is spawned, or multiprocessing would run the user's script again."""
     main, start_method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:
@@ -93,7 +94,10 @@ def without_main_script() -> Iterator[None]:
 
 
 def _global_state() -> dict[str, Any]:
-    """Lightning's own snapshot would initialise CUDA, and leaves out settings that a fork keeps."""
+    """Returns the seeds and settings of this process.
+
+    Lightning's own snapshot would initialise CUDA, and leaves out settings that a fork keeps.
+    """
     cudnn = torch.backends.cudnn
     return {
         "rng": internals.rng_states(),

@@ -12,7 +12,7 @@ class Fallback(NamedTuple):
 
 
 def judge(asked: str, wants_tpu: bool, where: str) -> Fallback | None:
-    """Whoever asks only for XLA may mean the CPU.
+    """Returns the finding for a run that fell back to XLA's CPU runtime. Whoever asks only for XLA may mean the CPU.
 
     On a host with no chip there is no other runtime, and beside libtpu torch-xla takes the CPU only when told to.
     """

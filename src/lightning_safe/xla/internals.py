@@ -8,14 +8,14 @@ def runtime_is_started() -> bool:
 
 
 def tpu_chips() -> int:
-    """Counted on the PCI bus, with no request to the metadata service."""
+    """Counts the chips on the PCI bus, with no request to the metadata service."""
     from torch_xla._internal import tpu
 
     return int(tpu.num_available_chips())
 
 
 def tpu_processes() -> int:
-    """How many workers torch-xla starts for this host's chips."""
+    """Returns how many workers torch-xla starts for this host's chips."""
     from torch_xla._internal import tpu
 
     return int(tpu.num_local_processes())

@@ -30,7 +30,10 @@ class DeviceLoader(MpDeviceLoader):
 
 
 class _FlatBatches:
-    """Iterated in torch-xla's thread. Each batch stays here under a number while its tensors travel."""
+    """Turns each batch into a list of tensors, in torch-xla's thread.
+
+    Each batch stays here under a number while its tensors travel.
+    """
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

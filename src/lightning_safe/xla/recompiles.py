@@ -14,13 +14,17 @@ MOST_COMPILING = 24
 
 
 def compilations() -> int:
+    """Returns how many programs XLA has compiled in this process."""
     from torch_xla.debug import metrics
 
     return int(metrics.counter_value("UncachedCompile") or 0)
 
 
 class RecompileWatch:
-    """Costs one counter read per step. Shapes are looked at only after a step that compiled."""
+    """Finds the field whose changing shape has XLA compile again and again.
+
+    It costs one counter read per step. Shapes are looked at only after a step that compiled.
+    """
 
     def __init__(self) -> None:
         self._count = 0

@@ -25,6 +25,7 @@ class Installation:
 
 
 def installation() -> Installation:
+    """Tries to import torch-xla, and returns the versions and the error."""
     try:
         version = importlib.metadata.version("torch-xla")
     except importlib.metadata.PackageNotFoundError:
@@ -61,13 +62,14 @@ def installation_problems(found: Installation) -> Iterator[Finding]:
 
 
 def is_usable() -> bool:
+    """Returns whether torch-xla is installed and can be imported."""
     if "torch_xla" not in sys.modules and importlib.util.find_spec("torch_xla") is None:
         return False
     return not any(installation_problems(installation()))
 
 
 def on_cpu() -> bool:
-    """Whether PJRT is set to its CPU runtime, which importing torch-xla does by itself on a host with no TPU."""
+    """Returns whether PJRT is set to its CPU runtime, as importing torch-xla does on a host with no TPU."""
     return is_usable() and os.environ.get("PJRT_DEVICE", "").partition("_")[0] == "CPU"
 
 
@@ -76,7 +78,7 @@ def cpu_devices() -> int:
 
 
 def offline_variables(variables: Mapping[str, str], chips: int) -> dict[str, str]:
-    """What keeps torch-xla from asking the cloud metadata service which TPU this is, on a host that has none."""
+    """Returns the variables that keep torch-xla from asking the cloud metadata service, on a host with no TPU."""
     if chips:
         return {}
     wanted = {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v4-8"}
@@ -97,6 +99,7 @@ def device_count_problem(asked: object, available: int) -> Finding:
 
 
 def runtime_started() -> Iterator[Finding]:
+    """Reports an XLA runtime that has been started before the workers."""
     if internals.runtime_is_started():
         yield Finding(
             "xla-runtime-started",
@@ -112,7 +115,10 @@ def has_tpu() -> bool:
 
 
 def memory_statistics(device: object) -> dict[str, float]:
-    """Under the names that Lightning logs. It still reads keys that torch-xla no longer returns."""
+    """Returns the device's memory under the names that Lightning logs.
+
+    Lightning still reads keys that torch-xla no longer returns.
+    """
     from torch_xla.core import xla_model
 
     if on_cpu():  # That runtime keeps none.
@@ -125,7 +131,10 @@ def memory_statistics(device: object) -> dict[str, float]:
 
 
 def wrong_precision(device: torch.device) -> Iterator[Finding]:
-    """torch-xla reads XLA_USE_BF16 once, so an earlier use in this process decides for every later Trainer."""
+    """Reports a device that computes in another precision than the run asks for.
+
+    torch-xla reads XLA_USE_BF16 once, so an earlier use in this process decides for every later Trainer.
+    """
     wanted = "bfloat16" if os.environ.get("XLA_USE_BF16", "0") != "0" else "float32"
     # A copy there and back compiles nothing. A computation would make it too late for the user's xr.initialize_cache.
     rounded = torch.tensor([1.001], dtype=torch.float32, device="cpu").to(device).cpu()
@@ -140,7 +149,7 @@ def wrong_precision(device: torch.device) -> Iterator[Finding]:
 
 
 def worker_variables(precision: object) -> dict[str, str | None]:
-    """What a process needs while it trains on XLA, and must not keep afterwards."""
+    """Returns the variables that a process needs while it trains on XLA, and must not keep afterwards."""
     bfloat16 = {"XLA_USE_BF16": "1"} if precision == "bf16-true" else {}
     return {"CUDA_VISIBLE_DEVICES": "", **bfloat16, **offline_variables_here()}
 

@@ -21,7 +21,10 @@ class _RankKey(str):
 
 
 def set_for_this_thread(function: object, rank: int) -> None:
-    """Threads that are no replica, such as a loader's, get the lowest rank of the process."""
+    """Sets ``function.rank`` for this thread only.
+
+    Threads that are no replica, such as a loader's, get the lowest rank of the process.
+    """
     with _lock:
         entries = dict(vars(function))
         ranks = {rank, *(key.replica for key in entries if isinstance(key, _RankKey) and key.replica is not None)}

@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 
 class HostCollectives:
-    """Collectives through the host's memory.
+    """Runs collectives through the host's memory.
 
     The CPU runtime pairs its own collectives by compiled program, which differs between threads, and then crashes.
     """
@@ -22,7 +22,7 @@ class HostCollectives:
         self._gate = threading.Barrier(size)
 
     def exchange(self, rank: int, value: Value) -> list[Value]:
-        """Every replica's value, in the order of their ranks."""
+        """Returns every replica's value, in the order of their ranks."""
         self._values[rank] = value
         self._gate.wait()
         values = list(self._values)
@@ -30,7 +30,7 @@ class HostCollectives:
         return values
 
     def broadcast(self, rank: int, value: Any, source: int) -> Any:
-        """As Lightning's on a TPU: a scalar gains a dimension, and torch.load reads the rest."""
+        """Broadcasts as Lightning does on a TPU: a scalar gains a dimension, and torch.load reads the rest."""
         if isinstance(value, Tensor):
             return self.exchange(rank, torch.atleast_1d(value.detach().cpu()))[source].to(value.device, copy=True)
         torch.save(value, saved := io.BytesIO())

@@ -23,7 +23,10 @@ def corrections(variables: Mapping[str, str], processes: int) -> dict[str, str |
 
 
 def address_problems(variables: Mapping[str, str], processes: int, repaired: bool) -> Iterator[Finding]:
-    """A list that somebody wrote is not replaced in silence. "local" comes with the machine's image."""
+    """Reports a list of addresses that does not fit the workers.
+
+    A list that somebody wrote is not replaced in silence. "local" comes with the machine's image.
+    """
     if ADDRESSES in corrections(variables, processes) and not (repaired and variables[ADDRESSES] == "local"):
         preset = variables[ADDRESSES]
         yield Finding(

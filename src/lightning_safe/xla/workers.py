@@ -25,6 +25,7 @@ class WorkerTraceback(Exception):
 
 
 def register(folder: Path, rank: int) -> None:
+    """Writes down this worker's process id, so that the parent can name its rank."""
     (folder / f"{rank}.pid").write_text(str(os.getpid()))
 
 
@@ -44,7 +45,7 @@ def exit_with_error(folder: Path, rank: int, error: BaseException) -> NoReturn:
 
 
 class Supervisor:
-    """The parent's side. It notes the pool's processes as they appear, since the pool keeps them to itself."""
+    """Watches the pool's workers from the parent. It notes them as they appear, since the pool does not show them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -65,7 +66,7 @@ class Supervisor:
             self._kill()
 
     def first_death(self) -> tuple[int, int] | None:
-        """The rank and exit code of a worker that ended without an error of its own, and not by our hand."""
+        """Returns the rank and exit code of a worker that ended without an error of its own, and not by our hand."""
         ranks = {int(file.read_text() or 0): int(file.stem) for file in sorted(self.folder.glob("*.pid"), reverse=True)}
         raised = {int(file.stem.partition("-")[2]) for file in self.folder.glob("*.error")}
         raised_pids = {int((self.folder / f"{rank}.pid").read_text()) for rank in raised}
@@ -79,6 +80,7 @@ class Supervisor:
         return min(others if others or raised else deaths, default=None)
 
     def first_error(self) -> BaseException | None:
+        """Returns the earliest error that a worker recorded, with its notes and its traceback as text."""
         for file in sorted(self.folder.glob("*.error")):
             rank = int(file.stem.partition("-")[2])
             pickled, notes, text = pickle.loads(file.read_bytes())
