@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 import torch.distributed as dist
 
+from lightning_safe.distributed import connection as connection_module
 from lightning_safe.distributed.connection import Connection, StoreLost
 
 
@@ -54,3 +55,20 @@ def test_a_closed_idle_connection_is_a_lost_store_only_if_nothing_listens(cpu, s
             return "closed" if lost.closed else "cut off"
 
     assert cpu.run(program).healthy() == (2 if store_lives else "closed")
+
+
+def test_a_store_that_fails_a_request_just_before_it_stops_listening_has_closed(cpu):
+    def program():
+        server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        proxy = Proxy(server.port)
+        store = dist.TCPStore("127.0.0.1", proxy.listener.getsockname()[1])
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+        connection = Connection("test")
+        connection.add("count", 1)
+        proxy.ends[-1].shutdown(socket.SHUT_RDWR)
+        connection_module.sleep = lambda _: proxy.listener.shutdown(socket.SHUT_RDWR)
+        with pytest.raises(StoreLost) as lost:
+            connection.add("count", 1)
+        return lost.value.closed
+
+    assert cpu.run(program).healthy()

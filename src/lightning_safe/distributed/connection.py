@@ -17,6 +17,8 @@ from lightning_safe.distributed.waiting import within
 
 # The key that rank 0 sets when it is about to exit, and how often a connection that is in use looks for it.
 CLOSING, _LOOK_SECONDS = "closing", 0.4
+# A store that is closing may still accept a connection, and drops it a moment later.
+_CLOSING_SECONDS = 0.1
 
 
 class StoreLost(RuntimeError):
@@ -82,6 +84,7 @@ class Connection:
             except RuntimeError as error:
                 if is_from_signal_handler(error):
                     raise
+                sleep(_CLOSING_SECONDS)
         if self._lost is None:
             self._lost = self._is_refused()
         raise StoreLost(self._lost)
@@ -104,7 +107,7 @@ class Connection:
                 return False
             self._idle.close()
             self._idle = idle
-            sleep(0.1)  # A store that is closing may still accept a connection, and drops it a moment later.
+            sleep(_CLOSING_SECONDS)
             if self._has_hung_up(idle) or (store := within(timeouts.CONNECTION, self._store.clone)) is None:
                 return False
             self._store = store
