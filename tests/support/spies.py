@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_safe.core.options import Options
-from lightning_safe.distributed import watchdog
+from lightning_safe.distributed import timeouts, watchdog
 from lightning_safe.plugins.builtin import enabled
 from tests.support.programs import wait_for
 
@@ -64,7 +64,7 @@ def _noting(method, name, names):
 
 def impatient():
     """Has the watchdog look for proof after half a second, and say at each tick that it has."""
-    watchdog.IDLE_SECONDS = 0.5
+    timeouts.IDLE, timeouts.TICK = 0.5, 0.1
     spy(watchdog.Watchdog, "look", lambda dog, _: dog._idle.seen_query is None or say(f"rank {dog.peers.rank} looked"))
 
 

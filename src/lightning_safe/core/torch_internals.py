@@ -43,6 +43,7 @@ DDP_NAMES = (
     Private("torch.nn.parallel.distributed", "_comm_hooks _ddp_params_and_buffers_to_ignore"),
     Private("torch.distributed.algorithms.join", "_join_config"),
 )
+CUDA_NAMES = (Private("torch._C", "_cuda_clearCublasWorkspaces _cuda_getArchFlags"),) if torch.version.cuda else ()
 STORE_NAMES = (Private("torch.distributed.distributed_c10d", "_get_default_store _world"),)
 COLLECTIVE_NAMES = (Private(_C10D, "_dump_fr_trace _get_sequence_number_for_group _get_backend"),)
 WORKER_NAMES = (

@@ -11,13 +11,22 @@ import torch.distributed as dist
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import stack, unwound, user_place
 from lightning_safe.core.reporting import Reporter
-from lightning_safe.distributed import echo, excepthook, flight_recorder, group_thread, hang_findings, watchdog
+from lightning_safe.distributed import (
+    echo,
+    excepthook,
+    flight_recorder,
+    group_thread,
+    hang_findings,
+    timeouts,
+    watchdog,
+)
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.children import Children, exit_with
-from lightning_safe.distributed.connection import StoreLost, within
-from lightning_safe.distributed.flight_recorder import Collective, Place
-from lightning_safe.distributed.process_group import POST_SECONDS, GroupState
+from lightning_safe.distributed.connection import StoreLost
+from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
+from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending, MemoryStore, Peers
+from lightning_safe.distributed.waiting import within
 from lightning_safe.findings import Finding, summarise
 
 _NAME = "between-runs"
@@ -27,7 +36,7 @@ _watch: "BetweenRuns | None" = None
 
 
 def stop(group: GroupState) -> None:
-    """A run has connected."""
+    """Stops watching between runs, because a run has connected."""
     group_thread.stop(group, _NAME)
     if group.runs == 1:
         # Straight after Lightning's handler, so it runs after all the user's newer ones and before the group's end.
@@ -36,6 +45,7 @@ def stop(group: GroupState) -> None:
 
 
 def start(group: GroupState, report: Reporter, children: Children | None) -> None:
+    """Starts watching after a run, unless the group is gone."""
     global _watch
     if group.is_current:  # The user's teardown may have destroyed it.
         _watch = BetweenRuns(group, Reporter(report.ignored), children)
@@ -50,6 +60,8 @@ def _at_exit() -> None:
 
 
 class BetweenRuns:
+    """Watches one rank while no run is in progress, and is that rank for its watchdog."""
+
     def __init__(self, group: GroupState, report: Reporter, children: Children | None) -> None:
         self.group = group
         self._report = report
@@ -63,13 +75,14 @@ class BetweenRuns:
         self._dog: watchdog.Watchdog | None = None
 
     def tick(self) -> None:
+        """Looks once for a stuck collective, and ends the wait if it is in vain."""
         if self.group.aborted is not None:
             return
         if self.group.uses_nccl and not self._has_left and self._is_destroying():
             self._say_finished()
         if (count := self.progress()) != self._count:
             self._count, self._since, self._is_settled, self._dog = count, monotonic(), False, None
-        if self._is_settled or monotonic() - self._since < watchdog.IDLE_SECONDS:
+        if self._is_settled or monotonic() - self._since < timeouts.IDLE:
             return
         if self._dog is None:
             if not any(collective.pending for collective in self.collectives()):
@@ -95,25 +108,26 @@ class BetweenRuns:
     def collectives(self) -> list[Collective]:
         return self.group.collectives()
 
-    def place(self, waiting: Collective | None) -> Place:
+    def place(self, waiting: Collective | None) -> Whereabouts:
         lines = flight_recorder.lines_of(waiting, stack(torch_internals.frame_of_thread(self._thread_id)))
-        return Place(flight_recorder.describe_code(lines), waiting)
+        return Whereabouts(flight_recorder.describe_code(lines), waiting)
 
     def became_idle(self) -> None:
         pass
 
     def at_exit(self) -> None:
+        """Tells the other ranks that this one has finished, or has failed outside a run."""
         error = getattr(sys, "last_value", None)
         if error is None or error is self._earlier_error:
             # Exit handlers that are older than the group come after its end, so no collective can follow.
             if self.group.made_by_trainer and self.group.uses_nccl and self.group.aborted is None:
                 self._say_finished()
             return
-        if excepthook.has_role(error):
+        if excepthook.has_plan(error):
             return
         ending = Ending((hang_findings.rank_raised(self._rank, summarise(error), user_place(unwound(error))),))
         if echo.is_echo(error) and self._report.wants("rank-failed"):
-            heard = self.group.aborted or within(POST_SECONDS, lambda: self._connect().ending())
+            heard = self.group.aborted or within(timeouts.POST, lambda: self._connect().ending())
             ending = heard or Ending((hang_findings.peer_ended(),), finished=-1)
             code = flight_recorder.describe_code(unwound(error))
             self._print(hang_findings.as_seen_by(self._rank, ending, code))
@@ -137,7 +151,7 @@ class BetweenRuns:
         return is_inside and frame.f_locals.get("group") in (None, dist.group.WORLD)
 
     def _say_finished(self) -> None:
-        """NCCL has no connection whose end would tell the others."""
+        """Posts that this rank has finished. NCCL has no connection whose end would tell the others."""
         self._has_left = True
         calls = flight_recorder.calls_started(self.group.recorded_before)
         self.group.post(Ending((hang_findings.rank_exited(self._rank, 0),), finished=self._rank, last_calls=calls))
@@ -155,4 +169,4 @@ class BetweenRuns:
 
     def _print(self, findings: tuple[Finding, ...]) -> None:
         if sys.stderr is not None:
-            within(POST_SECONDS, lambda: print(*findings, sep="\n", file=sys.stderr, flush=True))
+            within(timeouts.POST, lambda: print(*findings, sep="\n", file=sys.stderr, flush=True))

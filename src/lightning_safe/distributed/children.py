@@ -9,23 +9,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from lightning_safe.distributed import hang_findings, process_group
-from lightning_safe.distributed.connection import within
+from lightning_safe.distributed import hang_findings, process_group, timeouts
 from lightning_safe.distributed.store import Ending
+from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.findings import Finding
 
 PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
-_GRACE_SECONDS = 5.0
-_GRACE_WHILE_HANDLING = 25.0
 
 
 def has_living_parent() -> bool:
-    """Whether this process is one of those children, with its parent still there to speak for it."""
+    """Returns whether Lightning started this rank as a script, from a parent that is still there to speak for it."""
     return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
 
 
 def exit_with(findings: Iterable[Finding], children: "Children | None" = None, code: int = 1) -> NoReturn:
-    """The last resort, for when the main thread cannot be made to raise."""
+    """Prints the findings and ends the process at once. It is for when the main thread cannot be made to raise."""
     if children is not None:
         children.end_all()
     # Either stream may be closed, or a pipe that nobody reads.
@@ -37,7 +35,7 @@ def exit_with(findings: Iterable[Finding], children: "Children | None" = None, c
 
 
 class Children:
-    """Shared by the main thread and the thread that observes the processes.
+    """Follows the ranks that this process has started. The main thread and the observer's thread share it.
 
     Attributes:
         running: A run is in progress.
@@ -62,7 +60,10 @@ class Children:
 
     @contextmanager
     def during_rendezvous(self) -> Iterator[None]:
-        """Until the ranks have met, even a clean exit means that one will never come."""
+        """Counts any exit in the block as a failure.
+
+        Until the ranks have met, even a clean exit means that one will never come.
+        """
         self._in_rendezvous = True
         try:
             yield
@@ -70,10 +71,11 @@ class Children:
             self._in_rendezvous = False
 
     def exits(self) -> dict[int, int]:
+        """Returns the exit code of each rank that has ended."""
         return {rank: code for rank, process in self.processes.items() if (code := process.poll()) is not None}
 
     def observe(self) -> bool:
-        """Passes a child's end on to the other ranks, and ends the job if it failed. True when all have ended."""
+        """Passes a child's end on to the other ranks, and ends the job if it failed. Returns true when that is done."""
         exits = self.exits()
         if self.stopping:
             return True
@@ -86,13 +88,11 @@ class Children:
         return len(exits) == len(self.processes)
 
     def wait(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while len(self.exits()) < len(self.processes) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        return len(self.exits()) == len(self.processes)
+        """Waits for all children to end, and returns whether they have."""
+        return wait_until(lambda: len(self.exits()) == len(self.processes), seconds)
 
     def end_all(self, seconds: float = 0.0) -> None:
-        """Gives them time to print their own errors, so that ours comes last."""
+        """Kills the children, after ``seconds`` in which they can print their own errors, so that ours comes last."""
         self.reported.set()
         if not self.wait(seconds):
             for process in self.processes.values():
@@ -101,14 +101,17 @@ class Children:
         self._when_gone()
 
     def at_exit(self) -> None:
-        """A job must not exit 0 because its first rank did."""
-        if self.stopping and self.wait(_GRACE_SECONDS):
+        """Waits for the children, and exits with 1 if one has failed.
+
+        A job must not exit 0 because its first rank did.
+        """
+        if self.stopping and self.wait(timeouts.CHILDREN_GRACE):
             self._when_gone()
         if self.reported.is_set() or self.dismissed or self.stopping:
             return
         if not self.wait(1):
             _post(Ending((hang_findings.rank_exited(self.own_rank, 0),), finished=self.own_rank))
-            self.wait(_GRACE_SECONDS + 2)
+            self.wait(timeouts.CHILDREN_GRACE + 2)
         if self.wait(0):
             self._when_gone()
         if failed := [(code, rank) for rank, code in self.exits().items() if code]:
@@ -119,14 +122,16 @@ class Children:
     def _fail(self, code: int, rank: int) -> None:
         ending = _post(Ending((hang_findings.rank_exited(rank, code),)))
         started = time.monotonic()
-        while time.monotonic() - started < (_GRACE_WHILE_HANDLING if self.handling else _GRACE_SECONDS):
+        while time.monotonic() - started < (
+            timeouts.CHILDREN_GRACE_WHILE_HANDLING if self.handling else timeouts.CHILDREN_GRACE
+        ):
             if self.reported.wait(0.1) or self.dismissed:
                 return
         exit_with(ending.findings, self)
 
 
 def _post(ending: Ending) -> Ending:
-    """Returns the ending that stands, which is a child's own account if it had time to give one."""
+    """Posts an ending and returns the one that stands, which is a child's own if it had time to give one."""
     with suppress(RuntimeError, ValueError, TypeError):  # The main thread may destroy the group at any moment.
         if process_group.is_initialised():
             return process_group.current().post(ending)

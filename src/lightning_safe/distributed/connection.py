@@ -3,26 +3,27 @@
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from time import monotonic, sleep
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import is_from_signal_handler
 from lightning_safe.core.reporting import Unremarkable
+from lightning_safe.distributed import timeouts
+from lightning_safe.distributed.waiting import within
 
-Result = TypeVar("Result")
-_TIMEOUT_SECONDS = 10
 # The key that rank 0 sets when it is about to exit, and how often a connection that is in use looks for it.
 CLOSING, _LOOK_SECONDS = "closing", 0.4
+# A store that is closing may still accept a connection, and drops it a moment later.
+_CLOSING_SECONDS = 0.1
 
 
 class StoreLost(Unremarkable):
-    """A request to the store cannot be made.
+    """Raised when a request to the store cannot be made.
 
     Attributes:
         closed: Its machine answers, and nothing listens there. Otherwise it may only be cut off.
@@ -34,7 +35,9 @@ class StoreLost(Unremarkable):
 
 
 class Connection:
-    """Has the methods of a store. torch logs a stack trace for each request that fails, so we try to make none.
+    """Passes a store's methods on, and raises `StoreLost` in place of a request that would fail.
+
+    torch logs a stack trace for each request that fails, so we try to make none.
 
     A second connection, which carries nothing, shows without a request whether the other end has closed. A proxy or a
     firewall may also close idle connections to a store that lives on, so both are then made again.
@@ -59,7 +62,11 @@ class Connection:
             if is_from_signal_handler(error):
                 raise
             raise StoreLost(self._is_refused()) from None
-        self._store.set_timeout(timedelta(seconds=_TIMEOUT_SECONDS))
+        self._store.set_timeout(timedelta(seconds=timeouts.CONNECTION))
+
+    def extend_prefix(self, name: str) -> None:
+        """Makes this the connection that a prefix ending in ``/name`` would give, without connecting again."""
+        self._store = dist.PrefixStore(name, self._store)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         getattr(self._store, name)
@@ -78,6 +85,7 @@ class Connection:
             except RuntimeError as error:
                 if is_from_signal_handler(error):
                     raise
+                sleep(_CLOSING_SECONDS)
         if self._lost is None:
             self._lost = self._is_refused()
         raise StoreLost(self._lost)
@@ -100,8 +108,8 @@ class Connection:
                 return False
             self._idle.close()
             self._idle = idle
-            sleep(0.1)  # A store that is closing may still accept a connection, and drops it a moment later.
-            if self._has_hung_up(idle) or (store := within(_TIMEOUT_SECONDS, self._store.clone)) is None:
+            sleep(_CLOSING_SECONDS)
+            if self._has_hung_up(idle) or (store := within(timeouts.CONNECTION, self._store.clone)) is None:
                 return False
             self._store = store
             return True
@@ -127,31 +135,10 @@ class Connection:
         if self.address is None:
             return None
         try:
-            connection = socket.create_connection(self.address, _TIMEOUT_SECONDS)
+            connection = socket.create_connection(self.address, timeouts.CONNECTION)
         except ConnectionRefusedError:
             raise
         except OSError:
             return None
         connection.setblocking(False)
         return connection
-
-
-def within(seconds: float, function: Callable[[], Result]) -> Result | None:
-    """For calls with no time limit of their own, such as a request to a frozen store or a write to a full pipe.
-
-    Returns ``None`` if the call fails or is not back in time.
-    """
-    results: list[Result] = []
-
-    def call() -> None:
-        with suppress(RuntimeError, ValueError, OSError):
-            results.append(function())
-
-    thread = threading.Thread(target=call, name="lightning-safe-call", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # Python 3.12 starts no thread from an exit handler.
-        call()
-    else:
-        thread.join(seconds)
-    return results[0] if results else None

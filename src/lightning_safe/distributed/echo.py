@@ -3,17 +3,15 @@
 import dis
 
 from lightning_safe.core import signatures
-from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.store import Ending, Peers
 from lightning_safe.distributed.watchdog import STORE_CLOSED
 from lightning_safe.findings import summarise
 
-WAIT_FOR_NEWS = 2.0
-
 
 def is_from_torch(error: BaseException) -> bool:
-    """Whether torch's compiled code raised it, other than in a call on a store of the user's own."""
+    """Returns whether torch's compiled code raised the error, other than in a call on a store of the user's own."""
     traceback = error.__traceback__
     while traceback is not None and traceback.tb_next is not None:
         traceback = traceback.tb_next
@@ -26,18 +24,22 @@ def is_from_torch(error: BaseException) -> bool:
 
 
 def is_echo(error: BaseException) -> bool:
+    """Returns whether the error only says that another rank has gone."""
     roles = {signature.role for signature in signatures.recognise(signatures.text_of(error))}
     return is_from_torch(error) and roles == {signatures.Role.ECHO} and "rank-failed" in signatures.suspects(error)
 
 
 def why_a_peer_is_gone(peers: Peers, error: BaseException) -> Ending | None:
-    """If nobody gives a reason, the ranks that are left work out who is missing. If none is, the error stands."""
+    """Finds out why another rank has gone.
+
+    If nobody gives a reason, the ranks that are left work out who is missing. If none is, the error stands.
+    """
     try:
         if ending := peers.ending():
             return ending
         peers.add_to(f"alive/{peers.run}", str(peers.rank))
-        if not peers.wait(peers.ending, WAIT_FOR_NEWS) and not peers.claim("vanished"):
-            peers.wait(peers.ending, WAIT_FOR_NEWS)
+        if not peers.wait(peers.ending, timeouts.NEWS) and not peers.claim("vanished"):
+            peers.wait(peers.ending, timeouts.NEWS)
         if ending := peers.ending():
             return ending
         missing = set(range(peers.world_size)) - set(map(int, peers.items_of(f"alive/{peers.run}")))

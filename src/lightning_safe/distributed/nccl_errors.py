@@ -6,13 +6,13 @@ Its switch covers every error, so a collective that times out or fails would no 
 import os
 import weakref
 from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from time import monotonic
 
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck
-from lightning_safe.core.facts import BuiltinRun
-from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group
+from lightning_safe.core.facts import BuiltinRun, RankFacts
+from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group, timeouts
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending
@@ -20,17 +20,16 @@ from lightning_safe.distributed.store import Ending
 _NAME = "nccl-errors"
 _RETHROW = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
 _HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-# Time for our watchdog to name a rank that has died, and for torch to dump its flight recorder.
-GRACE_SECONDS = 8.0
 
 
 def can_take_over() -> bool:
+    """Returns false if the user has chosen what torch's watchdog does at a CUDA error."""
     return _RETHROW not in os.environ
 
 
 @contextmanager
 def taking_over(rank: int, children: Children | None) -> Iterator[None]:
-    """Covers the groups that are made in the block: the default one, and those of a strategy's device mesh."""
+    """Handles NCCL's errors in torch's place, for the groups made in the block: the default one, and a mesh's."""
     stop = group_thread.repeat(_NAME, _watch(None, None, rank, children))  # The block may make collectives too.
     try:
         with scoped.variables(_switches()):  # A group reads this when it is made.
@@ -43,12 +42,15 @@ def taking_over(rank: int, children: Children | None) -> Iterator[None]:
 
 
 def _switches() -> dict[str, str]:
-    """torch's new backend has no switch for CUDA errors, so it is told to leave the process alive at any error."""
+    """Returns the variables that keep torch from aborting at a CUDA error.
+
+    torch's new backend has no switch for CUDA errors, so it is told to leave the process alive at any error.
+    """
     return {_HANDLING: "0"} if torch_internals.has_new_nccl() and _should_end() else {_RETHROW: "0"}
 
 
 def _should_end() -> bool:
-    """False if the user has asked torch to leave the process alive."""
+    """Returns false if the user has asked torch to leave the process alive."""
     variables = scoped.users_variables()
     handling = variables.get(_HANDLING, variables.get("NCCL_ASYNC_ERROR_HANDLING", ""))
     return handling.strip() not in ("0", "2")
@@ -57,7 +59,10 @@ def _should_end() -> bool:
 def _watch(
     state: GroupState | None, changed: Container[object] | None, rank: int, children: Children | None
 ) -> Callable[[], None]:
-    """torch's watchdog still notes each timeout and failure, so we end the process exactly where it would have."""
+    """Returns a tick that ends the process at a timeout or a failure, exactly where torch would have.
+
+    torch's watchdog still notes each of them.
+    """
     since = None
 
     def tick() -> None:
@@ -68,7 +73,7 @@ def _watch(
             return
         if since is None:
             since = monotonic()
-        elif monotonic() - since > GRACE_SECONDS:
+        elif monotonic() - since > timeouts.NCCL_GRACE:
             place = flight_recorder.describe_failed_call(state.recorded_before if state else {})
             finding = hang_findings.collective_failed(rank, place, timed_out="TIMEOUT" in errors)
             if state:
@@ -82,20 +87,14 @@ class NCCLErrors(BuiltinCheck):
     """Lets a CUDA error reach you under NCCL, where torch would abort the process. Enforces the group's timeout."""
 
     name = "nccl-errors"
-
-    def __init__(self, run: BuiltinRun) -> None:
-        super().__init__(run)
-        self._making_group = ExitStack()
+    needs = (RankFacts, *torch_internals.STORE_NAMES, *torch_internals.COLLECTIVE_NAMES)
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
         return run.device.type == "cuda" and run.makes_group and can_take_over()
 
     def before_rendezvous(self) -> None:
-        self._making_group.enter_context(taking_over(self.run.rank, self.run.children))
+        self.patches.enter(taking_over(self.run.rank, self.run.children))
 
     def after_rendezvous(self) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._making_group.close()
+        self.patches.remove()

@@ -13,18 +13,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.children import PARENT_VARIABLE, exit_with, has_living_parent
 
 _FILE_VARIABLE = "LIGHTNING_SAFE_PARENT_FILE"
-# Time for a rank that is in a collective to raise instead.
-GRACE_SECONDS = 4.0
 _own_file: Path | None = None
 _in_run = False
 _watcher: threading.Thread | None = None
 
 
 def variables_for_children() -> dict[str, str]:
+    """Returns the variables that tell a child who its parent is, and where the parent's file is."""
     global _own_file
     with suppress(OSError):  # There is no folder for temporary files.
         _own_file = _own_file or Path(tempfile.gettempdir(), f"lightning-safe-{secrets.token_hex(8)}")
@@ -33,7 +32,7 @@ def variables_for_children() -> dict[str, str]:
 
 @contextmanager
 def running(first_rank: int) -> Iterator[None]:
-    """Goes round a run, in the parent and in its children. ``first_rank`` is the parent's."""
+    """Marks the block as a run, in the parent and in its children. ``first_rank`` is the parent's."""
     global _in_run, _watcher
     if _watcher is None and has_living_parent() and (file := os.environ.get(_FILE_VARIABLE)):
         arguments = (Path(file), first_rank)
@@ -52,7 +51,7 @@ def running(first_rank: int) -> Iterator[None]:
 
 
 def forget() -> None:
-    """The run has ended well, or no child is left to read the file."""
+    """Removes the file, because the run has ended well or no child is left to read it."""
     if _own_file is not None:
         with suppress(OSError):
             _own_file.unlink()
@@ -66,14 +65,14 @@ def _write(text: str) -> None:
 
 def _watch(file: Path, rank: int) -> None:
     while has_living_parent():
-        time.sleep(0.25)
+        time.sleep(timeouts.TICK)
     try:
         code = file.read_text()
-        time.sleep(GRACE_SECONDS / 2)  # Every child has read it by then.
+        time.sleep(timeouts.ORPHAN_GRACE / 2)  # Every child has read it by then.
         file.unlink(missing_ok=True)
     except OSError:
         return
-    time.sleep(GRACE_SECONDS / 2)
+    time.sleep(timeouts.ORPHAN_GRACE / 2)
     if not code:
         exit_with([hang_findings.ranks_vanished([rank], "its process, which started this one, ended during a run.")])
     if _in_run:  # One that has left the run may have exited as the parent did, and be clearing up.

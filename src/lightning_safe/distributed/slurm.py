@@ -2,24 +2,24 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch.distributed as dist
 
+from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.rendezvous import Rendezvous
+from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import Finding
 
 # What SLURM calls the batch script's own shell and the step that holds an allocation open.
 _NOT_A_STEP = {"batch", "extern", "4294967294", "4294967295", "4294967291", "4294967292", "-2", "-5"}
 _SET_BY_SRUN = ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_PORT", "SLURM_LAUNCH_NODE_IPADDR")
-# srun starts a step's tasks together, and they all have the same imports ahead.
-_LONGEST_WAIT = 45.0
 
 
 def task_count(variables: Mapping[str, str], devices: int, nodes: int, spawns: bool) -> Iterator[Finding]:
+    """Reports a number of SLURM tasks that does not fit the devices and nodes."""
     if "SLURM_NTASKS" not in variables:
         return
     tasks, needed = int(variables["SLURM_NTASKS"]), devices * nodes
@@ -56,11 +56,10 @@ def looking_for_srun(variables: Mapping[str, str], meeting: Rendezvous, seconds:
     else:
         # A container may have hidden both, so the other tasks get time to show up. torch's store then shares this one.
         store = dist.TCPStore(meeting.address, meeting.port, is_master=True, wait_for_workers=False, multi_tenant=True)
-        seconds, keys, started = min(seconds, _LONGEST_WAIT), store.num_keys(), time.monotonic()
-        while store.num_keys() == keys and time.monotonic() - started < seconds:
-            time.sleep(0.05)
+        seconds, keys = min(seconds, timeouts.SRUN), store.num_keys()
+        has_company = wait_until(lambda: store.num_keys() != keys, seconds)
         evidence = f"likely: no variable shows a job step, and no other task has come in {seconds:g} s."
-        yield [_without_srun(meeting, evidence)] if store.num_keys() == keys else []
+        yield [] if has_company else [_without_srun(meeting, evidence)]
 
 
 def _without_srun(meeting: Rendezvous, evidence: str) -> Finding:
@@ -73,7 +72,10 @@ def _without_srun(meeting: Rendezvous, evidence: str) -> Finding:
 
 
 def _step_of_ancestors() -> str:
-    """Every task descends from a daemon whose title names its step: "slurmstepd: [1234.batch]"."""
+    """Finds this process's job step.
+
+    Every task descends from a daemon whose title names its step: "slurmstepd: [1234.batch]".
+    """
     pid = os.getppid()
     with suppress(OSError):
         while pid > 1:

@@ -10,17 +10,15 @@ from time import monotonic
 from typing import Protocol
 
 from lightning_safe.core.reporting import Reporter
-from lightning_safe.distributed import hang_findings
+from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
-from lightning_safe.distributed.flight_recorder import Collective, Place
+from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.store import Ending, Peers, digest
+from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
 
-TICK = 0.25
 _LONGEST_TICK = 2.0
-IDLE_SECONDS = 3.0
-QUERY_SECONDS = 2.0
 DEFAULT_STALL_SECONDS = 120.0
 # After this many idle ticks, the store is asked only once a second.
 _EAGER_TICKS = 20
@@ -32,7 +30,7 @@ STORE_CLOSED = Ending((hang_findings.store_closed(),), finished=0)
 
 
 def stall_seconds(chosen: float | None) -> float:
-    """The constructor's value, or else the variable's, or else the default."""
+    """Returns the time until a stall is reported: the argument, or else the variable, or else the default."""
     given = os.environ.get("LIGHTNING_SAFE_STALL_SECONDS") or DEFAULT_STALL_SECONDS if chosen is None else chosen
     with suppress(TypeError, ValueError):
         if float(given) > 0:
@@ -45,19 +43,19 @@ def stall_seconds(chosen: float | None) -> float:
 
 
 class WatchedRank(Protocol):
-    """The rank that is being watched."""
+    """Tells the watchdog what the watched rank is doing."""
 
     def progress(self) -> object:
-        """Anything that changes when the rank gets further."""
+        """Returns a value that changes when the rank gets further."""
 
     def restart_activity(self) -> None: ...
 
     def activity(self) -> Activity:
-        """What it has been doing since the last call, or the restart."""
+        """Returns what the rank has been doing since the last call, or since the restart."""
 
     def collectives(self) -> list[Collective]: ...
 
-    def place(self, waiting: Collective | None) -> Place: ...
+    def place(self, waiting: Collective | None) -> Whereabouts: ...
 
     def became_idle(self) -> None: ...
 
@@ -68,7 +66,7 @@ Interrupt = Callable[[Ending, Callable[[float], bool]], None]
 
 @dataclass
 class _IdlePeriod:
-    """A stretch without progress.
+    """Records one stretch of time without progress.
 
     Attributes:
         last_work: When work that excuses the wait was last seen. The time to a stall counts from then.
@@ -121,12 +119,12 @@ class Watchdog:
     def stop(self) -> None:
         self._stopped.set()
         if self._thread is not None:
-            self._thread.join(QUERY_SECONDS)
+            self._thread.join(timeouts.JOIN)
 
     def _watch(self, interrupt: Interrupt) -> None:
         with self.reporter.optional("The check watchdog"):
             now, last = 0.0, monotonic()
-            while not self._stopped.wait(TICK) and self.peers.interrupted is None:
+            while not self._stopped.wait(timeouts.TICK) and self.peers.interrupted is None:
                 # Time for which the whole process was suspended is no stall.
                 now, last = now + min(monotonic() - last, _LONGEST_TICK), monotonic()
                 # The user may destroy a group, and the store may go away, at any moment.
@@ -136,20 +134,20 @@ class Watchdog:
             interrupt(self.peers.interrupted, self._stopped.wait)
 
     def look(self, now: float) -> None:
-        """One tick. The store is touched only once the rank is idle."""
+        """Looks at the rank once. It uses the store only when the rank is idle."""
         if (progress := self.state.progress()) != self._idle.progress or self.peers.is_catching_up:
             self._idle = _IdlePeriod(progress, now, now, now)
             self.state.restart_activity()
         idle = self._idle
         self._measure(idle, now)
-        if now - idle.since < min(IDLE_SECONDS, self.stall_seconds / 2):
+        if now - idle.since < min(timeouts.IDLE, self.stall_seconds / 2):
             return
         idle.ticks += 1
         if idle.ticks > _EAGER_TICKS and idle.ticks % 4:
             return
         # A request to a frozen host never returns, so the report then has to come from another thread.
         left = self.stall_seconds - (now - idle.last_work)
-        alarm = threading.Timer(max(left, 0) + 3 * QUERY_SECONDS, self._report_stall_alone, [idle])
+        alarm = threading.Timer(max(left, 0) + 3 * timeouts.QUERY, self._report_stall_alone, [idle])
         if self.speaks_for_node and left < threading.TIMEOUT_MAX / 2:
             alarm.daemon, alarm.name = True, "lightning-safe-alarm"
             alarm.start()
@@ -242,7 +240,5 @@ class Watchdog:
 
     def _query_ranks(self) -> hang_findings.Answers:
         self._answer(query := self.peers.open_query())
-        deadline = monotonic() + QUERY_SECONDS
-        while not self.peers.all_answered(query) and monotonic() < deadline and not self._stopped.wait(0.05):
-            pass
+        wait_until(lambda: self.peers.all_answered(query) or self._stopped.is_set(), timeouts.QUERY)
         return self.peers.answers(query)
