@@ -33,7 +33,7 @@ class Dispatcher:
     def __init__(self, classes: Iterable[type[AnyCheck]], describe: Callable[[], BaseFacts], report: Reporter) -> None:
         self.progress = Progress()
         self._events = {cls: events_of(cls) for cls in classes}
-        self._unbuilt = list(self._events)
+        self._unbuilt = dict(self._events)
         self._describe, self._report = describe, report
         self._checks: dict[type[AnyCheck], AnyCheck] = {}  # By class, since a check of the user's may have no hash.
         self._listeners: dict[Event, list[tuple[AnyCheck, Any]]] = {}
@@ -43,11 +43,11 @@ class Dispatcher:
 
     def build(self, event: Event | None = None) -> None:
         """Builds those that have a method for the event, or all that are left."""
-        if not (due := [cls for cls in self._unbuilt if event is None or event in self._events[cls]]):
+        if not (due := [cls for cls, events in self._unbuilt.items() if event is None or event in events]):
             return
-        self._unbuilt = [cls for cls in self._unbuilt if event is not None and event not in self._events[cls]]
         run = self._describe()
         for cls in due:
+            del self._unbuilt[cls]
             try:
                 gone = lacking(cls, type(run), run.package)
                 if gone is not None and cls.applies(run):
@@ -168,7 +168,7 @@ class Dispatcher:
                     continue
                 with suppress(*_OURS):
                     self._warn(type(check), error)
-        self._listeners, self._unbuilt, self._asleep = {}, [], {}
+        self._listeners, self._unbuilt, self._asleep = {}, {}, {}
         if stops and not failed:
             raise stops[0]
 

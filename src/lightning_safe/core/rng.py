@@ -97,11 +97,15 @@ class _NumPyState:
     _BYTES = 625 * 4  # The key and the position of a Mersenne Twister.
 
     def __init__(self) -> None:
+        self._view: tuple[object, Any] = None, None  # The generator is held, so that its memory stays.
         self._last: tuple[bytes, Any, bool] = b"", None, False
 
     def __call__(self) -> Any:
         bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        memory = ctypes.string_at(bits.ctypes.state_address, self._BYTES) if type(bits) is np.random.MT19937 else b""
+        if bits is not self._view[0]:
+            size = self._BYTES * (type(bits) is np.random.MT19937)
+            self._view = bits, (ctypes.c_char * size).from_address(bits.ctypes.state_address)
+        memory = self._view[1].raw
         last_memory, state, can_reuse = self._last
         if memory != last_memory or not can_reuse:
             state = np.random.get_state(legacy=False)

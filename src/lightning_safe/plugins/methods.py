@@ -44,7 +44,7 @@ class MethodWrapper:
 
     @property
     def __wrapped__(self) -> Any:
-        method = inspect.getattr_static(type(self.trainer), self.name)
+        method = next(vars(cls)[self.name] for cls in type(self.trainer).__mro__ if self.name in vars(cls))
         return method.__get__(self.trainer, type(self.trainer)) if hasattr(method, "__get__") else method
 
     def __getattr__(self, name: str) -> Any:

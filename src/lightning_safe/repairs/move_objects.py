@@ -90,16 +90,19 @@ class MoveObjects(Repair):
         device = device or self.run.strategy.root_device
         if self._transfer is None or self._transfer.device != device:
             self._transfer = Transfer(torch.device(device))
-        with profiler.profile(f"[LightningModule]{type(model).__name__}.transfer_batch_to_device"):
-            batch = self._transfer(batch)
-            if self._loans is not None and self._transfer.device == self.run.device:
-                batch = self._loans.lend(batch)
+        # Lightning's own hook and default profiler do nothing, and are slow to call.
         if type(profiler).__name__ == "PassThroughProfiler" and not internals.user_hook(model, data, _AFTER_TRANSFER):
-            return batch  # Lightning's own hook does nothing, and is slow to call.
+            return self._move(self._transfer, batch)
+        with profiler.profile(f"[LightningModule]{type(model).__name__}.transfer_batch_to_device"):
+            batch = self._move(self._transfer, batch)
         hook = functools.partial(internals.call_batch_hook, model, _AFTER_TRANSFER)
         if self._transfer.device.type == "cpu":
             return hook(batch, dataloader_idx)
         return self._attempt(_AFTER_TRANSFER, hook, batch, dataloader_idx)
+
+    def _move(self, transfer: Transfer, batch: Any) -> Any:
+        batch = transfer(batch)
+        return batch if self._loans is None or transfer.device != self.run.device else self._loans.lend(batch)
 
     def _attempt(self, name: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs a step or hook as Lightning would, and again if it failed on the tensors that Lightning left behind.

@@ -27,6 +27,7 @@ SECONDS = 15.0
 MEMORY = 4 * 2**30
 # A fork has none of the threads of its parent, so a step that waits for one would wait until its time is up.
 LONGEST_WAIT = 0.5
+_CONTAINERS = (list, tuple, dict, OrderedDict)
 _MOST_FIELDS = 32
 # A step may drop a larger field from its batch in order to get its memory back.
 _LARGEST_KEPT = 2**22
@@ -77,10 +78,12 @@ def _rebuilt(value: Any, convert: Callable[[Any], Any], depth: int = 3) -> Any:
     """Copies a batch's small built-in containers, with ``convert`` applied to everything else in them."""
     if type(value) is Tensor:
         return convert(value)
-    if depth and issubclass(type(value), UserDict) and copies_silently(value):  # As a tokenizer returns.
+    if (
+        depth and type(value) not in _CONTAINERS and issubclass(type(value), UserDict) and copies_silently(value)
+    ):  # As a tokenizer returns.
         state = attributes(value)
         return replace_attributes(value, state | {"data": _rebuilt(state.get("data"), convert, depth)})
-    if not depth or type(value) not in (dict, OrderedDict, list, tuple) or len(value) > _MOST_FIELDS:
+    if not depth or type(value) not in _CONTAINERS or len(value) > _MOST_FIELDS:
         return convert(value)
     if isinstance(value, dict):
         return type(value)({key: _rebuilt(item, convert, depth - 1) for key, item in value.items()})

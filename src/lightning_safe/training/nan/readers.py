@@ -17,6 +17,8 @@ STEPS_PER_COPY = 50
 # Allocating pinned memory can wait for the GPU, so it is done for many values at once.
 SLOTS = 256
 PROBES, LARGEST = 6, 2**14
+# Up to so many values, Python adds them sooner than torch starts a kernel.
+_SUMMED_IN_PYTHON = 128
 
 
 class Reader(ABC, Generic[Label]):
@@ -85,7 +87,10 @@ class LateReader(Reader[Label]):
 
 
 class GradientProbes:
-    """The first, the last and some between, of the small parameters that have a gradient on the CPU at first use."""
+    """Reads the gradients of a few small parameters on the CPU: the first, the last and some between.
+
+    A bad gradient spreads to every layer before its own, so these show nearly all.
+    """
 
     _weights: list[Tensor] | None = None
 
@@ -96,6 +101,10 @@ class GradientProbes:
             self._weights = [small[place] for place in places] if small else []
         total = 0.0
         for weight in self._weights:
-            if (gradient := weight.grad) is not None:
+            if (gradient := weight.grad) is None:
+                continue
+            if gradient.numel() > _SUMMED_IN_PYTHON or not 0 < (axes := gradient.ndim) < 3 or gradient.is_sparse:
                 total += (gradient.float() if gradient.element_size() == 2 else gradient).sum().item()
+            else:
+                total += sum(gradient.tolist() if axes == 1 else map(sum, gradient.tolist()))
         return math.isfinite(total)
