@@ -1,0 +1,76 @@
+"""What we add to a quiet step and to a traceback. Calls are counted, since a clock would be noise."""
+
+import collections
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+
+import lightning_safe
+from tests.support.models import QUIET, AllStages, Net, loader, rows
+
+pytestmark = pytest.mark.compat
+OURS = str(Path(lightning_safe.__file__).parent)
+
+
+def calls_in_a_quiet_step(trainer_class):
+    """Python's calls from one step to the next, by file. No check has anything due at this count."""
+    calls = collections.Counter()
+
+    def count(frame, event, _):
+        calls[frame.f_code.co_filename] += event == "call"
+
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            sys.setprofile(count if batch_idx == 100 else None)
+            return self.loss(batch)
+
+    trainer_class(**QUIET | {"max_epochs": 1}, accelerator="cpu").fit(Model(), loader(*rows(110), batch_size=1))
+    return +calls
+
+
+def test_a_quiet_step_makes_few_calls_of_ours():
+    stock, safe = calls_in_a_quiet_step(pl.Trainer), calls_in_a_quiet_step(lightning_safe.SafeTrainer)
+    ours = {file: count for file, count in safe.items() if file.startswith(OURS)}
+    assert 0 < sum(ours.values()) <= 70, ours
+    assert safe.total() <= stock.total() + 35
+
+
+def fail(*_):
+    raise KeyError("mine")
+
+
+class Unreadable(torch.utils.data.Dataset):
+    __getitem__ = fail
+
+    def __len__(self):
+        return 4
+
+
+@pytest.mark.parametrize(
+    "place", ["training_step", "validation_step", "on_train_epoch_start", "on_save_checkpoint", "setup", "dataset"]
+)
+def test_a_traceback_has_at_most_two_frames_of_ours_and_all_of_the_users(place):
+    def frames(trainer_class):
+        model = type("Model", (AllStages,), {place: lambda *_, **__: fail()})()
+        data = torch.utils.data.DataLoader(Unreadable()) if place == "dataset" else loader()
+        with pytest.raises(KeyError) as raised:
+            trainer_class(**QUIET | {"enable_checkpointing": True}, accelerator="cpu").fit(model, data, loader())
+        return [(frame.filename, frame.lineno) for frame in traceback.extract_tb(raised.tb)]
+
+    stock, safe = frames(pl.Trainer), frames(lightning_safe.SafeTrainer)
+    assert [frame for frame in safe if not frame[0].startswith(OURS)] == stock and len(safe) <= len(stock) + 2
+
+
+def test_an_error_that_we_raise_keeps_the_frame_that_raised_it():
+    class Model(Net):
+        def loss(self, batch):
+            return super().loss(batch) * torch.nan
+
+    with pytest.raises(lightning_safe.LightningSafeError) as raised:
+        lightning_safe.SafeTrainer(**QUIET, accelerator="cpu", stop_on="non-finite-loss").fit(Model(), loader())
+    ours = [frame.name for frame in traceback.extract_tb(raised.tb) if frame.filename.startswith(OURS)]
+    assert ours == ["_warn", "stop"]
