@@ -4,14 +4,13 @@ import io
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from lightning_safe.core.tensors import reading
+from lightning_safe.core.tensors import is_dense, is_plain, reading
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 _DEEPEST = 8
 
@@ -26,9 +25,7 @@ def leaves(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str,
 
 def size_of(values: Iterable[object]) -> int:
     """The bytes of the plain tensors among these. Memory that several of them share counts once."""
-    return sum(
-        {value.data_ptr(): value.nbytes for value in values if isinstance(value, Tensor) and _is_plain(value)}.values()
-    )
+    return sum({value.data_ptr(): value.nbytes for value in values if _is_readable(value)}.values())
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -44,7 +41,7 @@ def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
     """Each name with "nan" or "inf". The extremes show both, and need no memory of the tensor's size."""
     found = set()
     for name, tensor in tensors.items():
-        if isinstance(tensor, Tensor) and _is_plain(tensor) and tensor.dtype in _FLOATS and tensor.numel():
+        if _is_readable(tensor) and is_plain(tensor) and tensor.numel():
             extremes = tensor.detach().aminmax()
             found |= {(name, str(abs(value))) for end in extremes if not math.isfinite(value := end.item())}
     return found
@@ -52,7 +49,7 @@ def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
 
 def sample_of(model: nn.Module) -> list[Tensor]:
     """Copies a few values of each parameter, with no wait for the device."""
-    flat = (weight.detach().flatten() for weight in model.parameters() if _is_plain(weight))
+    flat = (weight.detach().flatten() for weight in model.parameters() if _is_readable(weight))
     return [values[:: len(values) // 61 + 1].clone() for values in flat]
 
 
@@ -69,7 +66,7 @@ def has_changed(model: nn.Module, sample: list[Tensor]) -> bool:
 def gradient_overflowed(parameter: Tensor) -> bool:
     """Whether the norm of the parameter's latest gradient is NaN, or too large for its type."""
     gradient = parameter.grad
-    return gradient is not None and _is_plain(gradient) and not math.isfinite(torch.linalg.vector_norm(gradient))
+    return _is_readable(gradient) and not math.isfinite(torch.linalg.vector_norm(gradient))
 
 
 def holds_only_plain_types(value: object) -> bool:
@@ -86,7 +83,7 @@ def holds_only_plain_types(value: object) -> bool:
                     *getattr(part, "__dict__", {}).values(),
                 ]
                 pending += [item for item in items if type(item) not in _SCALARS]
-        elif type(part) not in _SCALARS and not (type(part) is Tensor and _is_plain(part) and not vars(part)):
+        elif type(part) not in _SCALARS and not (type(part) is Tensor and _is_readable(part) and not vars(part)):
             return False
     return True
 
@@ -104,7 +101,6 @@ def blocking_classes(value: object) -> list[str]:
         return []
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Reading a subclass, such as DTensor, may start a collective, and reading on XLA a compilation."""
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.device.type not in ("meta", "xla")
+def _is_readable(value: object) -> TypeGuard[Tensor]:
+    """Tells whether it is a tensor that is safe to read. A DTensor may start a collective, and XLA a compilation."""
+    return is_dense(value) and value.device.type != "xla"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -18,11 +18,16 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
 
 
-def is_plain(value: object) -> bool:
-    """Whether it is a dense tensor of real numbers, which can be read without running a subclass's code."""
-    if not isinstance(value, Tensor) or type(value) not in (Tensor, Parameter) or not value.is_floating_point():
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    """Tells whether it is a dense tensor with values. A subclass is not, since reading one runs its code."""
+    if type(value) not in (Tensor, Parameter):
         return False
-    return value.layout == torch.strided and not (value.is_nested or value.is_meta) and value.element_size() > 1
+    return value.layout is torch.strided and not (value.is_nested or value.is_meta)
+
+
+def is_plain(value: object) -> bool:
+    """Tells whether it is a dense tensor of floats with 16 bits or more."""
+    return is_dense(value) and value.is_floating_point() and value.element_size() > 1
 
 
 def is_capturing(device: torch.device) -> bool:

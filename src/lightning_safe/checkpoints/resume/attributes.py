@@ -24,7 +24,7 @@ from torch.utils.data import Dataset, Sampler
 from lightning_safe.batches.shapes import SCALARS, is_array
 from lightning_safe.core import rng, torch_internals
 from lightning_safe.core.frames import is_installed
-from lightning_safe.core.tensors import reading
+from lightning_safe.core.tensors import is_dense, reading
 
 CONTAINERS = (list, tuple, dict, deque, set)
 # Read as the dicts that they are.
@@ -174,8 +174,7 @@ def digest(value: object) -> int:
 
 def sample_of(tensor: Tensor) -> Tensor:
     """A copy of some elements from all over a tensor, on its device. It is empty for a tensor that is not plain."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+    if not is_dense(tensor) or tensor.is_quantized:
         return torch.empty(0)
     if not tensor.is_contiguous() and tensor.numel() > 2**22:
         return torch.empty(0)
