@@ -18,6 +18,12 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
 
 
+def own_values(tensor: Tensor) -> Tensor:
+    """Returns the values that this rank stores, as a dense tensor. A DTensor would ask the other ranks for theirs."""
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
 def is_dense(value: Any) -> TypeGuard[Tensor]:
     """Tells whether it is a dense tensor with values. A subclass is not, since reading one runs its code."""
     if type(value) not in (Tensor, Parameter):
@@ -60,7 +66,7 @@ def are_zero(tensors: Iterable[Tensor]) -> bool:
 def _values_of(tensor: Tensor) -> Tensor:
     if is_lazy(tensor):
         return tensor
-    tensor = local(tensor).coalesce().values() if tensor.is_sparse else local(tensor)
+    tensor = own_values(tensor.detach())
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -19,6 +19,7 @@ from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.objects import inherits
 from lightning_safe.core.patches import Patches
+from lightning_safe.core.tensors import held_by, own_values
 from lightning_safe.distributed import echo
 from lightning_safe.findings import Finding, LightningSafeError, summarise
 from lightning_safe.host import internals, loop_internals
@@ -256,7 +257,7 @@ class SaveOnSignal(Repair):
         try:
             if self.run.rank == 0:
                 path = signal_internals.requeue_path(trainer) if requeues else self._files.new_path()
-            if not requeues and any(_own_part(weight).isnan().any() for weight in _optimized(*trainer.optimizers)):
+            if not requeues and any(own_values(weight).isnan().any() for weight in _optimized(*trainer.optimizers)):
                 objection = 'the weights contain NaN, and ckpt_path="last" would prefer them to a good file.'
             objection = objection or ("" if requeues else self._peers.obstacle_to_saving() or "")
         except Exception as error:  # A remote folder may not answer.
@@ -348,7 +349,7 @@ class _Gradients:
             optimizer
             for optimizer in self._trainer.optimizers
             if self._stepped_in.get(optimizer) != self._batch()
-            and any(weight.grad is not None and _own_part(weight.grad).any() for weight in _optimized(optimizer))
+            and any(weight.grad is not None and own_values(weight.grad).any() for weight in _optimized(optimizer))
         ]
 
     def _note_step(self, stepped: Optimizer, *_: object) -> None:
@@ -363,11 +364,4 @@ class _Gradients:
 
 
 def _optimized(*optimizers: Optimizer) -> list[Tensor]:
-    weights = (weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"])
-    return [weight for weight in weights if weight.requires_grad and not is_lazy(weight)]
-
-
-def _own_part(tensor: Tensor) -> Tensor:
-    """Returns this rank's dense values. A DTensor would ask the other ranks for theirs."""
-    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    return [weight for weight in held_by(optimizers) if weight.requires_grad and not is_lazy(weight)]
