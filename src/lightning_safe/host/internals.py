@@ -16,7 +16,7 @@ from pytorch_lightning.strategies import Strategy
 from lightning_safe.check import Position
 from lightning_safe.core import scoped
 from lightning_safe.core.facts import SyncedMetric
-from lightning_safe.core.frames import Line, stack
+from lightning_safe.core.frames import Line, is_lightning, stack
 from lightning_safe.core.objects import inherits
 from lightning_safe.core.options import Options
 from lightning_safe.core.patches import Hook, unhooked
@@ -89,7 +89,7 @@ def is_stock(method: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_from_lightning(function: object) -> bool:
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("pytorch_lightning.", "lightning."))
+    return is_lightning(str(getattr(function, "__globals__", {}).get("__name__")))
 
 
 def own_accelerator(strategy: object) -> Any:
