@@ -12,6 +12,7 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.resume.backup import Backup
 from lightning_safe.checkpoints.resume.writes import user_hooks
+from lightning_safe.core import usercode
 from lightning_safe.core.frames import definition
 from lightning_safe.core.patches import Patches
 from lightning_safe.core.reporting import must_arrive
@@ -105,10 +106,8 @@ def _names_any(hook: Any, owners: list[object], lost: Collection[str], seen: set
     if (line := definition(hook)) is None or line.frame.f_code in seen:
         return False
     seen.add(line.frame.f_code)
-    function, codes = inspect.unwrap(getattr(hook, "__func__", hook)), [line.frame.f_code]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    names = {name for code in codes for name in code.co_names}
+    function = inspect.unwrap(getattr(hook, "__func__", hook))
+    names = usercode.names_in(function)
     outside = [function.__globals__[name] for name in names & function.__globals__.keys()]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is not assigned yet.
