@@ -27,7 +27,6 @@ NAMES = (
     Private(".loops.evaluation_loop", f"{EVALUATION_STEP} {EVALUATED_LOADER}"),
     Private(".loops.training_epoch_loop", "_is_training_done"),
     Private(".utilities.combined_loader", "_state_dicts"),
-    Private("concurrent.futures.thread", "_shutdown"),
 )
 
 
@@ -85,9 +84,13 @@ def requeue(trainer: Trainer, number: int) -> None:
 def wait_for_writes(trainer: Trainer, take_error: bool = False) -> BaseException | None:
     """Waits for AsyncCheckpointIO, and returns its error. One that is taken is not raised again at the teardown."""
     io: Any = trainer.strategy.checkpoint_io
-    if not inherits(io, "AsyncCheckpointIO") or io._executor is None or io._executor._shutdown:
+    if not inherits(io, "AsyncCheckpointIO") or io._executor is None:
         return None
-    io._executor.submit(lambda: None).result()
+    try:
+        last = io._executor.submit(lambda: None)
+    except RuntimeError:  # Lightning 2.4 keeps the executor after it has shut it down.
+        return None
+    last.result()
     error: BaseException | None = io._error
     if take_error:
         io._error = None
