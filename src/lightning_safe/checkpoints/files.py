@@ -7,11 +7,11 @@ from typing import Literal
 
 import torch
 
-Kind = Literal["missing", "damaged", "unknown", "foreign", "weights", "whole"]
+FileKind = Literal["missing", "damaged", "unknown", "foreign", "weights", "whole"]
 _ZIP = b"PK\x03\x04"
 
 
-def kind_of(path: Path) -> Kind:
+def kind_of(path: Path) -> FileKind:
     """ "unknown" is all that we cannot judge: a folder, a bare pickle, a file that we may not read."""
     if not os.path.exists(path):
         return "missing"
