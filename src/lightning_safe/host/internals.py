@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning_fabric.utilities import seed
 from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import Strategy
 
 from lightning_safe.check import Position
-from lightning_safe.core import scoped
+from lightning_safe.core import rng, scoped
 from lightning_safe.core.facts import SyncedMetric
 from lightning_safe.core.frames import Line, is_lightning, stack
 from lightning_safe.core.objects import inherits
@@ -73,11 +72,11 @@ def arguments_from_variables(trainer_class: type) -> dict[str, Any]:
 
 
 def rng_states() -> dict[str, Any]:
-    return seed._collect_rng_states(include_cuda=False)
+    return rng.capture(rng.global_generators())
 
 
 def set_rng_states(states: dict[str, Any]) -> None:
-    seed._set_rng_states(states)
+    rng.restore(states, rng.global_generators())
 
 
 def is_stock(method: object) -> bool:

@@ -24,7 +24,6 @@ LAUNCHER_NAMES = (
     Private(".strategies.launchers.multiprocessing", "_wrapping_function _recover_results_in_main_process"),
     Private("lightning_fabric.strategies.launchers.subprocess_script", "_ChildProcessObserver _run"),
     Private("lightning_fabric.utilities.distributed", "_set_num_threads_if_needed"),
-    Private("lightning_fabric.utilities.seed", "_collect_rng_states _set_rng_states"),
     Private(".trainer.trainer", "_signal_connector"),
 )
 
