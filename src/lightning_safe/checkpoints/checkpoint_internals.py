@@ -35,7 +35,7 @@ _PACKAGES = ("pytorch_lightning.", "lightning.", "lightning_fabric.")
 
 
 def torch_io(trainer: Trainer, method: str) -> Any:
-    """The CheckpointIO inside any of Lightning's wrappers, if this method of it is TorchCheckpointIO's own."""
+    """Returns the CheckpointIO inside Lightning's wrappers, if this method of it is TorchCheckpointIO's own."""
     io: Any = trainer.strategy.checkpoint_io
     while _defined_as(getattr(io, method), f"AsyncCheckpointIO.{method}", f"_WrappingCheckpointIO.{method}"):
         io = io.checkpoint_io
@@ -62,7 +62,10 @@ def _saves_in_background(trainer: Trainer) -> bool:
 
 
 def saves_live_weights(trainer: Trainer) -> bool:
-    """Whether training goes on while the weights are written. AsyncCheckpointIO copies them since Lightning 2.5.4."""
+    """Tells whether training goes on while the weights are written.
+
+    AsyncCheckpointIO copies them since Lightning 2.5.4.
+    """
     save = unhooked(trainer.strategy.checkpoint_io.save_checkpoint)
     return _saves_in_background(trainer) and "_clone_tensor" not in save.__globals__
 
@@ -73,16 +76,18 @@ def reads_with_torch(trainer: Trainer) -> bool:
 
 
 def savers(trainer: Trainer) -> list[Any]:
+    """Returns the Trainer's ModelCheckpoint callbacks."""
     return [callback for callback in trainer.checkpoint_callbacks if inherits(callback, "ModelCheckpoint")]
 
 
 def linking_savers(trainer: Trainer) -> list[Any]:
+    """Returns the ModelCheckpoints that make ``last.ckpt`` a link, with Lightning's own method."""
     linking = (saver for saver in savers(trainer) if saver.save_last == "link")
     return [saver for saver in linking if _defined_as(getattr(saver, LINK), f"ModelCheckpoint.{LINK}")]
 
 
 def last_files(trainer: Trainer, among: list[Any]) -> list[Path]:
-    """The local names that ``ckpt_path="last"`` chooses from. A link among them may dangle."""
+    """Returns the local names that ``ckpt_path="last"`` chooses from. A link among them may dangle."""
     local = (saver for saver in among if local_path(saver.dirpath or trainer.default_root_dir))
     return sorted(Path(name) for saver in local for name in saver._find_last_checkpoints(trainer))
 
@@ -92,7 +97,10 @@ def files_of(saver: Any) -> set[str]:
 
 
 def plans(trainer: Trainer) -> Iterator[Plan]:
-    """Only for Lightning's own classes: the user's may put their files anywhere."""
+    """Yields the files that each ModelCheckpoint will write. It leaves out the user's, which may write anywhere.
+
+    The user's subclasses may write anywhere: they are left out.
+    """
     is_plain = internals.is_stock(trainer.strategy.save_checkpoint) and _is_lightnings(type(trainer).save_checkpoint)
     is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
     if is_trial or not is_plain or torch_io(trainer, "save_checkpoint") is None:
@@ -119,7 +127,10 @@ def plans(trainer: Trainer) -> Iterator[Plan]:
 
 
 def _saves_left(trainer: Trainer, saver: Any) -> float:
-    """Counted from the limits, since ``estimated_stepping_batches`` may build a loader."""
+    """Counts a callback's saves to come from the limits, since ``estimated_stepping_batches`` may build a loader.
+
+    It avoids ``estimated_stepping_batches``, which may build a loader.
+    """
     per_epoch = max(1, _rounded_up(trainer.num_training_batches / trainer.accumulate_grad_batches))
     step, epoch = trainer.global_step, trainer.current_epoch
     last_step = trainer.max_steps if trainer.max_steps >= 0 else math.inf
@@ -141,7 +152,7 @@ def _rounded_up(value: float) -> float:
 
 
 def saves_model_as_it_is(trainer: Trainer) -> bool:
-    """False if the user's code may take weights or hyperparameters out of a checkpoint."""
+    """Tells whether none of the user's code can take weights or hyperparameters out of a checkpoint."""
     model = trainer.lightning_module
     hooks = [owner.on_save_checkpoint for owner in (model, *trainer.callbacks)]  # type: ignore[attr-defined]
     has_own_state = any(
@@ -179,6 +190,7 @@ def after_local_saves(trainer: Trainer, patches: Patches, tell: Callable[[object
 
 
 def failed_load(trainer: Trainer, error: BaseException) -> FailedLoad | None:
+    """Describes the restore that raised this error, or returns ``None`` if it came from elsewhere."""
     steps = {line.function for line in unwound(error) if line.file.endswith("checkpoint_connector.py")}
     if not trainer.ckpt_path or not steps & {"resume_start", "restore_model", "restore_optimizers_and_schedulers"}:
         return None

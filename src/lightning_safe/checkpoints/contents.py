@@ -16,7 +16,7 @@ _DEEPEST = 8
 
 
 def leaves(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
-    """Each value inside dicts, lists and tuples, and those too, with the subscripts that lead to it."""
+    """Yields each value inside dicts, lists and tuples, and those too, with the subscripts that lead to it."""
     yield path, value
     if depth < _DEEPEST and isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -24,12 +24,12 @@ def leaves(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str,
 
 
 def size_of(values: Iterable[object]) -> int:
-    """The bytes of the plain tensors among these. Memory that several of them share counts once."""
+    """Returns the bytes of the plain tensors among these. Memory that several of them share counts once."""
     return sum({value.data_ptr(): value.nbytes for value in values if _is_readable(value)}.values())
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """Of the buffers only running statistics: others may hold infinities on purpose, as masks and observers do."""
+    """Returns the parameters and running statistics. Other buffers, such as masks, may be infinite on purpose."""
     statistics = {
         name: value for name, value in model.named_buffers() if name.endswith(("running_mean", "running_var"))
     }
@@ -38,7 +38,10 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 
 @reading()
 def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
-    """Each name with "nan" or "inf". The extremes show both, and need no memory of the tensor's size."""
+    """Returns the name of each non-finite tensor, with "nan" or "inf".
+
+    The extremes show both, and need no memory of the tensor's size.
+    """
     found = set()
     for name, tensor in tensors.items():
         if _is_readable(tensor) and is_plain(tensor) and tensor.numel():
@@ -55,6 +58,7 @@ def sample_of(model: nn.Module) -> list[Tensor]:
 
 @reading()
 def has_changed(model: nn.Module, sample: list[Tensor]) -> bool:
+    """Tells whether the parameters differ from an earlier `sample_of` them."""
     now = sample_of(model)
     return len(now) != len(sample) or not all(
         (old.device, old.dtype) == (new.device, new.dtype) and old.equal(new)
@@ -64,7 +68,7 @@ def has_changed(model: nn.Module, sample: list[Tensor]) -> bool:
 
 @reading()
 def gradient_overflowed(parameter: Tensor) -> bool:
-    """Whether the norm of the parameter's latest gradient is NaN, or too large for its type."""
+    """Tells whether the norm of the parameter's latest gradient is NaN, or too large for its type."""
     gradient = parameter.grad
     return _is_readable(gradient) and not math.isfinite(torch.linalg.vector_norm(gradient))
 

@@ -12,7 +12,7 @@ _ZIP = b"PK\x03\x04"
 
 
 def kind_of(path: Path) -> FileKind:
-    """ "unknown" is all that we cannot judge: a folder, a bare pickle, a file that we may not read."""
+    """Tells what a file is. It is "unknown" if we cannot judge: a folder, a bare pickle, or unreadable."""
     if not os.path.exists(path):
         return "missing"
     if not path.is_file():
@@ -41,7 +41,7 @@ def kind_of(path: Path) -> FileKind:
 
 
 def newest_sound(beside: Path, for_training: bool) -> Path | None:
-    """The newest other checkpoint in a file's folder that is complete, and has all that the run needs."""
+    """Returns the newest other checkpoint in a file's folder that is complete, and has all that the run needs."""
     wanted = ("whole",) if for_training else ("whole", "weights")
     dated = []
     for path in {*beside.parent.glob("*.ckpt"), *(beside.parent.glob(f"*{beside.suffix}") if beside.suffix else ())}:
@@ -52,7 +52,7 @@ def newest_sound(beside: Path, for_training: bool) -> Path | None:
 
 
 def blocking_classes(path: Path) -> list[str]:
-    """What ``weights_only=True`` refuses in this file."""
+    """Returns what ``weights_only=True`` refuses in this file."""
     try:
         return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     except Exception:  # It is not a file of torch's that can be read.
@@ -60,7 +60,7 @@ def blocking_classes(path: Path) -> list[str]:
 
 
 def _has_index(path: Path) -> bool:
-    """Whether it ends as a zip archive with no comment does."""
+    """Tells whether it ends as a zip archive with no comment does."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 22))
         return file.read(4) == b"PK\x05\x06"

@@ -1,4 +1,4 @@
-"""Where checkpoints go, and whether they can be written there. Nothing here creates a folder."""
+"""Finds where checkpoints go, and whether they can be written there. Nothing here creates a folder."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from fsspec.utils import get_protocol
 
 
 class Plan(NamedTuple):
-    """The files that one callback is going to write.
+    """Describes the files that one callback is going to write.
 
     Attributes:
         files: How many it will add to the folder at most, counting the one that is written before an old one goes.
@@ -56,7 +56,7 @@ def why_unwritable(folder: Path) -> str | None:
 
 
 def free_space(folder: Path) -> int | None:
-    """``None`` if the file system does not say, as mounted buckets do not."""
+    """Returns the free bytes, or ``None`` if the file system does not say, as with a mounted bucket."""
     try:
         usage = shutil.disk_usage(_nearest(folder))
     except OSError:
@@ -65,7 +65,7 @@ def free_space(folder: Path) -> int | None:
 
 
 def has_room(beside: str, files: int) -> bool:
-    """Whether the disk has room for so many more files of this one's size. True if that is not known."""
+    """Tells whether the disk has room for so many more files of this one's size. True if that is not known."""
     path = local_path(beside)
     if path is None or (free := free_space(path.parent)) is None:
         return True

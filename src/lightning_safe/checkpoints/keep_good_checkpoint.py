@@ -27,8 +27,7 @@ Faults = set[tuple[str, str]]
 
 
 class KeepGoodCheckpoint(Repair):
-    """Keeps the last good checkpoint beside the new ones once the weights contain NaN, and `last.ckpt` from
-    dangling."""
+    """Keeps the last good checkpoint once the weights contain NaN, and keeps `last.ckpt` from dangling."""
 
     name = "keep-good-checkpoint"
     needs = (TrainerRun, *checkpoint_internals.NAMES)
@@ -123,7 +122,7 @@ class KeepGoodCheckpoint(Repair):
         return finding
 
     def _is_last_good(self, name: str) -> bool:
-        """Whether the weights are worse than this file's, and no other of the callback's top k is good."""
+        """Tells whether the weights are worse than this file's, and no other of the callback's top k is good."""
         others = set(map(name_of, self._saving.best_k_models if self._saving else ())) - {name}
         return self._files is not None and self._files.is_good(name) and not any(map(self._files.is_good, others))
 
@@ -248,7 +247,7 @@ class GoodFiles:
         return sorted(self._latest - self._always)
 
     def is_good(self, name: str) -> bool:
-        """Whether the latest save has faults, and this file has none."""
+        """Tells whether the latest save has faults, and this file has none."""
         if self._latest and name in self._unread:
             self._unread.remove(name)
             self._files[name] = self._read(name, if_unreadable=self._at_start)

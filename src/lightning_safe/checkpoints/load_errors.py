@@ -15,7 +15,7 @@ _COMPILED = "_orig_mod."
 
 
 class FailedLoad(NamedTuple):
-    """A restore that raised.
+    """Describes a restore that raised.
 
     Attributes:
         file: The local file, if it was read with ``torch.load``.
@@ -28,6 +28,7 @@ class FailedLoad(NamedTuple):
 
 
 def explain(load: FailedLoad, error: BaseException, model: nn.Module, for_training: bool) -> Finding | None:
+    """Returns why a load failed, with a valid file beside it if there is one; or ``None`` if that is not known."""
     if load.contents is not None:
         finding = _in_contents(load.path, load.contents, error, model)
     else:
@@ -42,7 +43,7 @@ def explain(load: FailedLoad, error: BaseException, model: nn.Module, for_traini
 
 
 def unreadable(path: Path) -> Finding:
-    """For a file that is missing or damaged."""
+    """Returns the finding for a file that is missing or damaged."""
     if path.exists():
         return Finding(
             "checkpoint-damaged",

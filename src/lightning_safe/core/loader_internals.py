@@ -1,4 +1,4 @@
-"""The private names of torch's loader iterators, which alone know the indices of a batch."""
+"""Reads the private parts of torch's loader iterators, which alone know the indices of a batch."""
 
 import weakref
 from collections import deque
@@ -30,7 +30,10 @@ _drawn: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
 @scoped.shared
 @contextmanager
 def recording_indices() -> Iterator[None]:
-    """The class is wrapped, since an iterator hands its workers their first batches before its constructor returns."""
+    """Records the indices that each loader's iterator draws during the block.
+
+    It wraps the class, since an iterator hands its workers their first batches before its constructor returns.
+    """
     try:
         with scoped.wrapped(dataloader._BaseDataLoaderIter, "_next_index", _record):
             yield
@@ -52,7 +55,7 @@ def is_iterator(value: object) -> bool:
 
 
 def awaited_iterator(lines: Iterable[Line]) -> Any:
-    """The innermost iterator that these calls want a batch from, if any."""
+    """Returns the innermost iterator that these calls want a batch from, if any."""
     owners = (line.frame.f_locals.get("self") for line in lines if line.function == "_next_data")
     return next(filter(is_iterator, owners), None)
 
@@ -62,7 +65,7 @@ def is_over_stream(iterator: Any) -> bool:
 
 
 def latest_samples(iterator: Any, back: int = 0) -> Samples | None:
-    """Those of the batch that an iterator has last returned or failed on, or of the one so many before it."""
+    """Returns the samples of the batch that an iterator last gave or failed on, or of ``back`` batches earlier."""
     if not is_iterator(iterator) or is_over_stream(iterator):
         return None
     if not getattr(iterator, "_in_order", True):
@@ -75,7 +78,7 @@ def latest_samples(iterator: Any, back: int = 0) -> Samples | None:
 
 
 class Fetch(NamedTuple):
-    """The loading of one batch.
+    """Describes the loading of one batch.
 
     Attributes:
         items: What the dataset returned, if it was read to the end in this process.
@@ -86,7 +89,7 @@ class Fetch(NamedTuple):
 
 
 def failed_fetch(lines: Iterable[Line]) -> Fetch | None:
-    """The batch of a map-style dataset that these calls were loading, themselves or through a worker."""
+    """Returns the batch of a map-style dataset that these calls were loading, themselves or through a worker."""
     for line in lines:
         variables = line.frame.f_locals if line.in_framework else {}
         owner = variables.get("self")
@@ -101,13 +104,13 @@ def failed_fetch(lines: Iterable[Line]) -> Fetch | None:
 
 
 def awaited_samples(lines: Iterable[Line]) -> Samples | None:
-    """Those of the batch that these calls were waiting for a worker to deliver."""
+    """Returns the samples of the batch that these calls were waiting for a worker to deliver."""
     owners = (line.frame.f_locals.get("self") for line in lines if line.in_framework and line.function == "_get_data")
     return latest_samples(next(owners, None), -1)
 
 
 class DeadWorker(NamedTuple):
-    """A loader's worker process that has ended.
+    """Describes a loader's worker process that has ended.
 
     Attributes:
         code: Its exit code, or minus the number of the signal.
@@ -121,7 +124,10 @@ class DeadWorker(NamedTuple):
 
 
 def dead_worker(pids: Iterable[int]) -> DeadWorker | None:
-    """torch reports a death from a signal handler, so the traceback need not lead to the iterator."""
+    """Finds the ended worker with one of these pids, in all iterators.
+
+    torch reports a death from a signal handler, so the traceback need not lead to the iterator.
+    """
     wanted = set(pids)
     for iterator in list(_drawn):
         for number, process in enumerate(getattr(iterator, "_workers", ())):
@@ -131,7 +137,7 @@ def dead_worker(pids: Iterable[int]) -> DeadWorker | None:
 
 
 def dying_workers(error: BaseException) -> list[int]:
-    """The pids of the workers that were being received from when this error came, and that end within a second.
+    """Returns the pids of the workers that were being received from when this error came, and that end within a second.
 
     A worker that dies while it hands a batch over closes its socket before torch can see that it has ended.
     """
@@ -150,7 +156,7 @@ def dying_workers(error: BaseException) -> list[int]:
 
 
 def _unfinished(iterator: Any, worker: int) -> Samples | None:
-    """A task's entry gains a second item when its batch arrives."""
+    """Returns the samples that a worker has not delivered. A task's entry gains a second item when it has."""
     tasks = [task for task, entry in sorted(iterator._task_info.items()) if len(entry) == 1 and entry[0] == worker]
     batches = [latest_samples(iterator, iterator._rcvd_idx - 1 - task) for task in tasks]
     keys = [key for samples in batches if samples for key in samples.keys]

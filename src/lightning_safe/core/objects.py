@@ -10,7 +10,10 @@ def inherits(value: object, *names: str) -> bool:
 
 
 def items_of(value: Any) -> list[Any]:
-    """For an argument that takes one object or a list. Any other iterable might be used up by reading it."""
+    """Returns the items of an argument that takes one object or a list.
+
+    Any other iterable counts as one object, since reading it might use it up.
+    """
     if value is None:
         return []
     return list(value) if isinstance(value, MutableSequence | tuple) else [value]

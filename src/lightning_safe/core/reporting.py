@@ -20,7 +20,7 @@ def split_names(names: str | Iterable[str]) -> frozenset[str]:
 
 
 def must_arrive(error: BaseException) -> bool:
-    """Whether an error that came out of our code, or a check's, is anything but a fault of that code."""
+    """Tells whether an error that came out of our code, or a check's, is anything but a fault of that code."""
     on_purpose = LightningSafeError | LightningSafeWarning | KeyboardInterrupt | SystemExit
     return isinstance(error, on_purpose) or is_from_signal_handler(error)
 
@@ -61,7 +61,7 @@ class Reporter:
             self._warn(finding, finding, self._is_first)
 
     def warn_from_leader(self, *findings: Finding) -> None:
-        """For what every rank finds alike."""
+        """Warns from the first rank only, of what every rank finds alike."""
         for finding in findings:
             self._warn(finding, finding, lambda _: self.leader)
 
@@ -81,6 +81,7 @@ class Reporter:
                 error.add_note(text)
 
     def unavailable(self, what: str, evidence: str, fix: str = "") -> None:
+        """Warns once that a check or a repair is off for this run."""
         fix = fix or "upgrade lightning-safe, or report this with the output of `lightning-safe doctor`."
         finding = Finding(
             "check-unavailable", f"{what} is off for this run, which goes on.", evidence=evidence, fix=fix
@@ -95,7 +96,10 @@ class Reporter:
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:
-        """For our own code: if torch or Lightning has changed under it, a warning says what is off."""
+        """Turns an error in a block of our own code into a warning of what is off.
+
+        That happens if torch or Lightning has changed under it.
+        """
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The state and the seed of the random number generators: the global ones, and those that the model or data keep."""
+"""Reads and sets the state and the seed of random number generators: global ones, and the model's or data's."""
 
 import ctypes
 import functools
@@ -31,7 +31,7 @@ def global_generators(device: torch.device | None = None) -> dict[str, Any]:
 
 
 def capture(generators: Mapping[str, Any]) -> Snapshot:
-    """Returns the state of each. It draws nothing, and `to_plain` makes it fit for a checkpoint."""
+    """Returns each generator's state. It draws nothing, and `to_plain` makes it fit for a checkpoint."""
     snapshot, states = {}, dict[int, Any]()
     for name, generator in generators.items():
         if (key := id(generator)) not in states:
@@ -41,7 +41,7 @@ def capture(generators: Mapping[str, Any]) -> Snapshot:
 
 
 def restore(snapshot: Snapshot, generators: Mapping[str, Any]) -> list[str]:
-    """Sets those that the snapshot has. Returns the names of any that are of another kind now."""
+    """Sets the generators that the snapshot has. Returns the names of any that are of another kind now."""
     refused = []
     for name in generators.keys() & snapshot.keys():
         try:
@@ -60,7 +60,7 @@ def digest_of_state(state: Any) -> int:
 
 
 def chosen_seed(generator: Any) -> int | None:
-    """The seed that the script gave a generator; ``None`` if it gave none, and `UNKNOWN` if that cannot be told.
+    """Returns the seed that the script gave a generator: ``None`` if none, and `UNKNOWN` if that cannot be told.
 
     A seed that a library draws for itself has 63 bits or more, and people choose 32 at most. A Mersenne Twister
     shows its seed only until the first number is drawn from it.
@@ -80,7 +80,7 @@ def chosen_seed(generator: Any) -> int | None:
 
 
 def seed_in(state: Tensor) -> int:
-    """The seed that a torch generator with this state was given."""
+    """Returns the seed that a torch generator with this state was given."""
     return torch.Generator().set_state(state.cpu()).initial_seed()
 
 

@@ -1,4 +1,4 @@
-"""Changes that last for one ``with`` block and then leave no trace.
+"""Makes changes that last for one ``with`` block and then leave no trace.
 
 Runs in threads begin and end in any order, so all but `attribute` allow for blocks that overlap.
 """
@@ -20,7 +20,7 @@ _earlier_values: dict[object, dict[str, str | None]] = {}
 
 
 def _new_lock() -> None:
-    """A fork has none of the threads that may hold the old one."""
+    """Replaces the lock in a fork, which has none of the threads that may hold the old one."""
     global _lock
     _lock = threading.RLock()
 
@@ -56,7 +56,10 @@ class _Patch:
         self._put(self._stand_in)
 
     def update(self) -> None:
-        """If the user has wrapped it in turn, it stays inside their wrapper, and at the end does nothing."""
+        """Rebuilds the chain of wrappers, and puts the original back once there is none.
+
+        If the user has wrapped the stand-in in turn, it stays inside their wrapper, and only passes calls on.
+        """
         call = self._original
         for wrapper in self.wrappers.values():
             call = functools.partial(wrapper, call)
@@ -134,7 +137,7 @@ def variables(values: Mapping[str, str | None]) -> Iterator[None]:
 
 
 def users_variables() -> dict[str, str]:
-    """The environment without what the open blocks have set, which may end at any moment."""
+    """Returns the environment without what the open blocks have set, which may end at any moment."""
     with _lock:
         found: dict[str, str | None] = dict(os.environ)
         for earlier in reversed(_earlier_values.values()):
@@ -148,6 +151,7 @@ def variables_kept(*names: str) -> AbstractContextManager[None]:
 
 
 def assign(values: Mapping[str, str | None]) -> None:
+    """Sets environment variables for good; ``None`` unsets one."""
     for name, value in values.items():
         if value is None:
             os.environ.pop(name, None)

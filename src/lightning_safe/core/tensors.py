@@ -14,7 +14,7 @@ _WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Reading a DTensor's value would start a collective."""
+    """Returns this rank's part of a tensor, detached. Reading a whole DTensor would start a collective."""
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
 
 
@@ -37,22 +37,26 @@ def is_plain(value: object) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """During the capture of a CUDA graph nothing has a value, and a call of ours would join the graph or spoil it."""
+    """Tells whether a CUDA graph is being captured.
+
+    Nothing has a value then, and a call of ours would join the graph or break it.
+    """
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """Returns the weights of these optimizers."""
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
 
 
 def numbers(scalars: Sequence[Tensor]) -> list[Any]:
-    """All their kernels have been queued by now, so only the first read waits."""
+    """Reads one-element tensors as numbers. Their kernels are all queued by now, so only the first read waits."""
     with reading():
         return [scalar.item() for scalar in scalars]
 
 
 def are_finite(tensors: Iterable[Tensor]) -> list[bool]:
-    """The extremes show it, and need no copy."""
+    """Tells for each tensor whether it is finite, or cannot be read. The extremes show it, and need no copy."""
     values = list(map(_values_of, tensors))
     readable = [is_plain(value) and value.numel() > 0 for value in values]
     extremes = iter(numbers([end for v, can in zip(values, readable, strict=True) if can for end in torch.aminmax(v)]))
@@ -71,7 +75,10 @@ def _values_of(tensor: Tensor) -> Tensor:
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """Of a plain tensor. It stays on the device, so nothing waits. The sum of the bits wraps around, so it is exact."""
+    """Returns the sum of a plain tensor's bits, which wraps around and so is exact.
+
+    It stays on the device, so nothing waits.
+    """
     bits = tensor.detach().view(_WHOLE_NUMBERS[tensor.element_size()])
     return bits.sum(dtype=bits.dtype)
 
@@ -82,7 +89,7 @@ def has_changed(tensor: Tensor, earlier_checksum: Tensor) -> bool:
 
 @contextmanager
 def reading() -> Iterator[None]:
-    """A user who has asked torch to report waits for the GPU is looking for their own."""
+    """Turns off torch's reports of waits for the GPU in the block. A user who asked for them wants their own."""
     mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
     if mode:
         torch.cuda.set_sync_debug_mode(0)

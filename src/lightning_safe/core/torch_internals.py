@@ -57,12 +57,15 @@ def on_cuda_initialisation(callback: Callable[[], None]) -> None:
 
 
 def compiled_architectures() -> list[str]:
-    """Unlike ``torch.cuda.get_arch_list``, this answers when no GPU can be used."""
+    """Returns the GPU architectures that torch was built for. Unlike ``get_arch_list``, it needs no usable GPU."""
     return (torch._C._cuda_getArchFlags() or "").split() if torch.version.cuda else []
 
 
 def count_gpus_through_the_runtime() -> int:
-    """The CUDA runtime reads ``CUDA_VISIBLE_DEVICES`` once, at its first call, and this is such a call."""
+    """Asks the CUDA runtime for the number of GPUs.
+
+    The runtime reads ``CUDA_VISIBLE_DEVICES`` once, at its first call, and this is such a call.
+    """
     return int(torch._C._cuda_getDeviceCount()) if torch.version.cuda else 0
 
 
@@ -71,12 +74,12 @@ def free_cublas_workspaces() -> None:
 
 
 def number_of_running_backward() -> int:
-    """Called from a hook: how many backward passes this process ran before the current one."""
+    """Returns how many backward passes this process ran before the current one, or -1 outside any."""
     return int(torch._C._current_graph_task_id())
 
 
 def has_built_a_graph() -> bool:
-    """Whether autograd has recorded any operation on this thread."""
+    """Tells whether autograd has recorded any operation on this thread."""
     return bool(torch._C._autograd._get_sequence_nr())
 
 
@@ -85,13 +88,13 @@ def children_of(module: Module) -> dict[str, Module | None]:
 
 
 def tensor_stores(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts of a layer's own parameters and buffers; copies for a scripted layer, which has none."""
+    """Returns the dicts of a layer's own parameters and buffers; copies for a scripted layer, which has none."""
     stores: tuple[Any, Any] = module._parameters, module._buffers
     return stores if isinstance(stores[0], dict) else (dict(stores[0].items()), dict(stores[1].items()))
 
 
 def unsaved_tensors(module: Module, is_saved: bool) -> dict[str, Any]:
-    """A layer's own parameters and buffers that no checkpoint holds: all of them, unless the layer is saved."""
+    """Returns a layer's own tensors that no checkpoint holds: all of them, unless the layer is saved."""
     parameters, buffers = tensor_stores(module)
     if not is_saved:
         return parameters | buffers
@@ -99,7 +102,7 @@ def unsaved_tensors(module: Module, is_saved: bool) -> dict[str, Any]:
 
 
 def saved_tensors_of(model: Module) -> dict[str, torch.Tensor]:
-    """The parameters and buffers that ``state_dict`` would give, without its hooks."""
+    """Returns the parameters and buffers that ``state_dict`` would give, without its hooks."""
     return {
         f"{path}.{name}".removeprefix("."): tensor
         for path, layer in model.named_modules()
@@ -110,12 +113,12 @@ def saved_tensors_of(model: Module) -> dict[str, torch.Tensor]:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """How often it has been written in place. That is not counted for writes through ``data`` or in inference mode."""
+    """Returns how often it was written in place. Writes through ``data`` or in inference mode do not count."""
     return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
 def has_compiled() -> bool:
-    """Whether ``torch.compile`` has made a graph in this process."""
+    """Tells whether ``torch.compile`` has made a graph in this process."""
     utilities = sys.modules.get("torch._dynamo.utils")
     return utilities is not None and bool(utilities.counters.get("stats"))
 
@@ -129,7 +132,7 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
 
 
 def uncompiled(module: Module) -> Module:
-    """The module inside a ``torch.compile`` wrapper."""
+    """Returns the module inside a ``torch.compile`` wrapper."""
     return children_of(module).get("_orig_mod") or module
 
 
@@ -176,7 +179,7 @@ def nccl_backend(group: dist.ProcessGroup) -> Any:
 
 
 def nccl_error(group: dist.ProcessGroup) -> str:
-    """What torch's watchdog has noted: "SUCCESS", "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
+    """Returns what torch's watchdog has noted: "SUCCESS", "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
     error = str(backend.get_error().name) if (backend := nccl_backend(group)) else "SUCCESS"
     if error == "COMM_ERROR" and has_new_nccl():
         try:
@@ -187,7 +190,7 @@ def nccl_error(group: dist.ProcessGroup) -> str:
 
 
 def has_new_nccl() -> bool:
-    """Whether "nccl" means the backend that torch calls nccl2, as it does from torch 2.15 on."""
+    """Tells whether "nccl" means the backend that torch calls nccl2, as it does from torch 2.15 on."""
     c10d = dist.distributed_c10d
     keeps_old = os.environ.get("TORCH_DIST_USE_NCCL2") == "0" and getattr(c10d, "_NCCL_LEGACY_AVAILABLE", True)
     return hasattr(c10d, "_maybe_attach_flight_recorder") and not keeps_old
@@ -204,13 +207,13 @@ def process_groups() -> list[dist.ProcessGroup]:
 
 
 def members_of_groups() -> dict[str, list[int]]:
-    """The global ranks in each of this rank's groups, by the group's name."""
+    """Returns the global ranks in each of this rank's groups, by the group's name."""
     world = dist.distributed_c10d._world
     return {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
 
 
 def operations_started(group: dist.ProcessGroup) -> int:
-    """Collectives, sends and receives on this group so far; 0 for a backend that does not count them."""
+    """Counts the collectives, sends and receives on this group so far; 0 for a backend that keeps no count."""
     try:
         return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
     except RuntimeError:
@@ -218,7 +221,7 @@ def operations_started(group: dist.ProcessGroup) -> int:
 
 
 def flight_recorder(nccl: bool, frames: bool = False) -> list[dict[str, Any]]:
-    """The latest collectives of this process, oldest first. NCCL has a recorder of its own."""
+    """Returns the latest collectives of this process, oldest first. NCCL has a recorder of its own."""
     c10d: Any = torch._C._distributed_c10d
     dump = c10d._dump_nccl_trace if nccl else c10d._dump_fr_trace
     if nccl and has_new_nccl():
@@ -228,7 +231,7 @@ def flight_recorder(nccl: bool, frames: bool = False) -> list[dict[str, Any]]:
 
 
 def is_joining(model: object) -> bool:
-    """Whether the model is inside a ``Join`` context, which handles uneven inputs itself."""
+    """Tells whether the model is inside a ``Join`` context, which handles uneven inputs itself."""
     config = getattr(model, "_join_config", None)
     return config is not None and bool(config.enable)
 
@@ -238,12 +241,12 @@ def names_ignored_by_ddp(model: Module) -> set[str]:
 
 
 def worker_signal_setup() -> tuple[Any, str]:
-    """The module and the name of the function with which a loader's worker installs its signal handlers."""
+    """Returns the module and name of the function with which a loader's worker installs its signal handlers."""
     return torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers"
 
 
 def worker_shutdown_event() -> Any:
-    """Called in a loader's worker: the event by which its loader says that it is done with it."""
+    """Returns, in a loader's worker, the event by which its loader says that it is done with it."""
     frame: Any = sys._getframe()
     while frame.f_code.co_name != "_worker_loop":
         frame = frame.f_back
@@ -275,24 +278,24 @@ def sent_to_new_workers(passenger: object) -> Iterator[None]:
 
 
 def outlive_fork_server(has_parent: Callable[[], bool]) -> None:
-    """Called in a loader's worker, which would take the end of the fork server for the end of its loader's process."""
+    """Keeps a loader's worker alive when the fork server ends, which it would take for its parent's end."""
     watchdog: Any = torch.utils.data._utils.worker.ManagerWatchdog
     is_alive = watchdog.is_alive
     watchdog.is_alive = lambda self: is_alive(self) or has_parent()
 
 
 def results_of(node: Any) -> list[Any]:
-    """The ``shape`` and ``dtype`` of each result of an autograd node's operation."""
+    """Returns the ``shape`` and ``dtype`` of each result of an autograd node's operation."""
     return list(node._input_metadata)
 
 
 def axis_of(node: Any) -> int:
-    """That of a softmax. torch hands a negative one back as an unsigned number."""
+    """Returns the axis of a softmax's autograd node. torch hands a negative one back as an unsigned number."""
     return int(ctypes.c_int64(node._saved_dim).value)
 
 
 def saved_tensors(node: Any) -> list[torch.Tensor]:
-    """What an autograd node still holds. The public way would run the hooks that recompute or fetch a tensor.
+    """Returns what an autograd node still holds. The public way would run the hooks that recompute or fetch a tensor.
 
     Torch 2.8 has no other way, so there it finds nothing.
     """
@@ -310,14 +313,14 @@ def was_changed_in_place(tensor: torch.Tensor) -> bool:
 
 
 def is_sensitive_to_mode(module: Module) -> bool:
-    """Whether ``eval()`` changes what it computes."""
+    """Tells whether ``eval()`` changes what it computes."""
     if isinstance(module, torch.nn.modules.dropout._DropoutNd):
         return module.p > 0
     return isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.track_running_stats
 
 
 def parts_of_schedule(scheduler: object) -> list[tuple[int, Any]]:
-    """Each part of a SequentialLR or a ChainedScheduler with its first step; or else the scheduler itself."""
+    """Returns each part of a SequentialLR or ChainedScheduler with its first step, or else the scheduler itself."""
     parts = getattr(scheduler, "_schedulers", [scheduler])
     return list(zip_longest([0, *getattr(scheduler, "_milestones", ())], parts, fillvalue=0))
 
@@ -327,13 +330,13 @@ def communication_hooks(ddp: torch.nn.parallel.DistributedDataParallel) -> list[
 
 
 def awaited_worker(iterator: Any) -> tuple[int, int] | None:
-    """The number and the process id of the worker whose batch a loader's iterator needs next."""
+    """Returns the number and the process id of the worker whose batch a loader's iterator needs next."""
     task = getattr(iterator, "_task_info", {}).get(getattr(iterator, "_rcvd_idx", None))
     return (task[0], iterator._workers[task[0]].pid) if task else None
 
 
 def may_compile() -> bool:
-    """Whether ``torch.compile`` has been applied to anything, even if that has not run yet."""
+    """Tells whether ``torch.compile`` has been applied to anything, even if that has not run yet."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     return frames is not None and any(map(callable, frames.cached_backends.values()))
 

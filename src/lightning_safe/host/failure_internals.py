@@ -12,6 +12,7 @@ from lightning_safe.host import internals, sample_internals
 
 
 def describe(trainer: Trainer, error: Exception, at: Position, is_set_up: bool) -> Failure:
+    """Returns where the run was when it raised: the stage, the batch, its samples and the user's hook."""
     lines = unwound(error)
     batches = list(internals.batch_in_progress(lines))
     stage, caller, samples = f"{at.loop}, epoch {at.epoch}".lstrip(", "), "", None
@@ -41,7 +42,7 @@ def _batch_being_loaded(lines: list[Line]) -> str:
 
 
 def _caller(trainer: Trainer, lines: list[Line]) -> str:
-    """The hook that Lightning was calling if it is the user's, or else their call of the Trainer."""
+    """Returns the hook that Lightning was calling if it is the user's, or else their call of the Trainer."""
     hook = ""
     for line in lines:
         variables = line.frame.f_locals

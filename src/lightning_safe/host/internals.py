@@ -105,6 +105,7 @@ def route_runs_through(trainer: Trainer, guard: object) -> None:
 
 
 def guard_of(trainer: Trainer | None) -> Any:
+    """Returns the Trainer's ``_run``, which is our guard if it has one."""
     return getattr(trainer, "_run", None)
 
 
@@ -117,7 +118,7 @@ def restore_signal_handlers(trainer: Trainer) -> None:
 
 
 def sigterm_handler_before_run(trainer: Trainer) -> Any:
-    """``None`` unless Lightning's handlers are in place."""
+    """Returns the SIGTERM handler that Lightning has replaced, or ``None`` if its own are not in place."""
     return trainer._signal_connector._original_handlers.get(signal.SIGTERM)
 
 
@@ -135,17 +136,17 @@ def ddp_options(strategy: Strategy) -> dict[str, Any]:
 
 
 def is_tuner_exit(error: BaseException) -> bool:
-    """The Tuner ends its own fit with an exception, which is no failure."""
+    """Tells whether it is the exception with which the Tuner ends its own fit, which is no failure."""
     return type(error).__name__ == "_TunerExitException"
 
 
 def is_tuning() -> bool:
-    """Whether the caller runs inside a trial of the learning-rate finder or the batch-size scaler."""
+    """Tells whether the caller runs inside a trial of the learning-rate finder or the batch-size scaler."""
     return any(line.function == "_try_loop_run" for line in stack())
 
 
 def user_hook(model: Any, datamodule: Any, name: str) -> Any:
-    """The user's version of a batch hook; as in Lightning, the data module's comes first."""
+    """Returns the user's version of a batch hook; as in Lightning, the data module's comes first."""
     if datamodule is not None and not is_stock(hook := getattr(datamodule, name)):
         return hook
     return None if is_stock(hook := getattr(model, name)) else hook
@@ -158,7 +159,7 @@ def moves_batches_itself(model: Any, datamodule: Any) -> bool:
 
 
 def batch_methods(trainer: Trainer) -> list[tuple[Any, str]]:
-    """For each loop, the method that covers one batch, from its move to the last hook that is given it."""
+    """Returns for each loop the method that covers one batch, from its move to the last hook that is given it."""
     epoch_loop = trainer.fit_loop.epoch_loop
     evaluations = epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
     steps = [(loop, "_evaluation_step") for loop in evaluations]
@@ -207,7 +208,7 @@ def evaluation(trainer: Trainer) -> tuple[str, int]:
 
 
 def batch_in_progress(lines: Iterable[Line]) -> Iterator[object]:
-    """The batch as the step received it, if these frames go through one of Lightning's steps."""
+    """Yields the batch as the step received it, if these frames go through one of Lightning's steps."""
     for line in lines:
         is_step = line.function in ("advance", "_evaluation_step", "_predict_step") and line.in_framework
         if is_step and "batch" in line.frame.f_locals:
@@ -229,7 +230,7 @@ def training_fetcher(trainer: Trainer) -> Any:
 
 
 def is_stopping(trainer: Trainer) -> bool:
-    """Whether the step that has just ended is the run's last."""
+    """Tells whether the step that has just ended is the run's last."""
     return (trainer.should_stop and trainer.fit_loop._can_stop_early) or trainer.global_step >= trainer.max_steps >= 0
 
 
@@ -238,7 +239,7 @@ def broadcasts_every_step(trainer: Trainer) -> bool:
 
 
 def logged_names(trainer: Trainer) -> list[str]:
-    """Unlike ``trainer.callback_metrics``, this computes nothing."""
+    """Returns the names of the logged values. Unlike ``trainer.callback_metrics``, it computes nothing."""
     return list(trainer._logger_connector._callback_metrics)
 
 
@@ -248,13 +249,13 @@ def result_collections(trainer: Trainer) -> list[Any]:
 
 
 def step_metric(results: Any, key: str) -> SyncedMetric | None:
-    """The value under this key, if logging it starts a collective."""
+    """Returns the value under this key, if logging it starts a collective."""
     item = results[key]
     return _synced(key, item) if item.is_tensor and item.meta.on_step else None
 
 
 def epoch_metrics(results: Any) -> list[SyncedMetric]:
-    """Those that Lightning is about to reduce, in its order. It has cached the others."""
+    """Returns the values that Lightning is about to reduce across ranks, in its order. It has cached the others."""
     due = ((key, item) for key, item in results.valid_items() if item.meta.on_epoch and item._computed is None)
     return [metric for key, item in due if (metric := _synced(key, item))]
 

@@ -1,4 +1,4 @@
-"""The private names of Lightning's loops, fetcher, checkpoint connector and signal handlers that repairs need."""
+"""Reads and sets the private parts of Lightning's loops, fetcher and connectors that repairs need."""
 
 import math
 import signal
@@ -61,24 +61,24 @@ def training_loaders(trainer: Trainer) -> list[Any]:
 
 
 def given_loaders(trainer: Trainer) -> list[Any]:
-    """The training loaders; before Lightning has set them up, those that were passed to ``fit``."""
+    """Returns the training loaders; before Lightning has set them up, those that were passed to ``fit``."""
     source = trainer.fit_loop._data_source
     is_passed = not source.is_module() and type(source.instance) is not list  # A list may be the batches themselves.
     return training_loaders(trainer) or (tree_leaves(source.instance) if is_passed else [])
 
 
 def limits(trainer: Trainer) -> list[float]:
-    """How many batches Lightning takes from each training loader."""
+    """Returns how many batches Lightning takes from each training loader."""
     return list(trainer.fit_loop._combined_loader.limits)  # type: ignore[union-attr,arg-type]
 
 
 def knows_length(trainer: Trainer) -> bool:
-    """Whether every training loader has a length. None is asked for it, since a ``__len__`` may draw random numbers."""
+    """Tells whether every training loader has a length. None is asked, since ``__len__`` may draw random numbers."""
     return all(map(math.isfinite, limits(trainer))) and all(map(_offers_length, training_loaders(trainer)))
 
 
 def _offers_length(source: object) -> bool:
-    """Under ``limit_train_batches``, Lightning's count does not show whether there is a length behind it."""
+    """Tells from the classes whether there is a length. Under ``limit_train_batches``, the count does not show it."""
     if type(source) is BatchSampler:
         return _offers_length(source.sampler)
     if isinstance(source, DataLoader) and type(source).__len__ is DataLoader.__len__:
@@ -92,7 +92,7 @@ def iterators_of(fetcher: Any) -> list[Any]:
 
 
 def unwrapped_sampler(sampler: object) -> object:
-    """Lightning's sampler for several ranks keeps the user's inside."""
+    """Returns the user's sampler from inside Lightning's sampler for several ranks, and any other as it is."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
 
 
@@ -107,12 +107,13 @@ def load_loader_states(trainer: Trainer, states: list[dict[str, Any]]) -> None:
 
 
 def take_loader_states(trainer: Trainer) -> list[dict[str, Any]]:
-    """Rank 0's, from Lightning's part of the checkpoint. Lightning then no longer loads them."""
+    """Takes rank 0's loader states from Lightning's part of the checkpoint. Lightning then no longer loads them."""
     states, trainer.fit_loop._combined_loader_states_to_load = trainer.fit_loop._combined_loader_states_to_load, []
     return states
 
 
 def reload_epoch(trainer: Trainer) -> float:
+    """Returns the epoch in which the training loaders were last made."""
     return trainer.fit_loop._last_train_dl_reload_epoch
 
 
@@ -121,14 +122,14 @@ def set_reload_epoch(trainer: Trainer, epoch: float) -> None:
 
 
 def is_reloading(trainer: Trainer) -> bool:
-    """Whether the loaders are of the kind that is made anew, and that is about to happen."""
+    """Tells whether the loaders are of the kind that is made anew, and that is about to happen."""
     loop = trainer.fit_loop
     is_due = loop._combined_loader is None or loop._should_reload_train_dl
     return bool(trainer.reload_dataloaders_every_n_epochs and is_due)  # type: ignore[attr-defined]
 
 
 def in_epoch(trainer: Trainer, epoch: int) -> AbstractContextManager[None]:
-    """Meanwhile, ``trainer.current_epoch`` is this."""
+    """Sets ``trainer.current_epoch`` for a ``with`` block."""
     stack = ExitStack()
     for name in ("processed", "completed"):
         stack.enter_context(scoped.attribute(trainer.fit_loop.epoch_progress.current, name, epoch))
@@ -153,7 +154,7 @@ def set_epoch(trainer: Trainer, epoch: int) -> None:
 
 
 def validates_only_to_stop(trainer: Trainer) -> bool:
-    """Whether the validation that begins would not have been due if the run went on."""
+    """Tells whether the validation that begins would not have been due if the run went on."""
     if not trainer.should_stop:
         return False
     with scoped.attribute(trainer, "should_stop", False):
@@ -168,7 +169,7 @@ def end_epoch_without_hooks(trainer: Trainer) -> None:
 
 
 def starts_epoch_again(trainer: Trainer) -> bool:
-    """Whether stock's resume inside an epoch calls ``on_train_epoch_start``, as Lightning 2.4 does."""
+    """Tells whether stock's resume inside an epoch calls ``on_train_epoch_start``, as Lightning 2.4 does."""
     return not hasattr(trainer.fit_loop, "restarted_mid_epoch")
 
 
@@ -181,7 +182,7 @@ def set_validation_reload_epoch(trainer: Trainer, epoch: float) -> None:
 
 
 def drop_iterator(loader: Any) -> None:
-    """Its persistent workers end, and the next epoch starts new ones."""
+    """Ends a loader's persistent workers, so that the next epoch starts new ones."""
     loader._iterator = None
 
 
@@ -194,7 +195,7 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 
 def forget_restart(trainer: Trainer) -> None:
-    """The loops then take the path of a run that was never stopped."""
+    """Clears the loops' restart flags, so that they take the path of a run that was never stopped."""
     epoch_loop = trainer.fit_loop.epoch_loop
     for loop in (trainer.fit_loop, epoch_loop, epoch_loop.val_loop):
         for name in {"_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint"} & vars(loop).keys():
@@ -216,7 +217,7 @@ def enter_epoch(trainer: Trainer) -> None:
 
 
 def finish_validated_step(trainer: Trainer) -> None:
-    """What Lightning does between a validation and the next batch."""
+    """Does what Lightning does between a validation and the next batch."""
     trainer.fit_loop.epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
     count_logged_step(trainer)
 
@@ -231,7 +232,10 @@ def call_model_hook(trainer: Trainer, name: str, *args: Any) -> None:
 
 
 def mark_step_as_saved(trainer: Trainer) -> None:
-    """Or else a callback that saves by steps would save this one again, in the middle of the next accumulation."""
+    """Tells the callbacks that save by steps that this step is saved.
+
+    They would otherwise save it again, in the middle of the next accumulation.
+    """
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "_every_n_train_steps", 0):
             callback._last_global_step_saved = trainer.global_step  # type: ignore[attr-defined]
@@ -243,7 +247,7 @@ def epochs_and_steps_left(trainer: Trainer) -> tuple[float, float]:
 
 
 def saves_at_epoch_end(trainer: Trainer) -> bool:
-    """Whether Lightning's own ModelCheckpoint is due at the end of this epoch. Saving is a collective."""
+    """Tells whether Lightning's own ModelCheckpoint is due at the end of this epoch. Saving is a collective."""
     callbacks: list[Any] = trainer.checkpoint_callbacks
     return any(
         inherits(callback, "ModelCheckpoint")
@@ -272,7 +276,10 @@ def skip_by_index(fetcher: Any, count: int) -> None:
 
 
 def stopped_by_sigterm(trainer: Trainer) -> BaseException:
-    """The exception of this Trainer's namespace, with the exit code by which a scheduler knows an unfinished job."""
+    """Marks the run as stopped by SIGTERM, and returns the exception to raise.
+
+    That is of this Trainer's namespace, and has the exit code by which a scheduler knows an unfinished job.
+    """
     trainer._signal_connector.received_sigterm = True
     error: BaseException = sys.modules[type(trainer.validate_loop).__module__].SIGTERMException(128 + signal.SIGTERM)
     return error
@@ -293,7 +300,7 @@ class _Unread:
 
 @contextmanager
 def loaders_unread(trainer: Trainer) -> Iterator[None]:
-    """Meanwhile, a new iterator over the training loaders takes nothing from them and starts no worker."""
+    """Hides the training loaders in the block: a new iterator takes nothing from them and starts no worker."""
     combined = trainer.fit_loop._combined_loader
     assert combined is not None
     with scoped.attribute(combined, "_flattened", list(map(_Unread, combined._flattened))):
@@ -302,7 +309,7 @@ def loaders_unread(trainer: Trainer) -> Iterator[None]:
 
 @contextmanager
 def second_pass(fetcher: Any) -> Iterator[Callable[[], object]]:
-    """For a block that starts the loaders again. They go on with the first pass, unless it calls what this gives."""
+    """Lets a block start the loaders again. They then return to the first pass, unless it calls what this gives."""
     with ExitStack() as stack:
         stack.callback(setattr, fetcher.combined_loader, "_iterator", fetcher.combined_loader._iterator)
         yield stack.pop_all

@@ -27,7 +27,7 @@ else:
 
 
 class Portable(_EitherNamespace):
-    """A class with a unified version. That one has no name to be imported by, so it pickles as a recipe."""
+    """Marks a class that has a unified version. That one cannot be imported by name, so it pickles as a recipe."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if (origin := origin_of(type(self))) is type(self):
@@ -43,6 +43,7 @@ class _EndOfChain:
 
 
 def origin_of(cls: type) -> type:
+    """Returns the class that a unified class was made from, and any other class as it is."""
     origin: type = vars(cls).get("_origin", cls)
     return origin
 
@@ -67,12 +68,12 @@ def namespace_among(arguments: Iterable[object]) -> str | None:
 
 
 def home_of(value: object) -> str:
-    """The Lightning that an object, ours included, works with now."""
+    """Returns the Lightning that an object, ours included, works with now."""
     return UNIFIED if origin_of(type(value)) is not type(value) else namespace_of(value) or STANDALONE
 
 
 def counterpart(stock: type, namespace: str = UNIFIED) -> Any:
-    """One of Lightning's own classes, in the given namespace."""
+    """Returns one of Lightning's own classes, in the given namespace."""
     if namespace == STANDALONE:
         return stock
     package, _, module = stock.__module__.partition(".")
@@ -80,10 +81,12 @@ def counterpart(stock: type, namespace: str = UNIFIED) -> Any:
 
 
 def stock_base(cls: type) -> type:
+    """Returns the nearest base class that is Lightning's own."""
     return next(base for base in cls.__mro__ if base.__module__.partition(".")[0] in _PACKAGES)
 
 
 def class_for(cls: type, namespace: str) -> Any:
+    """Returns the version of one of our classes for a namespace."""
     return origin_of(cls) if namespace == STANDALONE else _unified_class(origin_of(cls))
 
 

@@ -1,4 +1,4 @@
-"""The private names of Lightning's fetchers that lead to a run's loaders, and to the batch in progress."""
+"""Finds a run's loaders, and the samples of the batch in progress, through Lightning's private fetchers."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ SAMPLE_NAMES = (*LOADER_NAMES, Private(".utilities.combined_loader", "_iterator"
 
 
 def samples(trainer: Trainer) -> Samples | None:
-    """``None`` for a batch that joins those of several loaders."""
+    """Returns the samples of the batch in progress; ``None`` if unknown, or if it joins several loaders' batches."""
     fetcher = getattr(internals.active_loop(trainer), "_data_fetcher", None)
     if fetcher is None or fetcher.iterator is None:
         return None
@@ -35,7 +35,7 @@ def samples(trainer: Trainer) -> Samples | None:
 
 
 def loaders_without_batches(trainer: Trainer) -> list[Any]:
-    """If the loop that the run is named for has had no batch: those of its loaders that are the reason."""
+    """Returns the loaders that are the reason why the run's main loop has had no batch, if it has had none."""
     stage = getattr(trainer.state.fn, "value", "")
     loops = {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
     loop: Any = loops.get(stage, trainer.fit_loop)
@@ -55,7 +55,7 @@ def empty_validation_loaders(trainer: Trainer) -> list[Any]:
 
 
 def _counted_as_empty(loop: Any) -> list[Any]:
-    """By Lightning's own counts, since a ``__len__`` may draw random numbers."""
+    """Returns a loop's empty loaders, by Lightning's own counts, since a ``__len__`` may draw random numbers."""
     if (combined := loop._combined_loader) is None:
         return []
     is_training = hasattr(loop, "epoch_loop")

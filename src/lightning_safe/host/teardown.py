@@ -24,9 +24,10 @@ NAMES = (
 
 
 def quiet_sigterm(trainer: Trainer) -> None:
-    """A launcher answers one rank's failure with SIGTERM for all, and Lightning's handler starts a collective.
+    """Takes Lightning's SIGTERM handler off after a failure.
 
-    That would hang or raise in the middle of our report. The user's own handler still runs.
+    A launcher answers one rank's failure with SIGTERM for all, and that handler starts a collective. That would hang or
+    raise in the middle of our report. The user's own handler still runs.
     """
     handler = internals.sigterm_handler_before_run(trainer)
     if handler is not None and threading.current_thread() is threading.main_thread():
@@ -37,10 +38,11 @@ def quiet_sigterm(trainer: Trainer) -> None:
 
 
 def keep_first_error(run: TrainerRun) -> None:
-    """Lightning next calls ``on_exception``, which may save a checkpoint, and then moves the model to the CPU.
+    """Keeps errors in Lightning's clean-up from replacing the first one.
 
-    Both fail on a dead context or without the other ranks. These hooks come off at that teardown, or when an error
-    keeps Lightning from reaching it.
+    Lightning next calls ``on_exception``, which may save a checkpoint, and then moves the model to the CPU. Both fail
+    on a dead context or without the other ranks. These hooks come off at that teardown, or when an error keeps
+    Lightning from reaching it.
     """
     trainer, patches = run.trainer, Patches()
     # A worker of the process launcher ends without a clean-up.

@@ -1,4 +1,4 @@
-"""What the released classes share."""
+"""Holds what the released classes share."""
 
 import inspect
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from lightning_safe.migration import unknown_arguments
 
 
 class SafePlugin(Portable):
-    """Giving one to a Trainer turns every check on."""
+    """Turns every check on for the Trainer that it is given to."""
 
     # On the class, so that a stock object can become a safe one without being built again.
     ignore: frozenset[str] = frozenset()
@@ -36,5 +36,5 @@ class SafeStrategy(SafePlugin):
         return self.lightnings_batch_to_device(batch, device, dataloader_idx)
 
     def lightnings_batch_to_device(self, batch: Any, device: torch.device | None, dataloader_idx: int) -> Any:
-        """What ``move-objects`` hooks, so that a subclass's ``super().batch_to_device`` is repaired too."""
+        """Moves a batch as Lightning does. ``move-objects`` hooks this, to repair a subclass's ``super()`` call too."""
         return super().batch_to_device(batch, device, dataloader_idx)

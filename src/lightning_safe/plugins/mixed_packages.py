@@ -27,7 +27,10 @@ _SYMPTOMS = ("Expected a parent", "single import style")
 
 
 def annotate(error: Exception, values: Iterable[object], namespace: str, report: Reporter) -> bool:
-    """Many mixes train, so an error counts only if Lightning raised it about one of the foreign objects."""
+    """Adds a note to an error that comes from mixing the two packages, and returns whether it did.
+
+    Many mixes train, so an error counts only if Lightning raised it about one of the foreign objects.
+    """
     objects, text = _bound(values), str(error)
     foreign = [part for part in objects if namespace_of(part) != namespace]
     is_about_one = user_line(unwound(error)) is None and any(_is_about(part, text) for part in foreign)
@@ -55,7 +58,7 @@ def unrecognised_checkpoints(trainer: Any, namespace: str) -> list[Finding]:
 
 
 def parts_of(trainer: object) -> list[object]:
-    """A Trainer whose constructor has failed may lack any of them."""
+    """Returns the objects that a Trainer holds. If its constructor has failed, any of them may be ``None``."""
     names = ("lightning_module", "datamodule", "strategy", "callbacks", "loggers")
     return [getattr(trainer, name, None) for name in names]
 
@@ -75,7 +78,10 @@ def _other(namespace: str) -> str:
 
 
 def _bound(values: Iterable[object]) -> list[object]:
-    """A list of samples may stand for a loader, so a list is read only if it starts with one of Lightning's objects."""
+    """Returns the objects among these that belong to one Lightning.
+
+    A list of samples may stand for a loader, so a list is read only if it starts with one of Lightning's objects.
+    """
     lists = (value for value in values if not (isinstance(value, list) and value and not namespace_of(value[0])))
     parts = (part for value in lists for part in items_of(value))
     plain = (torch_internals.uncompiled(part) if isinstance(part, Module) else part for part in parts)

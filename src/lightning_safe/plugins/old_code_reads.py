@@ -28,7 +28,7 @@ _SHOWN_AS = {
 
 
 class Reads:
-    """Stays on the Trainer, and is pickled with it for spawned processes."""
+    """Judges what old code reads from one Trainer. It stays on it, and is pickled with it for spawned processes."""
 
     def __init__(self, trainer_class: type, missing: list[str], accumulation: dict[int, int]) -> None:
         self._arguments = trainer_class, missing, accumulation
@@ -43,7 +43,10 @@ class Reads:
         return Reads, self._arguments
 
     def judge(self, trainer: Any, name: str, value: object, line: Line) -> None:
-        """Each line is judged once. Lightning's own reads, and those of installed packages, are not."""
+        """Warns if a read gives old code a wrong value, once for each line.
+
+        Reads by Lightning and by installed packages are not judged.
+        """
         if name not in self.names or (place := (name, line.file, line.number)) in self._judged:
             return
         self._judged.add(place)
@@ -108,6 +111,7 @@ class _Watched:
 
 
 def watch(trainer: Any, trainer_class: type, call: Call) -> None:
+    """Starts to watch the attributes of this Trainer whose meaning has changed since Lightning 1.x."""
     given = call.given
     missing = [name for old, others in _SHOWN_AS.items() if given.get(old) for name in (old, *others)]
     if given.get("num_processes") == 1:  # Any fallback is that too.

@@ -1,4 +1,4 @@
-"""SafeTrainer."""
+"""Defines `SafeTrainer`, which works with the modules of either Lightning namespace."""
 
 import sys
 from collections.abc import Sequence
@@ -85,7 +85,7 @@ class SafeTrainer(SafePlugin, Trainer):
             self._rebuild(wanted, as_built)
 
     def _rebuild(self, namespace: str, as_built: "_AsBuilt") -> None:
-        """For when the model shows that the guess was wrong. What the user has set since is kept."""
+        """Builds the Trainer again in the model's namespace, after a wrong guess. What the user has set is kept."""
         changed = {name: value for name, value in vars(self).items() if as_built.state.get(name, self) is not value}
         changed.pop("callbacks", None)
         own = [callback for callback in self.callbacks if callback not in as_built.callbacks]
@@ -112,5 +112,5 @@ class _AsBuilt(NamedTuple):
 
 
 def _likely_namespace() -> str:
-    """We never import ``lightning`` ourselves, so if it is loaded, the user has."""
+    """Guesses the user's Lightning. We never import ``lightning`` ourselves, so if it is loaded, the user has."""
     return UNIFIED if UNIFIED in sys.modules else STANDALONE

@@ -1,4 +1,4 @@
-"""The wrapper round ``Trainer.__init__``. No plugin hook can see ``gpus=1``, because Python raises first."""
+"""Wraps ``Trainer.__init__``. No plugin hook can see ``gpus=1``, because Python raises first."""
 
 import ast
 import functools
@@ -42,6 +42,7 @@ _KINDS = {"XLAAccelerator": "tpu", "CUDAAccelerator": "gpu", "MPSAccelerator": "
 
 
 def wrap(trainer_class: type[Trainer], namespace: str) -> Callable[..., None]:
+    """Returns an ``__init__`` that builds a safe Trainer if one is asked for, and otherwise only explains errors."""
     stock_init = trainer_class.__init__
 
     @functools.wraps(stock_init)
@@ -128,7 +129,10 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
 
 
 def _cpu_fallback(call: Call) -> cpu_fallback.Fallback | None:
-    """Lightning's own names and classes for XLA all mean a TPU: it refuses them on a host without one."""
+    """Finds out whether XLA would run on the CPU when the call wants a TPU.
+
+    Lightning's own names and classes for XLA all mean a TPU: it refuses them on a host without one.
+    """
     accelerator, strategy = call.chosen("accelerator"), call.chosen("strategy")
     choice = accelerator or internals.own_accelerator(strategy) or strategy
     if isinstance(choice, str):
@@ -140,7 +144,7 @@ def _cpu_fallback(call: Call) -> cpu_fallback.Fallback | None:
 
 
 def _problems(call: Call) -> list[Finding]:
-    """With what the machine has to add."""
+    """Returns the problems of a call, with those of this machine's GPU or XLA installation."""
     problems = list(call.problems)
     if any(problem.id == "gpu-unavailable" for problem in problems):
         problems += why_no_gpu(facts.collect())
@@ -190,7 +194,10 @@ def _visible_gpus(accelerators: Any) -> int | None:
 
 
 class _Sources(UserDict[str, str]):
-    """How the user wrote each argument, so that the modern call can name their variables. Few calls need the parse."""
+    """Maps each argument to the user's source text, so that the modern call can name their variables.
+
+    It parses only when asked, since few calls need it.
+    """
 
     def __init__(self, line: Line | None) -> None:
         self._line = line

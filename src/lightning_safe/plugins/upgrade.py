@@ -29,7 +29,7 @@ LAUNCHER_NAMES = (
 
 
 def safe_class_for(stock: type, namespace: str, among: Iterable[type] = SAFE_CLASSES) -> Any:
-    """Only for exactly Lightning's class: a subclass is the user's choice, and is kept."""
+    """Returns the safe subclass of one of Lightning's classes. The user's own subclass has none, and is kept."""
     matches = (safe for safe in among if stock is counterpart(stock_base(safe), namespace))
     return next((class_for(safe, namespace) for safe in matches), None)
 
@@ -42,7 +42,7 @@ def make_safe(plugin: object, namespace: str, among: Iterable[type] = SAFE_CLASS
 
 
 def plugins_in(arguments: dict[str, Any]) -> list[Any]:
-    """The accelerator and the strategy, as names or objects, and an accelerator that the strategy holds."""
+    """Returns the accelerator and the strategy, as names or objects, and an accelerator that the strategy holds."""
     accelerator, strategy = arguments.get("accelerator"), strategy_in(arguments)
     return [
         None if inherits(accelerator, "Strategy") else accelerator,
@@ -52,7 +52,10 @@ def plugins_in(arguments: dict[str, Any]) -> list[Any]:
 
 
 def for_lightning(arguments: dict[str, Any], namespace: str, on_xla: bool) -> dict[str, Any]:
-    """Lightning's connector compares names with its own, and under any other would put one GPU's work on the CPU."""
+    """Returns the arguments with Lightning's own names, and objects of its namespace.
+
+    Its connector compares names with its own, and under any other would put one GPU's work on the CPU.
+    """
     lightning: Any = importlib.import_module(namespace)
     arguments = dict(arguments)
     for name in ("accelerator", "strategy"):
@@ -68,7 +71,10 @@ def for_lightning(arguments: dict[str, Any], namespace: str, on_xla: bool) -> di
 
 
 def _xla_parts(arguments: dict[str, Any], namespace: str) -> dict[str, Any]:
-    """These cannot wait: the stock accelerator refuses the CPU runtime, and the one-device strategy starts XLA."""
+    """Returns the safe XLA accelerator and strategy, which cannot wait until the Trainer is built.
+
+    The stock accelerator refuses the CPU runtime, and the one-device strategy starts XLA.
+    """
     accelerator, strategy, held = plugins_in(arguments)
     parts = {}
     for plugin in (accelerator, strategy, held):

@@ -18,7 +18,7 @@ _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ra
 
 
 class FirstAttempt:
-    """What the batch, the model and the random generators are like before a step. No large tensor is held."""
+    """Records the batch, the model and the random generators before a step. It holds no large tensor."""
 
     def __init__(self, batch: object, model: Module, device: torch.device) -> None:
         self._writes, self._model, self._model_before = Writes(batch), model, _stamps(model)
@@ -32,7 +32,7 @@ class FirstAttempt:
 
     @classmethod
     def of(cls, batch: object, model: Module, device: torch.device) -> Self | None:
-        """``None`` for the usual batch, whose tensors are all on the device."""
+        """Returns a record, or ``None`` for the usual batch, whose tensors are all on the device."""
         is_behind = (isinstance(item, Tensor) and item.device != device for item in ArraySearch().arrays(batch))
         return cls(batch, model, device) if any(is_behind) else None
 

@@ -26,7 +26,7 @@ _BUILT_IN = (type, BuiltinFunctionType, MethodDescriptorType, MethodWrapperType,
 
 
 class Marks:
-    """Values by tensor. It refers to no tensor, since ``swap_tensors`` refuses one that has a weak reference.
+    """Keeps a value for each tensor. It refers to none, since ``swap_tensors`` refuses one with a weak reference.
 
     A tensor is known by its id and shape among those of its storage, and is forgotten with that storage.
     """
@@ -57,7 +57,7 @@ class Observer(TorchFunctionMode):
         self._functions: dict[tuple[object, str], object] = {}
 
     def see(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
-        """``name`` has no underscores around it."""
+        """Receives each call that gave a tensor; subclasses override it. ``name`` has no underscores around it."""
 
     def start(self, at_layers: Container[int] | None = None) -> None:
         """Begins now, or when a layer with one of these ids runs with gradients on."""
@@ -85,7 +85,7 @@ class Observer(TorchFunctionMode):
             self._hooks.close()
 
     def place(self, lines: list[Line]) -> str:
-        """The user's line and the innermost layer."""
+        """Returns the user's line and the innermost layer."""
         owners = map(id, _receivers(lines, "_call_impl"))
         layer = next((self._layers[owner] for owner in owners if owner in self._layers), "")
         return ", ".join(filter(None, [str(user_line(lines) or ""), layer and f"layer {layer}"]))
@@ -112,7 +112,10 @@ class Observer(TorchFunctionMode):
             self._enter()
 
     def _before_attention(self, asks: Callable[[], bool]) -> bool:
-        """Each fused layer asks this before it chooses its kernels, also where it is called without its hooks."""
+        """Stops observing when a fused layer in eval mode is about to run.
+
+        Each asks this before it chooses its kernels, also where it is called without its hooks.
+        """
         if self._is_own_call():
             layer = next(_receivers(stack(), "forward"), None)
             if isinstance(layer, _FUSED) and not layer.training:
@@ -123,7 +126,7 @@ class Observer(TorchFunctionMode):
         return not torch.compiler.is_compiling() and threading.get_ident() == self._thread
 
     def _enter(self) -> None:
-        """Not above another mode, whose ``with`` block would take this one off, nor in a backward pass, which would."""
+        """Turns the mode on, unless another mode is on or a backward pass runs. The end of either would take it off."""
         self._first_layers = ()
         if not torch_internals.is_any_mode_on() and torch_internals.number_of_running_backward() < 0:
             self.__enter__()
@@ -131,12 +134,18 @@ class Observer(TorchFunctionMode):
 
 
 def _receivers(lines: list[Line], method: str) -> Iterator[object]:
-    """The objects whose method is running, innermost first. Only torch's own frames are asked for their variables."""
+    """Yields the objects whose method is running, innermost first.
+
+    Only torch's own frames are asked for their variables.
+    """
     return (line.frame.f_locals.get("self") for line in lines if line.function == method and line.in_framework)
 
 
 def _is_foreign(value: object) -> bool:
-    """Whether it is a function that is not torch's. Its file tells, since ``functools.wraps`` copies the module."""
+    """Tells whether it is a function that is not torch's.
+
+    Its file tells, since ``functools.wraps`` copies the module.
+    """
     if not callable(value) or isinstance(value, _BUILT_IN):
         return False
     module = getattr(value, "__module__", None) or ""
@@ -147,7 +156,10 @@ def _is_foreign(value: object) -> bool:
 
 
 def _left_out(func: Any, positional: int, caller: FrameType) -> dict[str, Any]:
-    """All keywords of a Python function that has handed its call to a mode. Some drop one, as l1_loss its weight."""
+    """Returns all keywords of a Python function that has handed its call to a mode.
+
+    Some functions drop one, as l1_loss drops its weight.
+    """
     if (code := caller.f_code) is not getattr(func, "__code__", None):
         return {}
     names = code.co_varnames[min(positional, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
@@ -155,6 +167,6 @@ def _left_out(func: Any, positional: int, caller: FrameType) -> dict[str, Any]:
 
 
 def _tensors_in(values: Iterable[object]) -> list[Tensor]:
-    """Subclasses are left out, since reading them runs their code."""
+    """Returns the tensors in these values and their lists. Reading a subclass runs its code, so it is left out."""
     flat: list[Any] = [part for value in values for part in (value if type(value) in (list, tuple) else [value])]  # type: ignore[attr-defined]
     return [value for value in flat if type(value) in (Tensor, nn.Parameter)]

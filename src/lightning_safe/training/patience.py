@@ -11,12 +11,18 @@ LONGEST_WARM_UP = 10_000
 
 
 def is_conclusive(run: BuiltinRun, batches: int) -> bool:
-    """Whether the run's end shows that nothing more was to come. A short one may have been cut off before that."""
+    """Tells whether the run's end shows that nothing more was to come. A short run may have been cut off early.
+
+    A short one may have been cut off before that.
+    """
     return batches >= LONGEST_TRY_OUT or not run.is_cut_short()
 
 
 def is_overdue(run: BuiltinRun, batches: int) -> bool:
-    """Whether ``batches`` is longer than a warm-up, and half of the run is over. Until then only its end can tell."""
+    """Tells whether ``batches`` is longer than a warm-up, and half of the run is over.
+
+    Until then only its end can tell.
+    """
     if batches < LONGEST_WARM_UP:
         return False
     length, at = run.length(), run.position()

@@ -19,9 +19,10 @@ STEPS_IN_A_ROW = 3
 
 @dataclass
 class _Watch:
-    """One small parameter of an optimizer. Its gradient is the same tensor as at the last step, or it was cleared.
+    """Watches one small parameter of an optimizer.
 
-    It has no reference to either: a strong one would keep them alive, and ``swap_tensors`` refuses a weak one.
+    Its gradient is the same tensor as at the last step, or it was cleared. It has no reference to either: a strong one
+    would keep them alive, and ``swap_tensors`` refuses a weak one.
     """
 
     optimizer: weakref.ref[Optimizer]
@@ -39,7 +40,7 @@ class _Watch:
         return next((weight for weight in held if id(weight) == self.weight_id), None)
 
     def look(self, _: Tensor) -> None:
-        """Called before the new gradient is added."""
+        """Notes whether the gradient is still that of the last step, just before a new one is added."""
         gradient = getattr(self.weight(), "grad", None)
         if self.stepped_with is not None and not tensors.is_capturing(self.stepped_with.device):
             with reading():
@@ -47,7 +48,7 @@ class _Watch:
                 self.seen = None if gradient is None or is_zero else torch.equal(gradient, self.stepped_with)
 
     def add_hooks(self, weight: Tensor) -> None:
-        """The second does not run for ``autograd.grad``, which adds nothing."""
+        """Hooks the weight before and after a gradient is added. ``autograd.grad`` adds none, and skips the second."""
 
         def count(_: Tensor) -> None:
             self.added += (self.seen,)

@@ -1,1 +1,1 @@
-"""What a resumed run needs beyond Lightning's checkpoint: random state, places in the data, metrics."""
+"""Saves and restores what Lightning's checkpoint lacks: random state, the place in the data, and metrics."""

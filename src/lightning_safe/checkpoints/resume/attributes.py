@@ -49,7 +49,9 @@ Marks = dict[str, dict[str, object]]
 
 
 class Attributes:
-    """The attributes of all that some named roots lead to. Paths, such as ``model.net.scale``, fit every process.
+    """Watches the attributes of every object that some named roots lead to.
+
+    Each is known by a path, such as ``model.net.scale``, which is the same in every process.
 
     Args:
         ignored: Names that belong to the framework.
@@ -87,7 +89,7 @@ class Attributes:
         return ((path, holder) for path, reference in self._holders.items() if (holder := reference()) is not None)
 
     def locate(self, path: str) -> tuple[Any, str]:
-        """The object that has this attribute, or ``None``, and the attribute's name."""
+        """Returns the object that has this attribute, or ``None``, and the attribute's name."""
         holder, _, name = path.rpartition(".")
         return self._holders[holder]() if holder in self._holders else None, name
 
@@ -99,7 +101,7 @@ class Attributes:
         return digest(self.value(path))
 
     def read(self, is_bounded: bool = True) -> Marks:
-        """For each holder, a mark of each attribute that differs once it has changed. It never waits for a GPU."""
+        """Returns for each holder a mark of each attribute, which changes with its value. It never waits for a GPU."""
         marks: Marks = {}
         self._work = 0
         for path, holder in self.holders():
@@ -130,7 +132,7 @@ class Attributes:
 
 
 def changed(before: Marks, after: Marks) -> set[str]:
-    """The paths of the attributes that differ between two readings, among the holders that both have read."""
+    """Returns the paths of the attributes that differ between two readings, among the holders that both have read."""
     return {
         f"{path}.{name}"
         for path in before.keys() & after.keys()
@@ -141,7 +143,7 @@ def changed(before: Marks, after: Marks) -> set[str]:
 
 
 def resized(before: Marks, after: Marks, path: str) -> bool:
-    """Whether a list, dict or set has another length, as one that collects outputs has."""
+    """Tells whether a list, dict or set has another length, as one that collects outputs has."""
     holder, _, name = path.rpartition(".")
     old, new = (marks.get(holder, {}).get(name) for marks in (before, after))
     if not (isinstance(old, list) and isinstance(new, list)):
@@ -150,7 +152,7 @@ def resized(before: Marks, after: Marks, path: str) -> bool:
 
 
 def storage_of(holder: object, name: str) -> dict[str, Any]:
-    """The dict in which an object keeps an attribute, or would keep it."""
+    """Returns the dict in which an object keeps an attribute, or would keep it."""
     stores = (
         (*torch_internals.tensor_stores(holder), torch_internals.children_of(holder))
         if isinstance(holder, nn.Module)
@@ -160,7 +162,7 @@ def storage_of(holder: object, name: str) -> dict[str, Any]:
 
 
 def _value_of(holder: object, name: str) -> Any:
-    """A number that the class has as the default counts too."""
+    """Returns an attribute's value, or `MISSING`. A number that the class has as the default counts too."""
     if name in (store := storage_of(holder, name)):
         return store[name]
     default = getattr(type(holder), name, MISSING)
@@ -168,12 +170,12 @@ def _value_of(holder: object, name: str) -> Any:
 
 
 def digest(value: object) -> int:
-    """A checksum of a sample of the value, which is the same in every process."""
+    """Returns a checksum of a sample of the value, which is the same in every process."""
     return zlib.crc32(repr(_outline(value, _content)).encode(errors="replace"))
 
 
 def sample_of(tensor: Tensor) -> Tensor:
-    """A copy of some elements from all over a tensor, on its device. It is empty for a tensor that is not plain."""
+    """Copies some elements from all over a tensor, on its device. Returns an empty one if it cannot be read."""
     if not is_dense(tensor) or tensor.is_quantized:
         return torch.empty(0)
     if not tensor.is_contiguous() and tensor.numel() > 2**22:
@@ -187,7 +189,7 @@ def checksum_of_sample(sample: Tensor) -> int:
 
 
 def _stride(length: int) -> int:
-    """Shares no factor with the length, so that the sample is not the same corner of each image."""
+    """Returns a step that shares no factor with the length, so the sample is not the same corner of each image."""
     stride = length // _SAMPLED + 1
     while math.gcd(stride, length or 1) > 1:
         stride += 1
@@ -210,7 +212,7 @@ def _content(value: Any) -> object:
 
 
 def _outline(value: Any, leaf: Callable[[Any], object], depth: int = 0) -> object:
-    """A list of the length and the first items for a container that can grow; a tuple for a tuple."""
+    """Sums up a container as its length and its first items: in a list if it can grow, and else in a tuple."""
     value = vars(value) if isinstance(value, NAMESPACES) else value
     if not isinstance(value, CONTAINERS) or depth > 2:
         return leaf(value)
@@ -226,7 +228,7 @@ def _lengths(outline: list[Any]) -> list[Any]:
 
 
 def _walk(root: str, start: object, seen: set[int]) -> Iterator[tuple[str, object]]:
-    """Each object that ``start`` leads to, by breadth. Layers do not count towards the depth."""
+    """Yields each object that ``start`` leads to, nearest first. Layers do not count towards the depth."""
     queue = [(root, start, 0)]
     for path, value, depth in queue:
         if id(value) in seen:
@@ -255,13 +257,13 @@ def _parts(value: Any) -> Iterator[tuple[object, object]]:
 
 
 def _shown(key: object, among: dict[Any, Any]) -> object:
-    """A key may be the user's data, unless it is one of a few names."""
+    """Returns a dict's key as it appears in a path. It may be the user's data, so only a few names stay readable."""
     return key if type(key) is str and key.isidentifier() and len(among) <= 8 else digest(key)
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_watched(kind: type, is_root: bool) -> bool:
-    """Layers, data and the script's own classes. A library's other objects, such as a logger, do not train."""
+    """Tells whether it is a layer, data or a class of the script's. Others, such as a logger, do not train."""
     if not kind.__dictoffset__ or issubclass(kind, CONTAINERS) or kind.__module__.partition(".")[0] in _LIGHTNING:
         return False
     if any(base.__name__ == "Metric" for base in kind.__mro__):

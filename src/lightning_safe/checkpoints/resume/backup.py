@@ -18,7 +18,7 @@ from lightning_safe.core import torch_internals
 
 
 class Backup:
-    """A copy of what a checkpoint restores: weights, optimizers, schedulers and some attributes.
+    """Keeps a copy of what a checkpoint restores: weights, optimizers, schedulers and some attributes.
 
     Weights go back by name and optimizers by position, since a hook may put new objects in their places.
     """
@@ -64,7 +64,10 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 
 def _optimizer_state(optimizer: Any) -> tuple[list[dict[str, Any]], list[Any]]:
-    """The settings of each group, and each parameter's state with its devices. ``state_dict`` may be a collective."""
+    """Returns each group's settings, and each parameter's state with its devices.
+
+    It avoids ``state_dict``, which may be a collective.
+    """
     groups = [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
     states = [optimizer.state.get(parameter, {}) for group in optimizer.param_groups for parameter in group["params"]]
     return groups, [{name: (value, str(getattr(value, "device", ""))) for name, value in s.items()} for s in states]
@@ -84,7 +87,7 @@ def _set_optimizer_state(optimizer: Any, groups: list[dict[str, Any]], states: l
 
 
 def _put_back(target: dict[str, Any], values: Any) -> None:
-    """Tensors are written in place, and so stay on their devices. Containers of tensors stay as they are."""
+    """Restores a dict's values. Tensors are written in place, to keep their devices; containers of them are left."""
     for name, value in values:
         if isinstance(value, Tensor) and isinstance(target.get(name), Tensor):
             _fill(target[name], value)
@@ -93,7 +96,7 @@ def _put_back(target: dict[str, Any], values: Any) -> None:
 
 
 def _mutable(value: object, depth: int = 0) -> Iterator[Any]:
-    """The tensors, arrays and containers in a value, and the value itself."""
+    """Yields the tensors, arrays and containers in a value, starting with the value itself."""
     value = vars(value) if isinstance(value, NAMESPACES) else value
     if isinstance(value, Tensor | list | dict | deque | set) or is_array(value):
         yield value

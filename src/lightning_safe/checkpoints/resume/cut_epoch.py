@@ -13,7 +13,7 @@ _SAMPLED_WEIGHTS = 32
 
 
 class CutEpoch:
-    """Is made before those hooks run."""
+    """Compares the run before and after those hooks. Create it before they run."""
 
     def __init__(self, trainer: Trainer, found: Attributes) -> None:
         self._trainer, self._found = trainer, found
@@ -22,7 +22,7 @@ class CutEpoch:
         self._before = (found.read(), self._training_marks()) if has_hooks else None
 
     def record(self) -> dict[str, Any] | None:
-        """Whether they have changed the training, and which attributes."""
+        """Returns whether the hooks have changed the training, and which attributes; ``None`` if there is no hook."""
         if self._before is None:
             return None
         marks, training = self._before
@@ -33,7 +33,7 @@ class CutEpoch:
         return inherits(self._found.locate(path)[0], "Checkpoint", "EarlyStopping", "Timer")
 
     def _training_marks(self) -> object:
-        """Differs once a weight, a learning rate or a schedule has changed."""
+        """Returns a value that changes when a weight, a learning rate or a schedule does."""
         trainer = self._trainer
         weights = list(torch_internals.saved_tensors_of(trainer.lightning_module).values())
         versions = [(id(weight), torch_internals.version_of(weight)) for weight in weights]

@@ -37,7 +37,7 @@ class Exchange:
         patches.around(loop_internals.checkpoint_connector(trainer), "dump_checkpoint", self._dump)
 
     def add(self, checkpoint: dict[str, Any], state: dict[str, Any], trainer: Trainer, peers: Peers | None) -> None:
-        """Only rank 0 writes the file, so only there is the entry complete."""
+        """Puts the resume state into a checkpoint. It is complete only on rank 0, which alone writes the file."""
         if peers is None or peers.world_size == 1:
             checkpoint[stored.KEY] = stored.entry(trainer, [stored.pack(state)])
             return
@@ -53,7 +53,7 @@ class Exchange:
         checkpoint[stored.KEY] = stored.entry(trainer, states, problem)
 
     def _dump(self, proceed: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """If the script has taken rank 0's loader state out of the checkpoint, the other ranks' must go too."""
+        """Builds the checkpoint, and drops the other ranks' loader states if the script has taken out rank 0's."""
         checkpoint = proceed(*args, **kwargs)
         entry = checkpoint.get(stored.KEY) if self._has_loader_states else None
         if entry and not loop_internals.loader_states_in(checkpoint):
@@ -64,7 +64,7 @@ class Exchange:
         return checkpoint
 
     def _gather(self, peers: Peers, state: dict[str, Any], step: int, is_scripts: bool) -> list[bytes]:
-        """Every rank's packed state on rank 0, if all are in time and at the same batch."""
+        """Sends this rank's state to rank 0. There it returns all states, if all came in time from the same batch."""
         self._saves[step] += 1
         store, count = peers.store, f"resume/{peers.run}/{self._name}/{step}/{self._saves[step]}"
         label, packed = f"{count}/{state['epoch']}/{state['batches']}\n".encode(), stored.pack(state)
@@ -105,6 +105,7 @@ class LastRun:
         return type(None), ()
 
     def add_to(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
+        """Adds the last run's state to a checkpoint that has none, if the Trainer has not moved on since."""
         if stored.KEY not in checkpoint and self.counters == stored.counters(trainer):
             with suppress(StoreLost):
                 peers = self.group.connect(self.run) if self.group else None

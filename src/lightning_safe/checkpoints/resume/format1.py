@@ -22,12 +22,13 @@ from lightning_safe.host import internals, loop_internals
 
 
 def world_size(entry: dict[str, Any]) -> int:
-    """0 if the ranks' states do not belong together."""
+    """Returns the number of ranks that saved, or 0 if their states do not belong together."""
     ranks = entry["ranks"]
     return 0 if None in ranks or len({(own["epoch"], own["batches"]) for own in ranks}) > 1 else len(ranks)
 
 
 def state_of(entry: dict[str, Any], rank: int, trainer: Trainer) -> dict[str, Any]:
+    """Returns one rank's state, converted to the current format."""
     old: dict[str, Any] = entry["ranks"][rank]
     callbacks = dict(enumerate(callbacks_by_path(trainer)))
 
@@ -63,7 +64,10 @@ def state_of(entry: dict[str, Any], rank: int, trainer: Trainer) -> dict[str, An
 
 
 def begins_alike(state: dict[str, Any], trainer: Trainer) -> bool:
-    """If the sizes are the same, unless the script may have brought a stream or a sampler of its own to its place."""
+    """Guesses whether the data begins as it did, which is so if the sizes are the same.
+
+    The exception is a script that may have brought a stream or a sampler of its own to its place.
+    """
 
     def is_torchs(loader: Any) -> bool:
         if not loaders.is_map_style(loader):
@@ -85,7 +89,7 @@ def _path(old: str, callbacks: dict[int, str]) -> str:
 
 
 def _may_seed(trainer: Trainer) -> bool:
-    """Whether a method of the model or a callback names a function that seeds torch."""
+    """Tells whether a method of the model or a callback names a function that seeds torch."""
     owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
     lines = (definition(method) for owner in owners for base in type(owner).__mro__ for method in vars(base).values())
     return any({"manual_seed", "seed_everything"} & {*line.frame.f_code.co_names} for line in lines if line)
@@ -104,7 +108,7 @@ def _restores_itself(trainer: Trainer, owner: Any) -> bool:
 
 
 def fingerprint(batches: list[Any]) -> str:
-    """The checksum that format 1 has of the batch that was fetched ahead."""
+    """Returns format 1's checksum of the batch that was fetched ahead."""
     digest = hashlib.blake2b(digest_size=8)
     for _, value in islice(fields(batches), 64):
         if type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested:

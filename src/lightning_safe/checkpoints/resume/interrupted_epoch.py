@@ -20,7 +20,9 @@ _CHANGERS = ("StochasticWeightAveraging", "BaseFinetuning")
 
 
 class InterruptedEpoch:
-    """The ranks agree on its plan when it is made, since a hook may hold a collective.
+    """Decides which hooks the interrupted epoch gets, and runs them.
+
+    The ranks agree on that when it is created, since a hook may contain a collective.
 
     Attributes:
         can_go_on: False if a hook of the epoch has written files, and stock Lightning would start the next epoch.
@@ -51,7 +53,7 @@ class InterruptedEpoch:
 
     @property
     def may_lack_monitored_values(self) -> bool:
-        """Whether the epoch is about to end without a hook or a validation that may log them."""
+        """Tells whether the epoch is about to end without a hook or a validation that may log them."""
         return self._saved.had_last_batch and bool(_named(self._needy, *_VALIDATION, _END))
 
     def start_again(self, proceed: Callable[[], None]) -> None:
@@ -117,7 +119,7 @@ class InterruptedEpoch:
             self._recorder.metrics[path].reset()  # The hook may be what does so.
 
     def _finish_batch(self) -> None:
-        """Lightning calls the model's ``on_train_batch_end`` after ModelCheckpoint's."""
+        """Calls the model's ``on_train_batch_end`` for the saved batch. Lightning calls it only after the save."""
         trainer, model = self._trainer, self._trainer.lightning_module
         for hook in (hook for hook, owner in writes.user_hooks(trainer, _BATCH_END).items() if owner is model):
             if hook in self._writers | self._needy or reads_its_batch(model):

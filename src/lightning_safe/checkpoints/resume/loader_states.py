@@ -68,7 +68,10 @@ def load(
 
 @contextmanager
 def _order_drawn_as_at_first(loader: Any) -> Iterator[None]:
-    """A StatefulDataLoader starts its sampler again as it loads a state, and a sampler may shuffle at each start."""
+    """Lets the sampler start only as often as for a new iterator.
+
+    A StatefulDataLoader starts its sampler again as it loads a state, and a sampler may shuffle at each start.
+    """
     is_inside = isinstance(batcher := loader.batch_sampler, BatchSampler) and type(batcher).__module__.startswith(
         "torch"
     )
@@ -81,7 +84,7 @@ def _order_drawn_as_at_first(loader: Any) -> Iterator[None]:
 
 
 def order_not_drawn(loader: Any) -> AbstractContextManager[None]:
-    """For starting a loader's persistent workers, which must not move a sampler that counts its epochs."""
+    """Keeps the sampler from starting while persistent workers start, since it may count its epochs."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     return nullcontext() if loaders.is_stateful(loader) else _starting(loader, name, 0)
 

@@ -1,4 +1,4 @@
-"""Facts about the training loaders and their batches, read without running any of the user's code."""
+"""Reads facts about the training loaders and their batches, without running any of the user's code."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -42,12 +42,12 @@ def can_skip_by_index(loader: Any) -> bool:
 
 
 def fetched_ahead(fetcher: Any) -> list[Any]:
-    """For a loader with no length, Lightning has already fetched the next batch."""
+    """Returns the batches that Lightning has fetched early, as it does for a loader with no length."""
     return [item[0] for item in getattr(fetcher, "batches", ())]
 
 
 def latest_indices(fetcher: Any) -> list[tuple[Any, ...]] | None:
-    """Those of each loader's latest batch, if all are map-style and are indexed by numbers or text."""
+    """Returns the indices of each loader's latest batch, if all are map-style and indexed by numbers or text."""
     batches = [latest_samples(iterator) for iterator in loop_internals.iterators_of(fetcher)]
     keys = [batch.keys for batch in batches if batch and {int, str}.issuperset(map(type, batch.keys))]
     return keys if keys and len(keys) == len(batches) else None
@@ -74,7 +74,7 @@ class Fingerprint:
                 pending += islice(attributes(value).values(), _MOST_PARTS // 4)
 
     def value(self) -> int | None:
-        """``None`` if nothing in them can be read."""
+        """Returns the checksum of the batches, or ``None`` if nothing in them can be read."""
         parts = [checksum_of_sample(part) if isinstance(part, Tensor) else part for part in self._parts]
         return checksum(list(filter(None, parts)) or None)
 

@@ -30,14 +30,17 @@ def training_results(trainer: Trainer) -> Any:
 
 
 def state_of(metric: Metric) -> dict[str, Any]:
-    """Copies on the metric's device, so this does not wait for a GPU."""
+    """Returns a copy of a metric's state. It stays on the metric's device, so this does not wait for a GPU."""
     values = {name: getattr(metric, name) for name in metric._defaults}
     copies = {name: v.detach().clone() if isinstance(v, Tensor) else list[Tensor]() for name, v in values.items()}
     return {"values": copies, "updates": metric._update_count}
 
 
 def set_state(metric: Metric, state: dict[str, Any], device: torch.device | None = None) -> bool:
-    """False if the metric is no longer of the kind that was saved. A scalar may have grown by broadcasting."""
+    """Gives a metric a saved state.
+
+    Returns False if the metric is of another kind now. A scalar may have grown by broadcasting, and still fits.
+    """
     values, defaults = state["values"], metric._defaults
     if values.keys() != defaults.keys() or any(
         isinstance(default, Tensor) and default.dim() and default.shape != getattr(values[name], "shape", None)
@@ -51,7 +54,7 @@ def set_state(metric: Metric, state: dict[str, Any], device: torch.device | None
 
 
 def model_metrics(trainer: Trainer) -> dict[str, Metric]:
-    """Those of the model, and those that callbacks hold."""
+    """Returns the metrics of the model and of the callbacks, by path."""
     modules = list(trainer.lightning_module.named_modules())
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for name, value in vars(callback).items():
@@ -61,7 +64,7 @@ def model_metrics(trainer: Trainer) -> dict[str, Metric]:
 
 
 def states_of(metrics: dict[str, Metric], trainer: Trainer, epoch_is_over: bool) -> tuple[dict[str, Any], list[str]]:
-    """The states that may be saved, and the paths of the other metrics that have one.
+    """Returns the states that may be saved, and the paths of the other metrics that have one.
 
     Lightning is about to reset those that were logged, if the epoch is over.
     """
@@ -79,7 +82,10 @@ def states_of(metrics: dict[str, Metric], trainer: Trainer, epoch_is_over: bool)
 
 
 def _bytes_of_sums(metric: Metric) -> int | None:
-    """``None`` if it keeps samples, labels or predictions: in a list, or in a tensor that grows."""
+    """Returns the size of a metric's state, or ``None`` if it keeps samples, labels or predictions.
+
+    It would keep them in a list, or in a tensor that grows.
+    """
     size = 0
     for name, default in metric._defaults.items():
         value = getattr(metric, name)
@@ -95,7 +101,7 @@ def _bytes_of_sums(metric: Metric) -> int | None:
 
 
 def logged_values(trainer: Trainer) -> tuple[dict[str, Any], bool]:
-    """Those that are being summed over the training epoch, and whether that is all of them."""
+    """Returns the logged values that are being summed over the training epoch, and whether that is all of them."""
     summed = (
         (key, item) for key, item in training_results(trainer).items() if item.meta.on_epoch and not item.has_reset
     )
@@ -112,13 +118,14 @@ def logged_values(trainer: Trainer) -> tuple[dict[str, Any], bool]:
 
 
 def continue_sum(trainer: Trainer, key: str, saved: dict[str, Any]) -> None:
+    """Gives a value that a step is logging the sum that it had at the save."""
     item = training_results(trainer)[key]
     if item.is_tensor and saved["state"] is not None:
         set_state(item, saved["state"], item.value.device)
 
 
 def add_logged_value(trainer: Trainer, key: str, saved: dict[str, Any]) -> None:
-    """For one that no step of the resumed epoch has logged."""
+    """Restores a logged value that no step of the resumed epoch has logged."""
     results, options = training_results(trainer), saved["options"]
     classes = sys.modules[type(results).__module__]
     metric = model_metrics(trainer).get(options["metric_attribute"])
@@ -138,19 +145,22 @@ def _metrics_in(metric: Metric | None) -> list[Metric]:
 
 
 def monitors(trainer: Trainer) -> list[str]:
-    """The names of the logged values that callbacks and schedulers act on."""
+    """Returns the names of the logged values that callbacks and schedulers act on."""
     owners = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
     return [name for owner in owners if isinstance(name := vars(owner).get("monitor"), str)]
 
 
 def has_monitored_values(trainer: Trainer, names: list[str]) -> bool:
-    """Whether each has been logged, or will be when Lightning computes the training epoch's values."""
+    """Tells whether each name has been logged, or will be when Lightning computes the training epoch's values."""
     summed = {item.meta.forked_name(on_step=False) for item in training_results(trainer).values()}
     return set(names) <= {*summed, *trainer._logger_connector._callback_metrics, "epoch", "step"}
 
 
 def latest_values(trainer: Trainer, epoch_is_over: bool) -> dict[str, dict[str, Any]]:
-    """The monitored values, and the first of the others. Unlike ``trainer.callback_metrics``, this computes nothing."""
+    """Returns the monitored values, and the first of the others.
+
+    Unlike ``trainer.callback_metrics``, this computes nothing.
+    """
     latest, monitored = {}, monitors(trainer)
     results = training_results(trainer).values() if epoch_is_over else ()
     # Until Lightning has computed this epoch's value, it has the epoch's before.

@@ -18,7 +18,7 @@ _NEW_WORKERS = "a stream's persistent workers start anew, with other random numb
 
 
 class Place:
-    """By the loaders' own states if they have any, and otherwise by skipping."""
+    """Moves the loaders to the saved batch: by their own states if they have any, and otherwise by skipping."""
 
     def __init__(self, recorder: Recorder, saved: SavedRun) -> None:
         self._recorder, self._saved, self._trainer = recorder, saved, recorder.trainer
@@ -40,7 +40,7 @@ class Place:
             self._states = own or self._states
 
     def start_persistent_workers(self) -> None:
-        """Starting them draws a random number, which the interrupted run has drawn in its first epoch."""
+        """Starts them early. That draws a random number, which the interrupted run drew in its first epoch."""
         for loader in filter(loaders.has_persistent_workers, self._loaders):
             if loaders.is_map_style(loader):
                 self._has_lost_worker_state = True
@@ -84,6 +84,7 @@ class Place:
         fetcher.fetched += saved["batches"]
 
     def note_differences(self) -> None:
+        """Reports it once restarted workers have drawn random numbers, which differ from the saved run's."""
         if self._is_probing and self._trainer.current_epoch > self._saved["epoch"] + 1:
             self.close()  # Persistent workers have had a whole epoch.
         if self._is_probing and self._has_lost_worker_state and self._skipper.probe.drew:
@@ -91,6 +92,7 @@ class Place:
             self._saved.differences.append("the loader's workers start anew, so the random numbers in them differ")
 
     def end_epoch(self) -> None:
+        """Makes the loaders forget the loaded states, so that the next epoch starts from its beginning."""
         self._forget_states()
         self._forget_states = lambda: None
         for loader in filter(loaders.has_persistent_workers, self._loaders) if self._states else ():
@@ -104,13 +106,16 @@ class Place:
         self._is_probing = False
 
     def _needs_no_batch(self) -> bool:
-        """Whether the epoch has had all its batches. Persistent workers must still go through their first epoch."""
+        """Tells whether the epoch has had all its batches. Persistent workers must still repeat their first epoch.
+
+        Persistent workers must still go through their first epoch.
+        """
         saved = self._saved
         replays = saved["epoch"] == 0 and not self._states and any(map(loaders.has_persistent_workers, self._loaders))
         return not saved.is_mid_epoch or (saved.had_last_batch and not replays)
 
     def _is_finished(self) -> bool:
-        """Whether the loaders had come to their own end, and not just to ``limit_train_batches``."""
+        """Tells whether the loaders had come to their own end, and not just to ``limit_train_batches``."""
         batches = self._saved["batches"]
         ends = (sized_len(loader) or self._trainer.num_training_batches + 1 for loader in self._loaders)
         return self._saved.had_last_batch and (batches < self._trainer.num_training_batches or max(ends) <= batches)

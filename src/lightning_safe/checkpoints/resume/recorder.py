@@ -29,7 +29,7 @@ _OBSERVED_STEPS = 16
 
 
 class Phase(enum.StrEnum):
-    """How far the run had come with its latest batch. The values are part of the format."""
+    """Says how far the run had come with its latest batch. The values are part of the format."""
 
     IN_STEP = "in step"
     BEFORE_MODEL_HOOK = "before the model's on_train_batch_end"
@@ -41,7 +41,7 @@ class Phase(enum.StrEnum):
 
 
 class Recorder:
-    """One rank's. It calls none of the user's code.
+    """Records one rank's progress and random state during a fit. It calls none of the user's code.
 
     Args:
         guarded: Calls a function with its arguments, and turns the repair off if it fails.
@@ -86,7 +86,7 @@ class Recorder:
 
     @property
     def is_cut(self) -> bool:
-        """Whether ``max_steps`` or a timer has ended the epoch early. A longer run would have gone on in it."""
+        """Tells whether ``max_steps`` or a timer has ended the epoch early. A longer run would have gone on in it."""
         return self._at_cut is not None
 
     def close(self) -> None:
@@ -113,7 +113,10 @@ class Recorder:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around the hooks that load a checkpoint. It reads all attributes, as a save has no time to."""
+        """Notes which tensor attributes the hooks that load a checkpoint change.
+
+        It reads all attributes, which a save has no time for.
+        """
         found = self.changes.attributes
         self.changes.search()
         before = found.read(is_bounded=False)
@@ -122,7 +125,7 @@ class Recorder:
         self.loaded |= {path for path in changed if isinstance(found.value(path), Tensor)}
 
     def before_load(self) -> None:
-        """A loader that is made anew in later epochs may draw its samples."""
+        """Records the random state before the loaders are made, since making one may draw its samples."""
         self.search()
         self._snapshots["load"] = self.capture()
 
@@ -157,7 +160,7 @@ class Recorder:
         self._set_up, self._objects_set_up = self.changes.set_up_so_far() if has_writer else ({}, [])
 
     def obstacle(self) -> str:
-        """Why a save made now would be of no use, though one between epochs would be."""
+        """Returns why a save made now would be of no use, though one between epochs would be; or else ""."""
         if not self._objects_set_up or self.phase in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS):
             return ""
         names = listed(self._objects_set_up, 3)
@@ -183,7 +186,10 @@ class Recorder:
         self.before_fetch(self._progress.current.ready)
 
     def before_fetch(self, done: int) -> None:
-        """A sampler draws its seed at the first fetch, and a stream in this process may draw at each."""
+        """Records the random state before a fetch that may draw from it.
+
+        A sampler draws its seed at the first fetch, and a stream in this process may draw at each.
+        """
         self.phase = Phase.IN_STEP
         for name, period in self._periods.items():
             if done % period == 0:  # The data's own generators come back by themselves as its batches are dropped.
@@ -195,7 +201,7 @@ class Recorder:
                 self._note_beginning(fetcher)
 
     def beginning(self) -> dict[str, Any]:
-        """Checksums of the epoch's first batch and of its indices; for a stream, of its first two batches."""
+        """Returns checksums of the epoch's first batch and of its indices; for a stream, of its first two batches."""
         fingerprint, indices = self._beginning or (None, None)
         return {
             "batches": fingerprint and fingerprint.value(),
@@ -204,7 +210,7 @@ class Recorder:
         }
 
     def has_other_beginning(self) -> None:
-        """The epoch's batches no longer count from the iterator's first, so a later resume cannot skip them."""
+        """Forgets how the epoch began. Its batches no longer count from the first, so a resume cannot skip them."""
         self._beginning = None
 
     def after_step(self) -> None:
@@ -223,7 +229,7 @@ class Recorder:
             self.phase, self._at_validation = phase, None
 
     def before_epoch_end(self) -> bool:
-        """Returns `is_cut`."""
+        """Records the state before the hooks of an epoch that was cut short, and returns `is_cut`."""
         self._observing.close()
         self.phase, self._at_validation = Phase.EPOCH_END, None
         if internals.is_stopping(self.trainer) and not loop_internals.epoch_is_exhausted(self.trainer):
@@ -238,7 +244,7 @@ class Recorder:
         self.phase = Phase.BETWEEN_BATCHES if self._at_cut else Phase.BETWEEN_EPOCHS
 
     def state(self, is_after_fit: bool = False) -> dict[str, Any]:
-        """All that this rank needs to go on from here, in tensors and plain types."""
+        """Returns all that this rank needs to go on from here, in tensors and plain types."""
         trainer, phase, current = self.trainer, self.phase, self._progress.current
         if phase is Phase.IN_STEP and current.processed == current.ready > current.completed:
             in_callback = any(line.function == "_call_callback_hooks" for line in stack())
@@ -273,7 +279,7 @@ class Recorder:
         return state if phase in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS) else state | self._place(state["batches"])
 
     def _held_generators(self) -> Iterator[tuple[str, Any]]:
-        """What is now in the attributes in which generators were found. A hook may have replaced one."""
+        """Returns what is now in the attributes in which generators were found. A hook may have replaced one."""
         return ((path, self.changes.attributes.value(path)) for path in self._held)
 
     def _place(self, batches: int) -> dict[str, Any]:
@@ -297,7 +303,7 @@ class Recorder:
         return place
 
     def _notes(self, phase: Phase | None, is_after_fit: bool) -> Iterator[str]:
-        """What is known at the save to keep a resume from being exact."""
+        """Yields the reasons, known at the save, why a resume will not be exact."""
         trainer, model = self.trainer, self.trainer.lightning_module
         if self._has_too_many_generators:
             yield "the program keeps more random number generators than are saved"
@@ -315,7 +321,7 @@ class Recorder:
             yield "it was saved after fit, when the loader no longer knew its place in the epoch"
 
     def _running_state(self) -> dict[str, Any]:
-        """What a validation or an epoch's end would change."""
+        """Returns what a validation or an epoch's end would change."""
         is_over = self.phase in (Phase.EPOCH_END, Phase.BETWEEN_EPOCHS)
         states, left_out = metric_internals.states_of(self.metrics, self.trainer, is_over)
         sums, are_all = ({}, True) if is_over else metric_internals.logged_values(self.trainer)
@@ -366,6 +372,9 @@ class Recorder:
 
 
 def _is_before_models_hook() -> bool:
-    """At an epoch's end, Lightning calls the model before the callbacks that monitor, and after the others."""
+    """Tells whether a callback is saving before the model's ``on_train_epoch_end``.
+
+    Lightning calls the model before the callbacks that monitor, and after the others.
+    """
     calls = (line.frame.f_locals for line in stack() if line.function == "_call_callback_hooks")
     return any(call.get("monitoring_callbacks") is False for call in calls)

@@ -28,7 +28,7 @@ def guarded(
     backup: Callable[[], Backup] | None = None,
     always_undone: bool = False,
 ) -> Iterator[None]:
-    """During the block, the user's hooks of this name cannot end the run, since stock would not have called them.
+    """Keeps the user's hooks of this name from ending the run in the block, since stock would not call them.
 
     Args:
         left_out: Those that are not called at all.
@@ -63,12 +63,12 @@ def guarded(
 
 
 def shown(label: str) -> str:
-    """The class and the hook, from the profiler's name for it."""
+    """Returns the class and the hook, from the profiler's name for it."""
     return label.partition("]")[2]
 
 
 def needing(trainer: Trainer, name: str, lost: Collection[str]) -> set[str]:
-    """The user's hooks of this name whose code names something that the steps had gathered and the resume lacks.
+    """Returns the user's hooks of this name that use something that the steps had gathered and the resume lacks.
 
     That is one of the ``lost`` attributes, or a list outside any object that is empty now.
     """
@@ -78,14 +78,14 @@ def needing(trainer: Trainer, name: str, lost: Collection[str]) -> set[str]:
 
 
 def reads_its_batch(model: object) -> bool:
-    """Whether the model's ``on_train_batch_end`` uses the step's outputs or batch, which no checkpoint holds."""
+    """Tells whether the model's ``on_train_batch_end`` uses the step's outputs or batch, which no checkpoint holds."""
     name = "on_train_batch_end"
     hooks = [vars(base)[name] for base in type(model).__mro__ if name in vars(base)]
     return name in vars(model) or any(_uses_arguments(hook, name) for hook in hooks)
 
 
 def _uses_arguments(function: Any, name: str) -> bool:
-    """Whether it loads the two arguments after ``self``, other than to pass them on to a base class."""
+    """Tells whether it loads the two arguments after ``self``, other than to pass them on to a base class."""
     if not inspect.isfunction(function):
         return True
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
@@ -102,7 +102,7 @@ def _uses_arguments(function: Any, name: str) -> bool:
 
 
 def _names_any(hook: Any, owners: list[object], lost: Collection[str], seen: set[CodeType]) -> bool:
-    """Follows the user's own functions and the owners' methods that the hook names."""
+    """Tells whether a hook names something lost, also through the user's functions and methods that it names."""
     if (line := definition(hook)) is None or line.frame.f_code in seen:
         return False
     seen.add(line.frame.f_code)

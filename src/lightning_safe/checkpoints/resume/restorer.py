@@ -36,6 +36,7 @@ class Restorer:
         self.is_reload_due = not saved.is_mid_epoch and 0 < every <= saved["epoch"] - saved["reloaded"]
 
     def before_fit(self) -> None:
+        """Sets Lightning's counters and logged values to the saved ones, and takes the resume over from it."""
         trainer, saved = self._trainer, self._saved
         self._place.take_states()
         loop_internals.forget_restart(trainer)
@@ -52,7 +53,7 @@ class Restorer:
             self._make_loaders()
 
     def before_epoch_hooks(self) -> None:
-        """``on_train_start`` is over, and the loaders exist."""
+        """Compares the settings, and restores what the first hooks need. It runs after ``on_train_start``."""
         saved = self._saved
         self._prepare_validation()
         self._recorder.before_epoch_hooks()
@@ -73,6 +74,7 @@ class Restorer:
             self._saved.losses.before_first_step(is_mid_epoch=False)
 
     def in_place_of_epoch_start(self) -> None:
+        """Puts the loaders, metrics and random state back in the middle of the interrupted epoch."""
         saved = self._saved
         self._recorder.search()
         saved.losses.compare()
@@ -95,12 +97,12 @@ class Restorer:
             self._epoch.finish_step()
 
     def epoch_end(self, proceed: Callable[[], None]) -> None:
-        """Of the resumed run's first epoch."""
+        """Ends the first epoch of the resumed run."""
         self._place.end_epoch()
         self._epoch.end(proceed) if self._epoch else proceed()
 
     def note_differences(self) -> None:
-        """Adds those that show only as the run goes on."""
+        """Adds the differences that show only as the run goes on."""
         self._saved.differences += self._saved.losses.differences()
         self._place.note_differences()
 
@@ -140,7 +142,7 @@ class Restorer:
             differences.append("cuDNN keeps the state of an RNN's dropout to itself, so that draws other numbers")
 
     def _keep_seed_of_hook(self) -> None:
-        """``on_train_epoch_start`` may have given torch another seed than it did the first time."""
+        """Keeps and reports a seed that ``on_train_epoch_start`` has given torch, if it is not the earlier one."""
         saved, seed = self._saved, rng.chosen_seed(torch.default_generator)
         states = [snapshot.get("torch") for snapshot in (saved["hooks"], saved["fetches"].get(0, {}))]
         is_known = seed is not None and "torch" not in saved.reseeded and all(state is not None for state in states)
@@ -149,7 +151,10 @@ class Restorer:
             saved.differences.append("on_train_epoch_start sets another seed than it did, and that seed is kept")
 
     def _prepare_validation(self) -> None:
-        """Starting persistent workers draws a random number, which the interrupted run has already drawn."""
+        """Starts the validation's persistent workers early.
+
+        That draws a random number, which the interrupted run had already drawn.
+        """
         trainer, running = self._trainer, self._saved["validation workers"]
         if running and trainer.enable_validation:
             trainer.validating = True

@@ -1,4 +1,4 @@
-"""One rank's state from a checkpoint, with what the parts of a resume share."""
+"""Holds one rank's state from a checkpoint, with what the parts of a resume share."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from lightning_safe.findings import listed
 
 
 class SavedRun:
-    """Is made once Lightning has restored its own state. Indexing it gives what `Recorder.state` recorded.
+    """Gives, by key, what `Recorder.state` recorded. Create it once Lightning has restored its own state.
 
     Attributes:
         differences: Why the run will not be the uninterrupted one's equal. Whoever reports one takes it out.
@@ -39,15 +39,19 @@ class SavedRun:
         return self.state[name]
 
     def loader_states(self) -> list[Any] | None:
-        """Those of a rank other than 0."""
+        """Returns this rank's own loader states. Only ranks other than 0 have them here: Lightning saves rank 0's."""
         return stored.unpack(self["loaders"]) if self["loaders"] else None
 
     def batches_ahead(self) -> list[Any]:
-        """Format 1 kept the batch that Lightning had fetched ahead."""
+        """Returns the batches that Lightning had fetched ahead. Only format 1 kept them."""
         return self.state.get("ahead") or []
 
     def restore_random(self, snapshot: rng.Snapshot) -> None:
-        """Leaves the script's new seeds alone; another for torch stands for all. No two ranks get one state."""
+        """Restores the generators, except those that the script has given a new seed.
+
+        A new seed for torch stands for all. With another number of ranks none is restored, so that no two ranks get one
+        state.
+        """
         if "torch" in self.reseeded or not self.has_same_ranks:
             return
         wanted = {name: value for name, value in snapshot.items() if name not in self.reseeded}

@@ -1,4 +1,4 @@
-"""What the script has chosen for a run, so that a resume can tell when it has chosen otherwise."""
+"""Records what the script has chosen for a run, so that a resume can tell when it has chosen otherwise."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ from lightning_safe.host import loop_internals
 
 
 class Seeds:
-    """The seeds that a run's generators were seen with. A run may change them as it goes."""
+    """Records the seeds that a run's generators were seen with. A run may change them as it goes."""
 
     def __init__(self) -> None:
         self._first: dict[str, int | None] = {}
@@ -32,7 +32,7 @@ class Seeds:
                 self._first.setdefault(name, self._latest[name][1])
 
     def note_start(self) -> None:
-        """After ``on_train_start``, where many scripts seed."""
+        """Notes torch's seed after ``on_train_start``, where many scripts set it."""
         self._at_start = rng.chosen_seed(torch.default_generator)
 
     def record(self) -> dict[str, list[int | None]]:
@@ -41,7 +41,7 @@ class Seeds:
         return seeds
 
     def changed(self, recorded: Mapping[str, list[int | None]]) -> set[str]:
-        """The generators to which this run has given a seed that the recorded run never had."""
+        """Returns the generators to which this run has given a seed that the recorded run never had."""
         now = [*self._first.items(), ("torch", self._at_start)]
         chosen = ((name, seed) for name, seed in now if seed not in (None, rng.UNKNOWN) and name in recorded)
         return {name for name, seed in chosen if {seed, rng.UNKNOWN}.isdisjoint(recorded[name])}
@@ -53,6 +53,8 @@ def sizes(trainer: Trainer) -> dict[str, Any]:
 
 
 def other_data(state: Mapping[str, Any], sizes_now: Mapping[str, Any], split_now: int | None) -> Iterator[str]:
+    """Yields how the sizes or the samples of the training data differ from the saved run's."""
+
     def shown(values: list[Any]) -> str:
         return " and ".join("unknown" if value in (None, float("inf")) else str(value) for value in values)
 
@@ -66,7 +68,7 @@ def other_data(state: Mapping[str, Any], sizes_now: Mapping[str, Any], split_now
 
 
 def split(attributes: Attributes) -> int | None:
-    """A checksum of which samples are trained on, in any order, as far as torch's own classes show that."""
+    """Returns a checksum of which samples are trained on, in any order, as far as torch's own classes show that."""
     parts: list[object] = []
     for path, holder in attributes.holders():
         if isinstance(holder, Subset | SubsetRandomSampler) and not path.startswith("validation"):
@@ -79,14 +81,17 @@ def split(attributes: Attributes) -> int | None:
 
 
 def learning_rates(trainer: Trainer, key: str = "lr") -> list[float]:
-    """``initial_lr`` gives them without the schedulers' factors."""
+    """Returns each group's learning rate. The key ``initial_lr`` gives it without the schedulers' factors."""
     rates = (group.get(key, group.get("lr")) for optimizer in trainer.optimizers for group in optimizer.param_groups)
     with reading():
         return [float(rate) for rate in rates if isinstance(rate, int | float | Tensor)]
 
 
 def overruled_rates(state: Mapping[str, Any], configured: list[float], now: list[float]) -> Iterator[str]:
-    """Nothing if the script has set the rates again after the load."""
+    """Yields a note if the checkpoint's learning rate has replaced a new one from the script.
+
+    There is none if the script has set the rates again after the load.
+    """
     rates = zip(state["configured rates"], configured, now, strict=False)
     if now == state["rates"] and (other := [(new, used) for old, new, used in rates if new not in (old, used)]):
         yield (
@@ -96,12 +101,13 @@ def overruled_rates(state: Mapping[str, Any], configured: list[float], now: list
 
 
 def versions(model: LightningModule) -> dict[str, int]:
-    """How often each parameter that is trained has been written."""
+    """Returns how often each parameter that is trained has been written."""
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
     return {name: torch_internals.version_of(parameter) for name, parameter in trained}
 
 
 def unloaded(before: Mapping[str, int], after: Mapping[str, int], in_file: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a note if there are trained parameters that the checkpoint lacks and that nothing else has set."""
     if names := [name for name in before if name not in in_file and before[name] == after.get(name)]:
         yield f"the checkpoint does not hold {listed(names, 3)}, so that is trained from its initial values"
 
@@ -114,7 +120,7 @@ def has_stopped_early(trainer: Trainer) -> bool:
 
 
 def patience_used(trainer: Trainer) -> list[Any]:
-    """What each EarlyStopping has counted. It counts the end of an epoch that was cut short too."""
+    """Returns what each EarlyStopping has counted. It counts the end of an epoch that was cut short too."""
     return [(c.state_key, c.wait_count, torch.as_tensor(c.best_score)) for c in _stoppers(trainer)]
 
 
@@ -130,7 +136,7 @@ def _stoppers(trainer: Trainer) -> list[Any]:
 
 
 def has_cudnn_dropout(trainer: Trainer) -> bool:
-    """cuDNN keeps the random state of the dropout between an RNN's layers where torch cannot save it."""
+    """Tells whether cuDNN runs dropout between an RNN's layers. torch cannot save that dropout's random state."""
     if trainer.strategy.root_device.type != "cuda" or not torch.backends.cudnn.enabled:
         return False
     layers = (layer for layer in trainer.lightning_module.modules() if isinstance(layer, nn.RNNBase))

@@ -39,7 +39,7 @@ class Skipper:
         return loop_internals.training_loaders(self._trainer)
 
     def start_iterator(self, fetch_ahead: bool = True) -> None:
-        """Under the random state with which the interrupted run made it."""
+        """Makes the iterator, under the random state with which the interrupted run made it."""
         self._saved.restore_random(self._saved.state.get("iter", {}))
         self._recorder.before_iter()
         as_it_is = fetch_ahead or not hasattr(self._fetcher, "prefetch_batches")
@@ -48,7 +48,10 @@ class Skipper:
             iter(self._fetcher)
 
     def skip_together(self, count: int, is_wanted: bool) -> bool:
-        """Every rank calls it. False if this one has not skipped: its iterator then gives every batch."""
+        """Skips ``count`` batches and waits for the other ranks, which must all call it.
+
+        Returns False if this rank has not skipped: its iterator then gives every batch.
+        """
         peers = self._peers
         peers.count("catching up")
         with scoped.attribute(peers, "is_catching_up", True):
@@ -67,7 +70,7 @@ class Skipper:
         return has_skipped
 
     def is_at_next_batch(self) -> bool:
-        """Whether a stream is about to give the batch that the interrupted run had fetched ahead."""
+        """Tells whether a stream is about to give the batch that the interrupted run had fetched ahead."""
         ahead = loaders.fetched_ahead(self._fetcher)
         now = format1.fingerprint(ahead) if self._saved.is_old else Fingerprint(ahead).value()
         return now is not None and now == self._saved["next batch"]
@@ -125,13 +128,13 @@ class Skipper:
         return not self._restart("the stream did not give the same batches again")
 
     def _has_drawn_in_turn(self, earlier: dict[str, int], number: int) -> bool:
-        """Whether a stream has moved a generator since ``earlier``, to another state than it had the first time."""
+        """Tells whether a stream has moved a generator since ``earlier``, to another state than in the saved run."""
         recorded = self._saved["fetches"].get(number, {}) if not all(map(loaders.is_map_style, self._loaders)) else {}
         moved = {name: state for name, state in _global_states().items() if state != earlier[name]}
         return any(name in recorded and rng.digest_of_state(recorded[name]) != state for name, state in moved.items())
 
     def _restart(self, why: str) -> bool:
-        """False if the stream cannot start again."""
+        """Starts the stream again and reports why. Returns False if it cannot start again."""
         can_restart = not any(isinstance(loader, Iterator) for loader in self._loaders)
         self._differences.append(f"{why}, {_AS_STOCK}" if can_restart else why)
         if can_restart:
@@ -163,7 +166,10 @@ class Skipper:
         return count
 
     def _fetch_while_workers_are_unchanged(self, iterator: Any) -> Any:
-        """A later sample may be the first to draw. Its numbers depend on the skipped ones, which are then loaded."""
+        """Fetches a batch, and loads the skipped ones after all if a worker has changed its state.
+
+        A later sample may be the first to draw, and its numbers depend on the skipped ones.
+        """
         item, recorder = next(iterator), self._recorder
         if not self.probe.changed:
             NextFetch(self._fetcher, self._fetch_while_workers_are_unchanged)
@@ -185,7 +191,10 @@ class Skipper:
         return item
 
     def _drop(self, done: int) -> bool:
-        """Loads a batch, which alone moves a stream or a worker's generators as the first time. False at the end."""
+        """Loads a batch and drops it.
+
+        Returns False at the end. Only loading moves a stream or a worker's generators as it did the first time.
+        """
         self._answer_signal()
         self._saved.restore_random(self._saved["fetches"].get(done, {}))
         self._recorder.before_fetch(done)
@@ -193,7 +202,7 @@ class Skipper:
         return (next(batch, None) if isinstance(batch, Iterator) else batch) is not None  # For dataloader_iter.
 
     def _answer_signal(self) -> bool:
-        """Nothing has been trained, so there is nothing to save."""
+        """Exits if a signal has come, and else returns False. Nothing was trained, so there is nothing to save."""
         if self._peers.signal and self._peers.leave is not None:
             self._peers.leave()
         if self._trainer.received_sigterm:
@@ -227,12 +236,12 @@ class WorkerProbe:
 
     @property
     def drew(self) -> bool:
-        """Whether a worker has drawn a random number."""
+        """Tells whether a worker has drawn a random number."""
         return bool(self._flags[_DREW])
 
     @property
     def changed(self) -> bool:
-        """Whether a worker has drawn a random number, or changed a number that its dataset keeps."""
+        """Tells whether a worker has drawn a random number, or changed a number that its dataset keeps."""
         return self.drew or bool(self._flags[_COUNTED])
 
     def stop(self) -> None:
@@ -240,7 +249,7 @@ class WorkerProbe:
 
 
 class _InWorker:
-    """Stands before a loader's two functions that its workers call."""
+    """Wraps a loader's ``worker_init_fn`` and ``collate_fn``, and sets a flag when a worker's state changes."""
 
     def __init__(self, start: Any, collate: Any, flags: Any) -> None:
         self._start, self._collate, self._flags = start, collate, flags

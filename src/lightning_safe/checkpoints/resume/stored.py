@@ -1,4 +1,4 @@
-"""Our part of a checkpoint: its format, and how each rank's state gets into it and out again.
+"""Packs each rank's state into our part of a checkpoint, and unpacks it again.
 
 Format 2 is a dict of ``format``, ``counters``, ``states``, ``sizes`` and ``problem``. ``states`` is a tensor of bytes
 with one packed state after the other, so that rank 0 need not unpack the others' and each rank unpacks only its own.
@@ -20,16 +20,17 @@ FORMAT = 2
 
 
 def counters(trainer: Trainer) -> list[int]:
-    """Where Lightning says that the run is. If a script has edited these in a file, our state is of another run."""
+    """Returns Lightning's step, epoch and batch. If a script has edited them, our state is of another run."""
     return [trainer.global_step, trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready]
 
 
 def entry(trainer: Trainer, states: list[bytes], problem: str = "") -> dict[str, Any]:
-    """The value of our key: every rank's packed state, or else the reason why there is none."""
+    """Returns the value of our key: every rank's packed state, or else the reason why there is none."""
     return {"format": FORMAT, "counters": counters(trainer), "problem": problem, **packed(states)}
 
 
 def packed(states: list[bytes]) -> dict[str, Any]:
+    """Joins the ranks' packed states into the ``states`` and ``sizes`` of an entry."""
     data = torch.frombuffer(bytearray().join([*states, b"."]), dtype=torch.uint8)  # It must not be empty.
     return {"states": data, "sizes": list(map(len, states))}
 
@@ -77,7 +78,7 @@ class _Unpacker(pickle.Unpickler):
 
 
 def tensor_from(dtype: str, shape: tuple[int, ...] | None, data: Any) -> Tensor:
-    """Its name and arguments are part of the format."""
+    """Rebuilds a packed tensor. Its name and arguments are part of the format."""
     kind = getattr(torch, dtype)
     if shape is None or not data:
         return torch.tensor(data, dtype=kind, device="cpu") if shape is None else torch.empty(shape, dtype=kind)

@@ -22,7 +22,7 @@ _lock = threading.RLock()
 
 
 class Tripwire:
-    """Stands in a class for one attribute until each watched object has had it read or set. It changes no value."""
+    """Replaces an attribute in a class until each watched object has had it read or set. It changes no value."""
 
     def __init__(self, kind: type, name: str) -> None:
         self._kind, self._name, self._pid = kind, name, os.getpid()
@@ -34,7 +34,10 @@ class Tripwire:
 
     @classmethod
     def watch(cls, holder: object, name: str, on_read: Callable[[], None]) -> "Tripwire | None":
-        """``None`` if the class takes none, or has a descriptor of that name."""
+        """Has ``on_read`` called when the object's attribute is first used, and returns the tripwire.
+
+        Returns ``None`` if the class cannot be changed, or has a descriptor of that name.
+        """
         kind = type(holder)
         with _lock:
             if not isinstance(wire := vars(kind).get(name), cls):
@@ -82,7 +85,7 @@ class Tripwire:
         self.forget(holder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a class that is pickled by value, as cloudpickle does with those of a script."""
+        """Pickles as the class's own default, since cloudpickle pickles a script's classes by value."""
         return next, (iter([None if self._default is MISSING else self._default]),)
 
     def _note_read(self, holder: object, caller: FrameType) -> None:

@@ -1,4 +1,4 @@
-"""What a run changes and no checkpoint holds: plain attributes, and which parameters are frozen."""
+"""Tracks what a run changes and no checkpoint holds: plain attributes, and which parameters are frozen."""
 
 import copy
 import functools
@@ -76,9 +76,9 @@ class Changes:
         self._before_step = None
 
     def set_up_so_far(self) -> tuple[dict[str, Any], list[str]]:
-        """Called after an epoch's first hooks, if one cannot be run again.
+        """Returns the numbers and empty containers that the run has set, and the paths of the objects it has added.
 
-        Returns the numbers and empty containers that the run has set, and the paths of the objects that it has added.
+        It is called after an epoch's first hooks, if one of them cannot be run again.
         """
         values, objects = {}, []
         for path in sorted(attributes.changed(self._first, self.attributes.read()))[:_MOST_RECORDED]:
@@ -91,7 +91,7 @@ class Changes:
         return values, objects
 
     def record(self) -> dict[str, Any]:
-        """A digest of each attribute that has changed, and which of them may be lost without effect."""
+        """Returns a digest of each attribute that has changed, and which of them may be lost without effect."""
         self._compare_with_step(marks := self.attributes.read())
         changed = (self.known | self.by_steps | attributes.changed(self._first, marks)) - self.exempt
         paths = [path for path in sorted(changed) if not path.startswith("validation")]
@@ -110,7 +110,7 @@ class Changes:
         }
 
     def _list_parameters(self) -> None:
-        """Of a very large model, some from all over it. By their layers, which must be free to go."""
+        """Lists the parameters to watch; of a very large model, a sample. It lets their layers be freed."""
         layers = self._trainer.lightning_module.named_modules()
         names = [
             (f"{path}.{name}".removeprefix("."), (weakref.ref(layer), name))
@@ -131,7 +131,7 @@ class Changes:
             self._collectors |= {path for path in changed if attributes.resized(before, marks, path)}
 
     def _is_harmless(self, path: str, marks: Marks) -> bool:
-        """A list that collects outputs, a clock's reading, a callback's bookkeeping or a dataset's cache."""
+        """Tells whether it is a list of outputs, a clock's reading, a callback's bookkeeping or a dataset's cache."""
         (holder, _), value = self.attributes.locate(path), self.attributes.value(path)
         if path in self._collectors or any(attributes.resized(m, marks, path) for m in (self._first, self._after_step)):
             return True
@@ -160,12 +160,12 @@ class Losses:
         changes.by_steps |= set(record["by steps"])
 
     def compare(self) -> set[str]:
-        """The paths that have their recorded value now."""
+        """Returns the paths that have their recorded value now."""
         self.intact |= (same := set(filter(self._has, self._digests)))
         return same
 
     def names_of_step_results(self) -> set[str]:
-        """The names under which code would reach what the steps of the interrupted epoch had gathered."""
+        """Returns the names under which code would reach what the steps of the interrupted epoch had gathered."""
         names = set[str]()
         for path in set(self._record["by steps"]) - self.compare():
             holder, name = self._attributes.locate(path)
@@ -174,7 +174,7 @@ class Losses:
         return names
 
     def watch(self, metrics: dict[str, Any]) -> None:
-        """From now on, notes each read of a lost value. ``metrics`` are those whose state was left out."""
+        """Starts to note each read of a lost value. ``metrics`` are those whose state was left out."""
         self.compare()
         paths = self._digests.keys() - self.intact - set(self._record["harmless"])
         places = {path: self._attributes.locate(path) for path in paths}
@@ -189,7 +189,10 @@ class Losses:
                 on_read()
 
     def before_first_step(self, is_mid_epoch: bool) -> None:
-        """Compiled code would take a tripwire in. There, what no hook has set by now and is no counter is used."""
+        """Removes the tripwires if the run is compiled, since compiled code would take them in.
+
+        A lost value then counts as used, unless a hook has set it by now or it is a counter.
+        """
         if not self._record["compiled"]:
             return
         for wire, path, holder in self._wires:
@@ -199,7 +202,10 @@ class Losses:
         self.close()
 
     def differences(self) -> list[str]:
-        """What has been read since the last call. A cache that was empty and is filled as before does not count."""
+        """Returns notes on the lost values that were read since the last call.
+
+        A cache that was empty and is filled as before does not count.
+        """
         if not self._read:
             return []
         read, self._read = self._read, {}
@@ -236,7 +242,7 @@ class Losses:
 
     @contextmanager
     def comparing_frozen(self, model: LightningModule, differences: list[str]) -> Iterator[None]:
-        """Around an epoch's first hooks. Says which parameters they leave frozen or trained otherwise than before."""
+        """Reports the parameters that an epoch's first hooks leave frozen or trained, unlike in the saved run."""
         if not (flags := self._record["trained"]):
             yield
             return
@@ -272,12 +278,12 @@ class _Freezing(TorchFunctionMode):
 
 
 def is_empty(value: Any) -> bool:
-    """Whether it is what a program writes for "nothing yet"."""
+    """Tells whether it is what a program writes for "nothing yet"."""
     return value is MISSING or value is None or (type(value) in (bool, int, float, *CONTAINERS) and not value)
 
 
 def callbacks_by_path(trainer: Trainer) -> dict[str, Any]:
-    """By the name of the class, since the resumed script may have other callbacks before it."""
+    """Returns the callbacks by class name, since the resumed script may have them in other positions."""
     found: dict[str, Any] = {}
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         path = f"callbacks.{type(callback).__name__}"

@@ -32,7 +32,7 @@ _lock = threading.Lock()
 
 
 def user_hooks(trainer: Trainer, name: str) -> dict[str, Any]:
-    """The callbacks and the model that have a hook of their own, by the name that Lightning's profiler gives it."""
+    """Returns the callbacks and the model that have their own hook of this name, by the profiler's name for it."""
     model = trainer.lightning_module
     owners = [(f"[Callback]{c.state_key}", c) for c in trainer.callbacks if not internals.is_stock(getattr(c, name))]  # type: ignore[attr-defined]
     owners += [] if internals.is_stock(getattr(model, name)) else [(f"[LightningModule]{type(model).__name__}", model)]
@@ -119,7 +119,7 @@ def _listen(event: str, args: tuple[Any, ...]) -> None:
 
 
 def _bytes_written() -> int:
-    """By this thread so far, to any file or pipe. Only Linux counts them."""
+    """Returns how many bytes this thread has written to files and pipes. Only Linux counts them."""
     with suppress(OSError, IndexError), open("/proc/thread-self/io", "rb", buffering=0) as file:
         return int(file.read(256).split()[3])
     return 0

@@ -1,4 +1,4 @@
-"""The private names of Lightning's signal handlers, loops and checkpoint writers that a stop on a signal needs."""
+"""Reads the private parts of Lightning's signal handlers, loops and writers that a stop on a signal needs."""
 
 import operator
 import sys
@@ -66,7 +66,7 @@ def epoch_is_ending(trainer: Trainer) -> bool:
 
 
 def is_from_loading(error: BaseException) -> bool:
-    """Whether a worker has died or a fetch has failed, as when the signal has also ended the program that reads."""
+    """Tells whether a worker has died or a fetch has failed, as when the signal also ended a program that reads."""
     in_fetch = any(line.in_framework and line.file.endswith("fetchers.py") for line in unwound(error))
     return in_fetch or str(error).startswith("DataLoader worker (pid")
 

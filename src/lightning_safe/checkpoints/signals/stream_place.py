@@ -13,7 +13,10 @@ from lightning_safe.host import internals, loop_internals
 
 
 class StreamPlace:
-    """It does nothing until it is first asked, since a run that is not stopping must not read the state so often."""
+    """Keeps the loaders' states from before each fetch, once it has been asked.
+
+    It does nothing before that, since a run that is not stopping must not read the state so often.
+    """
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer, self._patches = trainer, patches
@@ -21,7 +24,7 @@ class StreamPlace:
         self._before_fetch = Patches()
 
     def has_its_place(self) -> bool:
-        """False if a save made now would pass over a batch, and one made after the next step would not."""
+        """Tells whether to save now. False if that would pass over a batch, and a save one step later would not."""
         if self._has_tried or not self._is_ahead():
             return True
         if not self._is_watching:

@@ -22,7 +22,7 @@ _SUMMED_IN_PYTHON = 128
 
 
 class Reader(ABC, Generic[Label]):
-    """Each method that returns a list gives the values that have become known, oldest first."""
+    """Reads values from a device later. Each list that it returns has those now known, oldest first."""
 
     @abstractmethod
     def add(self, value: Tensor, label: Label) -> None: ...
@@ -32,7 +32,7 @@ class Reader(ABC, Generic[Label]):
 
     @abstractmethod
     def rest(self) -> list[tuple[float, Label]]:
-        """Waits for all."""
+        """Waits for all the values that are left, and returns them."""
 
 
 class CUDAReader(Reader[Label]):
