@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,34 +14,49 @@ _WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Reading a DTensor's value would start a collective."""
+    """Returns this rank's part of a tensor, detached. Reading a whole DTensor would start a collective."""
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
 
 
-def is_plain(value: object) -> bool:
-    """Whether it is a dense tensor of real numbers, which can be read without running a subclass's code."""
-    if not isinstance(value, Tensor) or type(value) not in (Tensor, Parameter) or not value.is_floating_point():
+def own_values(tensor: Tensor) -> Tensor:
+    """Returns the values that this rank stores, as a dense tensor. A DTensor would ask the other ranks for theirs."""
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    """Tells whether it is a dense tensor with values. A subclass is not, since reading one runs its code."""
+    if type(value) not in (Tensor, Parameter):
         return False
-    return value.layout == torch.strided and not (value.is_nested or value.is_meta) and value.element_size() > 1
+    return value.layout is torch.strided and not (value.is_nested or value.is_meta)
+
+
+def is_plain(value: object) -> bool:
+    """Tells whether it is a dense tensor of floats with 16 bits or more."""
+    return is_dense(value) and value.is_floating_point() and value.element_size() > 1
 
 
 def is_capturing(device: torch.device) -> bool:
-    """During the capture of a CUDA graph nothing has a value, and a call of ours would join the graph or spoil it."""
+    """Tells whether a CUDA graph is being captured.
+
+    Nothing has a value then, and a call of ours would join the graph or break it.
+    """
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """Returns the weights of these optimizers."""
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
 
 
 def numbers(scalars: Sequence[Tensor]) -> list[Any]:
-    """All their kernels have been queued by now, so only the first read waits."""
+    """Reads one-element tensors as numbers. Their kernels are all queued by now, so only the first read waits."""
     with reading():
         return [scalar.item() for scalar in scalars]
 
 
 def are_finite(tensors: Iterable[Tensor]) -> list[bool]:
-    """The extremes show it, and need no copy."""
+    """Tells for each tensor whether it is finite, or cannot be read. The extremes show it, and need no copy."""
     values = list(map(_values_of, tensors))
     readable = [is_plain(value) and value.numel() > 0 for value in values]
     extremes = iter(numbers([end for v, can in zip(values, readable, strict=True) if can for end in torch.aminmax(v)]))
@@ -55,12 +70,15 @@ def are_zero(tensors: Iterable[Tensor]) -> bool:
 def _values_of(tensor: Tensor) -> Tensor:
     if is_lazy(tensor):
         return tensor
-    tensor = local(tensor).coalesce().values() if tensor.is_sparse else local(tensor)
+    tensor = own_values(tensor.detach())
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """Of a plain tensor. It stays on the device, so nothing waits. The sum of the bits wraps around, so it is exact."""
+    """Returns the sum of a plain tensor's bits, which wraps around and so is exact.
+
+    It stays on the device, so nothing waits.
+    """
     bits = tensor.detach().view(_WHOLE_NUMBERS[tensor.element_size()])
     return bits.sum(dtype=bits.dtype)
 
@@ -71,7 +89,7 @@ def has_changed(tensor: Tensor, earlier_checksum: Tensor) -> bool:
 
 @contextmanager
 def reading() -> Iterator[None]:
-    """A user who has asked torch to report waits for the GPU is looking for their own."""
+    """Turns off torch's reports of waits for the GPU in the block. A user who asked for them wants their own."""
     mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
     if mode:
         torch.cuda.set_sync_debug_mode(0)

@@ -1,4 +1,4 @@
-"""The private names of Lightning's signal handlers, loops and checkpoint writers that a stop on a signal needs."""
+"""Reads the private parts of Lightning's signal handlers, loops and writers that a stop on a signal needs."""
 
 import operator
 import sys
@@ -27,7 +27,6 @@ NAMES = (
     Private(".loops.evaluation_loop", f"{EVALUATION_STEP} {EVALUATED_LOADER}"),
     Private(".loops.training_epoch_loop", "_is_training_done"),
     Private(".utilities.combined_loader", "_state_dicts"),
-    Private("concurrent.futures.thread", "_shutdown"),
 )
 
 
@@ -67,7 +66,7 @@ def epoch_is_ending(trainer: Trainer) -> bool:
 
 
 def is_from_loading(error: BaseException) -> bool:
-    """Whether a worker has died or a fetch has failed, as when the signal has also ended the program that reads."""
+    """Tells whether a worker has died or a fetch has failed, as when the signal also ended a program that reads."""
     in_fetch = any(line.in_framework and line.file.endswith("fetchers.py") for line in unwound(error))
     return in_fetch or str(error).startswith("DataLoader worker (pid")
 
@@ -85,9 +84,13 @@ def requeue(trainer: Trainer, number: int) -> None:
 def wait_for_writes(trainer: Trainer, take_error: bool = False) -> BaseException | None:
     """Waits for AsyncCheckpointIO, and returns its error. One that is taken is not raised again at the teardown."""
     io: Any = trainer.strategy.checkpoint_io
-    if not inherits(io, "AsyncCheckpointIO") or io._executor is None or io._executor._shutdown:
+    if not inherits(io, "AsyncCheckpointIO") or io._executor is None:
         return None
-    io._executor.submit(lambda: None).result()
+    try:
+        last = io._executor.submit(lambda: None)
+    except RuntimeError:  # Lightning 2.4 keeps the executor after it has shut it down.
+        return None
+    last.result()
     error: BaseException | None = io._error
     if take_error:
         io._error = None
