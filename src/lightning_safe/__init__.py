@@ -6,7 +6,6 @@ and the wrapper round ``Trainer.__init__`` are installed as soon as Lightning is
 
 from importlib import import_module
 
-from lightning_safe.core import moved
 from lightning_safe.core.import_hook import when_imported
 
 __version__ = "0.1.0"
@@ -67,7 +66,6 @@ def _install(namespace: str) -> None:
     import_module(f"{__name__}.plugins.install").install(namespace)
 
 
-moved.install()
 when_imported("torch", lambda _: import_module(f"{__name__}.cuda.initialisation").watch())
 when_imported("pytorch_lightning", _install)
 when_imported("lightning.pytorch", _install)

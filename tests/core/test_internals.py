@@ -2,7 +2,6 @@
 
 import inspect
 import multiprocessing
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -45,7 +44,6 @@ pytestmark = pytest.mark.compat
         (pl.callbacks.ModelCheckpoint(), "_every_n_train_steps _last_global_step_saved"),
         (pl.loops._TrainingEpochLoop, "_is_training_done"),
         (pl.loops._EvaluationLoop, signal_internals.EVALUATED_LOADER),
-        (ThreadPoolExecutor(), "_shutdown"),
         (ForkingPickler, "_extra_reducers"),
         (multiprocessing.Process(), "_target"),
         (torch.utils.data._utils.worker, "_worker_loop ManagerWatchdog"),

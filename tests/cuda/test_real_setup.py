@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_safe.cuda import environment_rules, facts, warmup
-from tests.cli.test_doctor_and_run import command, doctor
+from tests.cli.test_doctor_and_run import command, findings_and_checks
 from tests.cuda import allocators
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.version.cuda, reason="needs an NVIDIA GPU")]
@@ -26,7 +26,9 @@ def test_the_async_backend_trains_and_its_errors_are_explained():
 
 def test_the_doctor_finds_a_wrong_nccl_interface_and_nothing_else():
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    [finding], checks = doctor(CUDA_VISIBLE_DEVICES=first, NCCL_SOCKET_IFNAME="=absent0")
+    [finding], checks = findings_and_checks(
+        command("doctor", "--json", CUDA_VISIBLE_DEVICES=first, NCCL_SOCKET_IFNAME="=absent0")
+    )
     assert finding["id"] == "nccl-setup" and "'=absent0'" in finding["message"] and checks["warm-up on cuda:0"]
 
 

@@ -188,3 +188,13 @@ def test_trainers_that_f6de0cf_pickled_still_train(cpu):
             assert weights(model) != weights(Net()) and "lightning_safe" in torch.load("saved.ckpt")
 
     cpu.run(program).healthy()
+
+
+@pytest.mark.slow
+def test_an_old_path_can_be_the_first_thing_that_a_process_imports():
+    source = """
+        import pickle
+        old = b"clightning_safe.host.old_code.terminate_on_nan\\nTerminateOnNaN\\n."
+        assert pickle.loads(old).name == "terminate-on-nan"
+    """
+    run_script(source).healthy()

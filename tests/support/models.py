@@ -1,7 +1,6 @@
 """The small model, data and Trainers that most tests use."""
 
 import contextlib
-import importlib
 import os
 import sys
 import warnings
@@ -13,6 +12,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+if not os.environ.get("TESTS_STOCK"):  # A program that stands for stock Lightning must not import us.
+    import lightning_safe
+
 QUIET = dict(
     max_epochs=2,
     num_sanity_val_steps=0,
@@ -21,11 +23,6 @@ QUIET = dict(
     enable_progress_bar=False,
     enable_model_summary=False,
 )
-
-
-def _us():
-    """Imports us only when it is called, so that a program which stands for stock Lightning can use this file."""
-    return importlib.import_module("lightning_safe")
 
 
 def rows(count=32):
@@ -102,16 +99,15 @@ def weights(model):
 
 
 def one_cpu(**flags):
-    return _us().SafeTrainer(**{**QUIET, "accelerator": "cpu", **flags})
+    return lightning_safe.SafeTrainer(**{**QUIET, "accelerator": "cpu", **flags})
 
 
 def one_gpu(**flags):
-    _us()
     return pl.Trainer(**{**QUIET, "accelerator": "safe_cuda", "devices": 1, **flags})
 
 
 def ddp(options=None, **flags):
-    strategy = _us().SafeDDPStrategy(**options or {})
+    strategy = lightning_safe.SafeDDPStrategy(**options or {})
     return pl.Trainer(**{**QUIET, "accelerator": "cpu", "devices": 2, "strategy": strategy, **flags})
 
 
@@ -122,7 +118,7 @@ def findings_warned():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield findings
-    findings += [w.message.finding for w in caught if isinstance(w.message, _us().LightningSafeWarning)]
+    findings += [w.message.finding for w in caught if isinstance(w.message, lightning_safe.LightningSafeWarning)]
     assert_marked_as_warnings(*(finding.id for finding in findings))
 
 
@@ -137,7 +133,7 @@ def assert_marked_as_warnings(*ids):
 def beside_stock(model, data=loader, **flags):
     """Trains on stock and with us, on Lightning's default flags. A finding is an error in every test."""
     results = []
-    for trainer_class in pl.Trainer, _us().SafeTrainer:
+    for trainer_class in pl.Trainer, lightning_safe.SafeTrainer:
         pl.seed_everything(0, verbose=False)
         given = {name: value() if callable(value) else value for name, value in flags.items()}
         trainer = trainer_class(**{"max_epochs": 2, "accelerator": "cpu", "devices": 1, **given})

@@ -214,10 +214,10 @@ def test_a_compiled_update_compiles_no_check(cpu):
     def program():
         torch._dynamo.utils.set_compilation_metrics_limit(1000)
         one_cpu(max_steps=2).fit(Model(), loader())
-        return {Path(frame.co_filename or "").parent.name for frame in torch._dynamo.utils.get_compilation_metrics()}
+        return {frame.co_filename or "" for frame in torch._dynamo.utils.get_compilation_metrics()}
 
-    folders = cpu.run(program).healthy()
-    assert "optim" in folders and not folders & {"core", "host", "training", "nan", "replay"}
+    folders = {folder for file in cpu.run(program).healthy() for folder in Path(file).parts}
+    assert "optim" in folders and "lightning_safe" not in folders
 
 
 def test_a_step_too_large_to_replay_is_not_called_out_of_memory():

@@ -172,9 +172,11 @@ def test_the_replay_has_the_numbers_of_a_generator_that_is_used_late_in_a_run(dr
 
 
 @pytest.mark.parametrize(
-    ("draw", "evidence"), [(random.random, "likely"), (lambda: np.random.randn(), "likely"), (float, "confirmed")]
+    ("draw", "evidence"), [(random.random, "likely"), (lambda: np.random.randn(), "confirmed"), (float, "confirmed")]
 )
 def test_a_replay_that_may_have_drawn_other_numbers_confirms_nothing(draw, evidence):
+    """NumPy's state is known in every step, so that replay is exact."""
+
     class Model(Net):
         def training_step(self, batch, batch_idx):
             if batch_idx == 98:

@@ -13,7 +13,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import Strategy
 
 from lightning_safe.check import Position
-from lightning_safe.core import rng, scoped
+from lightning_safe.core import scoped
 from lightning_safe.core.facts import SyncedMetric
 from lightning_safe.core.frames import Line, is_lightning, stack
 from lightning_safe.core.objects import inherits
@@ -69,14 +69,6 @@ def arguments_from_variables(trainer_class: type) -> dict[str, Any]:
     except ImportError:  # Lightning still reads them; only our checks do without.
         return {}
     return vars(_parse_env_variables(trainer_class))
-
-
-def rng_states() -> dict[str, Any]:
-    return rng.capture(rng.global_generators())
-
-
-def set_rng_states(states: dict[str, Any]) -> None:
-    rng.restore(states, rng.global_generators())
 
 
 def is_stock(method: object) -> bool:

@@ -17,8 +17,8 @@ import torch
 from pytorch_lightning import Trainer
 
 from lightning_safe.batches.shapes import Kind, parts, shape_of
+from lightning_safe.core import rng
 from lightning_safe.findings import Finding, LightningSafeError, summarise
-from lightning_safe.host import internals
 
 
 class Job(NamedTuple):
@@ -100,7 +100,7 @@ def _global_state() -> dict[str, Any]:
     """
     cudnn = torch.backends.cudnn
     return {
-        "rng": internals.rng_states(),
+        "rng": rng.capture(rng.global_generators()),
         "seed": torch.initial_seed(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -119,7 +119,7 @@ def _matmul_precision() -> tuple[str, bool] | None:
 
 def _restore(state: dict[str, Any]) -> None:
     torch.manual_seed(state["seed"])
-    internals.set_rng_states(state["rng"])
+    rng.restore(state["rng"], rng.global_generators())
     torch.use_deterministic_algorithms(state["deterministic"], warn_only=state["warn_only"])
     for name, value in state["cudnn"].items():
         setattr(torch.backends.cudnn, name, value)

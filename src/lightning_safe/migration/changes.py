@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from lightning_safe.findings import Finding
 
-Kind = Literal["modules", "names", "attributes", "assignments", "hooks", "signatures", "keywords", "values"]
+ChangeKind = Literal["modules", "names", "attributes", "assignments", "hooks", "signatures", "keywords", "values"]
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
 _REFUSED_HOOKS = ("training_epoch_end", "validation_epoch_end", "test_epoch_end")
-_MESSAGES: dict[Kind, str] = {
+_MESSAGES: dict[ChangeKind, str] = {
     "modules": "the module {owner}.{name} is not in Lightning 2.",
     "names": "{owner}.{name} is not in Lightning 2.",
     "attributes": "{owner}.{name} is not in Lightning 2.",
@@ -38,7 +38,7 @@ class Change:
         by_keyword: Lightning names the arguments that come after this parameter.
     """
 
-    kind: Kind
+    kind: ChangeKind
     owner: str
     name: str
     fix: str
@@ -65,16 +65,16 @@ class Change:
         return Finding("removed-api", self.message, where=where, evidence=evidence, fix=self.fix)
 
 
-def find(kind: Kind, owner: str, name: str) -> Change | None:
+def find(kind: ChangeKind, owner: str, name: str) -> Change | None:
     return _table().get((kind, owner, name))
 
 
-def replacement(kind: Kind, owner: str, name: str) -> str:
+def replacement(kind: ChangeKind, owner: str, name: str) -> str:
     """Returns the advice for a change that is known to be in the table."""
     return _table()[kind, owner, name].fix
 
 
-def every(kind: Kind) -> list[Change]:
+def every(kind: ChangeKind) -> list[Change]:
     """Lists the changes of one kind."""
     return [change for change in _table().values() if change.kind == kind]
 
@@ -115,13 +115,13 @@ def old_parameter(owner: str, hook: str, parameters: Sequence[str], optional: Co
 
 
 @functools.cache
-def _table() -> dict[tuple[Kind, str, str], Change]:
+def _table() -> dict[tuple[ChangeKind, str, str], Change]:
     sections: Any = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     changes = (change for kind, section in sections.items() for change in _read(kind, "", section))
     return {(change.kind, change.owner, change.name): change for change in changes}
 
 
-def _read(kind: Kind, owner: str, section: dict[str, Any]) -> Iterator[Change]:
+def _read(kind: ChangeKind, owner: str, section: dict[str, Any]) -> Iterator[Change]:
     for names, entry in section.items():
         for name in names.split():
             path = f"{owner}.{name}" if owner else name

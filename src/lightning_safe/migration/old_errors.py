@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from lightning_safe.migration.changes import Change, Kind, every, find, imported
+from lightning_safe.migration.changes import Change, ChangeKind, every, find, imported
 
 # Other libraries use these too, so they count only on an object or a function that is known to be Lightning's.
 _COMMON_WORDS = frozenset(
@@ -59,7 +59,7 @@ def change_in(text: str, classes: Sequence[str] | None = None) -> Change | None:
     return next(filter(None, changes), None)
 
 
-def _member(kind: Kind, cls: str, name: str, classes: Sequence[str] | None) -> Change | None:
+def _member(kind: ChangeKind, cls: str, name: str, classes: Sequence[str] | None) -> Change | None:
     if classes is None:
         endings = {change.owner: change.owner.removeprefix("Lightning").removeprefix("TQDM") for change in every(kind)}
         classes = [owner for owner, ending in endings.items() if cls.endswith(ending) and owner != "LightningModule"]

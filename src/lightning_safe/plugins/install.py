@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_safe.host.namespaces import UNIFIED, counterpart, stock_base
 from lightning_safe.migration import SAFE_PREFIX, command_line, uncaught
+from lightning_safe.plugins import moved
 from lightning_safe.plugins.trainer_init import EVERY_TRAINER_VARIABLE, wrap
 from lightning_safe.plugins.upgrade import SAFE_CLASSES, safe_class_for
 
@@ -13,6 +14,7 @@ _ALIASES = {"gpu": "cuda", "xla": "tpu"}
 
 
 def install(namespace: str) -> None:
+    moved.register()
     lightning: Any = importlib.import_module(namespace)
     accelerators, strategies = lightning.accelerators.AcceleratorRegistry, lightning.strategies.StrategyRegistry
     if f"{SAFE_PREFIX}cuda" in accelerators:

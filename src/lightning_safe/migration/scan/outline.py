@@ -44,7 +44,7 @@ class Mention:
 
     cell: int | None
     line: int
-    kind: changes.Kind
+    kind: changes.ChangeKind
     reference: str
     name: str
     details: Any = None
@@ -79,7 +79,7 @@ class Outline:
 @functools.cache
 def _removed_names() -> frozenset[str]:
     """Returns the removed names, with the hooks that lost a parameter and the arguments that lost a value."""
-    names = [change.name for kind in typing.get_args(changes.Kind) for change in changes.every(kind)]
+    names = [change.name for kind in typing.get_args(changes.ChangeKind) for change in changes.every(kind)]
     owners = [change.owner for change in (*changes.every("signatures"), *changes.every("values"))]
     return frozenset(path.rpartition(".")[2] for path in (*names, *owners))
 
@@ -270,7 +270,7 @@ class _Reader(ast.NodeVisitor):
             self.found.mentions.append(Mention(self.cell, node.lineno, "names", path, ""))
 
     def _mention(
-        self, node: ast.expr | Function, kind: changes.Kind, reference: str, name: str, details: Any = None
+        self, node: ast.expr | Function, kind: changes.ChangeKind, reference: str, name: str, details: Any = None
     ) -> None:
         if reference and name in _removed_names() and not self._guarded:
             line = node.end_lineno if kind == "attributes" else node.lineno
