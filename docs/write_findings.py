@@ -8,7 +8,7 @@ from lightning_safe.core import catalogue
 INTRODUCTION = """\
 # Findings
 
-<!-- Written by docs/write_findings.py from src/lightning_safe/catalogue/. -->
+<!-- Written by docs/write_findings.py from the *.findings.toml files in src/lightning_safe. -->
 
 Everything that lightning-safe says is a finding with a stable id. `lightning-safe explain ID` prints the same entries.
 A few ids appear only in `explain`'s reading of a log.

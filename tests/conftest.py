@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -26,11 +27,16 @@ hypothesis.settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 fork_workers_by_default()
 
+SLOW_FOLDERS = ("advice", "checkpoints", "distributed", "generated", "healthy", "repairs")
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "standin_variables" in item.fixturenames:
             item.add_marker("standin")
+    # The slowest first, so that no worker is left alone with them at the end.
+    items.sort(key=lambda item: (not item.get_closest_marker("slow"), item.path.parent.name not in SLOW_FOLDERS))
+    gc.freeze()  # Later collections then leave out all that has been imported.
 
 
 def pytest_runtest_setup(item):

@@ -54,7 +54,9 @@ def free_port():
 
 
 def environment(**variables):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(ROOT), str(ROOT / "tests/support/quick_start"), os.environ.get("PYTHONPATH")])
+    )
     defaults = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "MASTER_PORT": str(free_port())}
     return {**os.environ, **defaults, **{name: str(value) for name, value in variables.items()}}
 

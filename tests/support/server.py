@@ -1,6 +1,7 @@
 """Imports torch and Lightning once, then forks a process for each program that a test sends."""
 
 import atexit
+import gc
 import importlib
 import json
 import os
@@ -63,6 +64,7 @@ def serve():
     fork_workers_by_default()
     for module in os.environ.get("TESTS_PRELOAD", "").split():
         importlib.import_module(module)
+    gc.freeze()  # A collection in a fork would copy every page that it reads.
     for line in sys.stdin:
         request = json.loads(line)
         # The two forks that let programs run side by side take half as long as a tiny fit.
