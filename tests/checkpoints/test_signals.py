@@ -572,7 +572,7 @@ def test_the_requeue_signal_outranks_an_earlier_sigterm(cpu):
 
 
 def peers_of(trainer):
-    return trainer._signal_connector._sigterm_notifier_fn._wrapper.__self__.run.peers
+    return trainer._signal_connector._sigterm_notifier_fn._layers[0][1].__self__.run.peers
 
 
 @pytest.mark.parametrize("leaving", [0, 1])

@@ -19,7 +19,7 @@ from tests.support.nccl import on_nccl
 from tests.support.programs import free_port, wait_for
 from tests.support.spies import spy
 
-pytestmark = [pytest.mark.compat, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LIMIT = {"LIGHTNING_SAFE_STALL_SECONDS": 2, "LIGHTNING_SAFE_IGNORE": "ranks-missing"}
 SPINS = [sys.executable, "-c", "import os\nwhile not os.path.exists('over'): pass"]
 

@@ -9,8 +9,6 @@ from lightning_safe.distributed.data_split import DataSplit
 from tests.support import spies
 from tests.support.models import AllStages, Net, Stream, ddp, findings_warned, loader, rank, rows
 
-pytestmark = pytest.mark.compat
-
 
 @pytest.mark.parametrize("length", [4, 32])
 def test_a_stream_that_is_the_same_on_every_rank(cpu, length):

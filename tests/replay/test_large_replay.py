@@ -7,8 +7,6 @@ from torch import nn
 from lightning_safe.replay import step as replaying
 from tests.support.models import Net, loader, only_finding, place_of, rows, with_value
 
-pytestmark = pytest.mark.compat
-
 
 class Hungry(Net):
     """Asks for so much memory that only 16 rows fit into a replay. The pages are never touched."""

@@ -10,8 +10,6 @@ import pytest
 
 from tests.support.models import Net, loader, one_cpu, place_of
 
-pytestmark = pytest.mark.compat
-
 
 class Divides(Net):
     def training_step(self, batch, batch_idx):

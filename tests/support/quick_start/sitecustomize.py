@@ -1,4 +1,4 @@
-"""Has the tests' fresh interpreters import Lightning in three quarters of the time. Most of a slow test is that import."""
+"""Has the tests' fresh interpreters import Lightning sooner. Most of a slow test is that import."""
 
 import gc
 
