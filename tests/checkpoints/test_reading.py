@@ -109,7 +109,7 @@ def dangle(path):
 
 @pytest.mark.parametrize("namespace", ["pytorch_lightning", "lightning.pytorch"])
 @pytest.mark.parametrize(("spoil", "kind"), [(cut_short, "damaged"), (dangle, "missing")])
-def test_last_falls_back_to_the_newest_sound_file(saved, spoil, kind, namespace):
+def test_last_falls_back_to_the_newest_valid_file(saved, spoil, kind, namespace):
     lightning = pytest.importorskip(namespace)
     spoil("saved/last.ckpt"), cut_short(NEWEST)
     trainer = saving(lightning.callbacks.ModelCheckpoint("saved", "{step}", save_top_k=-1, save_last=True))

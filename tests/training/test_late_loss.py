@@ -94,7 +94,11 @@ def test_the_row_is_named_a_step_late(standin_nccl, width, options, sample):
 
     outcome = standin_nccl.run(program)
     finding = outcome.warned_with("non-finite-loss")
-    assert f"at step {sample // 4}:" in finding and f"nan in row {sample % 4}," in finding and "are spoilt" in finding
+    assert (
+        f"at step {sample // 4}:" in finding
+        and f"nan in row {sample % 4}," in finding
+        and "weights are not finite" in finding
+    )
     assert outcome.value == 0
 
 

@@ -155,7 +155,7 @@ def test_a_bad_loss_whose_gradients_are_finite_by_chance():
             return (self(batch[0]).sigmoid() - float(batch_idx == 2)).log().mean()
 
     finding = only_finding(Model())
-    assert "below its domain" in finding and "still finite" in finding
+    assert "a negative number" in finding and "still finite" in finding
 
 
 def test_a_parameter_that_is_infinite_on_purpose_is_not_spoilt():

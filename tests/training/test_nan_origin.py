@@ -56,7 +56,7 @@ class Doubled(torch.autograd.Function):
     ("term", "words"),
     [
         (lambda x: (x * 0).log() * 0, "log was given 0"),
-        pytest.param(lambda x: (x - 9).log(), "log was given a value below its domain", marks=reads_saved_tensors),
+        pytest.param(lambda x: (x - 9).log(), "log was given a negative number", marks=reads_saved_tensors),
         (lambda x: (x * 0).log_(), "log was given 0"),
         (lambda x: (x * 0) / (x * 0).sum(), "0/0"),
         (lambda x: 1 / (x * 0), "divided by 0"),
@@ -79,7 +79,7 @@ def test_the_operation_its_line_and_the_reason(term, words):
     finding = only_finding(Adds(term), max_epochs=1)
     assert words in finding and f"test_nan_origin.py:{term.__code__.co_firstlineno} " in finding
     assert "at step 5" in finding and "batch 5" in finding and "confirmed" in finding
-    assert ("are spoilt" in finding) != ("below its domain" in words)  # That gradient, 1 / x, is finite.
+    assert ("weights are not finite" in finding) != ("a negative number" in words)  # That gradient, 1 / x, is finite.
 
 
 def test_a_layer_of_torch_is_named():

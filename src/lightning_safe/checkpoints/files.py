@@ -40,7 +40,7 @@ def kind_of(path: Path) -> FileKind:
     return "whole" if b"optimizer_states" in pickled else "weights"
 
 
-def newest_sound(beside: Path, for_training: bool) -> Path | None:
+def newest_valid(beside: Path, for_training: bool) -> Path | None:
     """Returns the newest other checkpoint in a file's folder that is complete, and has all that the run needs."""
     wanted = ("whole",) if for_training else ("whole", "weights")
     dated = []

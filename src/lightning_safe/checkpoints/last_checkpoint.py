@@ -25,7 +25,7 @@ from lightning_safe.host.run import TrainerRun
 
 
 class LastCheckpoint(Repair):
-    """Has `ckpt_path="last"` load the newest sound file, if the last one is cut short or its link dangles."""
+    """Has `ckpt_path="last"` load the newest valid file, if the last one is cut short or its link dangles."""
 
     name = "last-checkpoint"
     needs = (TrainerRun, *checkpoint_internals.NAMES)
@@ -56,9 +56,9 @@ def instead_of_damaged_file(trainer: Trainer, chosen: object, for_training: bool
 
 
 def _instead_of(trainer: Trainer, path: Path, for_training: bool) -> tuple[str, Finding] | None:
-    if not checkpoint_internals.reads_with_torch(trainer) or not (other := files.newest_sound(path, for_training)):
+    if not checkpoint_internals.reads_with_torch(trainer) or not (other := files.newest_valid(path, for_training)):
         return None
-    instead = f'ckpt_path="last" loads {other} instead, the newest sound file beside it.'
+    instead = f'ckpt_path="last" loads {other} instead, the newest valid file beside it.'
     return str(other), replace(load_errors.unreadable(path), details=(instead,))
 
 

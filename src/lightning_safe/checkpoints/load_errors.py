@@ -36,9 +36,9 @@ def explain(load: FailedLoad, error: BaseException, model: nn.Module, for_traini
     # Its neighbours were most likely saved by the same code, and would fail in the same way.
     if finding is None or load.file is None or finding.id in ("checkpoint-blocked", "checkpoint-compiled"):
         return finding
-    other = files.newest_sound(load.file, for_training)
+    other = files.newest_valid(load.file, for_training)
     return (
-        replace(finding, details=(*finding.details, f"the newest sound file beside it: {other}")) if other else finding
+        replace(finding, details=(*finding.details, f"the newest valid file beside it: {other}")) if other else finding
     )
 
 

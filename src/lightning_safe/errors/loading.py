@@ -117,7 +117,7 @@ def _unreadable(samples: Samples, keys: list[Any], failure: Failure, evidence: s
         "sample-failed",
         f"reading {samples.name(keys)} raised {failure.summary}",
         evidence=evidence,
-        fix=f"repeat it with dataset[{keys[0]!r}], then mend the code or that sample.",
+        fix=f"repeat it with dataset[{keys[0]!r}], then fix the code or that sample.",
     )
 
 

@@ -103,7 +103,10 @@ def in_optimizer(optimizers: Iterable[Optimizer]) -> Origin | None:
                 text = f"{type(optimizer).__name__}'s eps={eps:g} is 0 in float16, so its update divides by 0"
                 fix = 'use precision="16-mixed" or "bf16-true", or pass eps=1e-4.'
                 return Origin(
-                    OriginKind.UPDATE, text, fix=fix, doubt="the weights are float16, and the update spoilt them"
+                    OriginKind.UPDATE,
+                    text,
+                    fix=fix,
+                    doubt="the weights are float16, and the update made them non-finite",
                 )
     return None
 
@@ -135,7 +138,7 @@ def describe(
             text, doubt = "the weights have grown without bound", "the loss grew before it"
     if spoilt:
         spread = " Averaged gradients carry that to every rank." * has_replicas
-        details.append(f"The weights are spoilt ({listed(spoilt, most=2)}): go back to a checkpoint.{spread}")
+        details.append(f"The weights are not finite ({listed(spoilt, most=2)}): go back to a checkpoint.{spread}")
     else:
         details.append("The weights are still finite.")
     if doubt:

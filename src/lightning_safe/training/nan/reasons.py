@@ -18,6 +18,7 @@ _DECOMPOSITIONS = ("svd", "eig")
 
 _INSIDE_THE_DOMAIN = "keep its input strictly inside its domain, as with x.clamp(-1 + 1e-6, 1 - 1e-6)."
 _UNDER_THE_ROOT = "keep what is under the root positive: x.clamp_min(1e-12).sqrt()."
+_OUTSIDE_AND_EDGE = {"log1p": ("a number below -1", "-1"), "logit": ("a number outside [0, 1]", "0 or 1")}
 _UNMASK = "leave at least one position of each row unmasked, drop empty rows, or mask with torch.finfo(dtype).min."
 
 
@@ -44,8 +45,8 @@ def in_forward(call: TorchCall, result: Tensor, is_masked: bool) -> tuple[str, s
         return f"{name} divided 0 by 0, as every label is ignored or has no weight", fix
     if name in _LOGS:
         fix = "use log_softmax, logsigmoid or a loss that takes logits; or else x.clamp_min(1e-8).log()."
-        edge = "the edge of its domain" if name in ("log1p", "logit") else "0"
-        return f"{name} was given {'a value below its domain' if has_nan else edge}", fix
+        outside, edge = _OUTSIDE_AND_EDGE.get(name, ("a negative number", "0"))
+        return f"{name} was given {outside if has_nan else edge}", fix
     if name == "kl_div" and has_nan:
         return "kl_div was given a negative target", "give it probabilities as the target, or pass log_target=True."
     if name in _DIVISIONS and _divides_by_zero(call):

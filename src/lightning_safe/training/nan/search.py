@@ -38,7 +38,7 @@ def find(run: BuiltinRun, step: RecordedStep | None, is_gradient: bool, is_spoil
         return Origin(OriginKind.WEIGHT, "", fix=fix, doubt=doubt)
     if step is None and not is_gradient:
         return found
-    text = "an earlier step spoilt the weights, through its gradient, its update or a hook"
+    text = "an earlier step made the weights non-finite, through its gradient, its update or a hook"
     return Origin(OriginKind.WEIGHT, text, doubt="the steps that were looked at do not show which")
 
 
