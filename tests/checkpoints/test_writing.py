@@ -102,6 +102,21 @@ def test_the_files_are_those_of_stock(options, plugin):
     assert observe(SafeTrainer, "ours") == observe(pl.Trainer, "stock")
 
 
+def test_a_save_in_setup_or_through_a_replaced_plugin_is_synced(monkeypatch):
+    class Model(Net):
+        def setup(self, stage):
+            self.trainer.save_checkpoint("early.ckpt", weights_only=True)
+
+        def on_train_start(self):
+            self.trainer.strategy.checkpoint_io = pl.plugins.TorchCheckpointIO()
+            self.trainer.save_checkpoint("late.ckpt")
+
+    synced = []
+    monkeypatch.setattr(os, "fsync", synced.append)
+    one_cpu(max_steps=1).fit(Model(), loader())
+    assert len(synced) == 4  # Each file, and its folder.
+
+
 def test_a_writer_that_the_script_has_patched_in_is_used(monkeypatch):
     monkeypatch.setattr(f"{TorchCheckpointIO.__module__}._atomic_save", lambda _, path: Path(path).write_text("mine"))
     fitted().save_checkpoint("model.ckpt")

@@ -83,6 +83,12 @@ def test_a_sample_that_ends_inside_a_character_does_not_change_the_encoding(expl
     assert explain(log.encode(encoding), code=0)["unrecognised"] == {"line": 2, "text": "KeyError: 'größe'"}
 
 
+@pytest.mark.parametrize("start", [b"\xff\n", b"\0" * 4097 + b"\n"], ids=["a stray byte", "a hole"])
+def test_damage_at_the_start_does_not_change_the_encoding(explain, start):
+    log = start + "KeyError: 'größe'\n".encode()
+    assert explain(log, code=0)["unrecognised"] == {"line": 2, "text": "KeyError: 'größe'"}
+
+
 def test_the_stable_form(explain):
     entry = catalogue.entries()["numpy-batch"]
     report = explain(LOG.replace("\n", "\r\n"))

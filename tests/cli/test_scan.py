@@ -224,6 +224,12 @@ def test_any_usual_encoding_is_read(scan, encoding, ending):
     assert places(scan({"train.py": source})["uses"]) == [("train.py", None, 3)]
 
 
+@pytest.mark.parametrize(("encoding", "line"), [("shift_jis", 'title = "結果表"'), ("gbk", "模型 = 1")])
+def test_a_coding_line_is_followed(scan, encoding, line):
+    source = f"# -*- coding: {encoding} -*-\n{line}\n{OLD}".encode(encoding)
+    assert places(scan({"train.py": source})["uses"]) == [("train.py", None, 4)]
+
+
 def test_the_time_grows_with_the_number_of_files(scan):
     def seconds(count):
         model = f"{PL}class Base(pl.LightningModule): ..."

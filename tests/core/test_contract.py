@@ -321,3 +321,18 @@ def test_the_trainer_can_be_pickled_at_every_event(cpu):
         return Pickles.seen
 
     assert cpu.run_ranks(program)[0].healthy() == set(get_args(Event))
+
+
+@pytest.mark.compat
+def test_a_monkeypatch_hides_no_name(fresh_lookups, monkeypatch):
+    loaders, ddp = torch.utils.data.dataloader, torch.nn.parallel.DistributedDataParallel
+    for owner, name in (
+        (ddp, "__init__"),
+        (loaders.DataLoader, "__init__"),
+        (loaders.DataLoader, "__iter__"),
+        (pl.Trainer, "__init__"),
+    ):
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: None)
+    monkeypatch.setattr(loaders, "_MultiProcessingDataLoaderIter", mock.Mock())
+    monkeypatch.setattr(torch.optim.lr_scheduler, "SequentialLR", mock.Mock())
+    assert private.missing(DECLARED, "pytorch_lightning") == ""

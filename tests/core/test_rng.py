@@ -42,3 +42,13 @@ def test_the_copy_is_the_true_state_whatever_the_program_does():
             assert rng.to_plain(rng.numpy_state()) == rng.to_plain(np.random.get_state(legacy=False))
 
     run()
+
+
+def test_a_rewind_that_only_brings_back_a_waiting_normal_number_is_seen():
+    np.random.seed(0)
+    np.random.randn()
+    waiting = np.random.get_state()
+    np.random.randn()
+    assert not rng.numpy_state()["has_gauss"]
+    np.random.set_state(waiting)
+    assert rng.numpy_state()["has_gauss"]

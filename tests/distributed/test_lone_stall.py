@@ -10,8 +10,7 @@ import pytest
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_safe import LightningSafeError
-from lightning_safe.distributed import timeouts, watchdog
-from lightning_safe.distributed.waiting import LateStarter
+from lightning_safe.distributed import watchdog
 from tests.support import spies
 from tests.support.models import Net, loader, one_cpu, rows
 from tests.support.programs import wait_for
@@ -77,31 +76,15 @@ def test_a_long_computation_or_a_breakpoint_is_no_stall(cpu, pause):
 
 
 def test_a_download_before_the_run_is_not_watched():
-    def is_watched():
-        return "lightning-safe-watchdog" in [thread.name for thread in threading.enumerate()]
-
     class Model(Net):
         def prepare_data(self):
-            self.before = wait_for(is_watched, 3 * timeouts.TICK)
+            self.before = [thread.name for thread in threading.enumerate()]
 
         def on_train_start(self):
-            self.during = wait_for(is_watched)
+            self.during = [thread.name for thread in threading.enumerate()]
 
     one_cpu(max_steps=1).fit(model := Model(), loader())
-    assert model.during and not model.before
-
-
-def test_a_forked_process_watches_its_own_run_and_not_its_parents(cpu):
-    def program():
-        started = []
-        starter = LateStarter()
-        starter.start(threading.Thread(target=started.append, args=["parent"]))
-        if not (child := os.fork()):
-            starter.start(threading.Thread(target=started.append, args=["child"]))
-            os._exit(0 if wait_for(lambda: started and not starter._wanted) and started[-1:] == ["child"] else 1)
-        return os.waitpid(child, 0)[1], wait_for(lambda: started)
-
-    assert cpu.run(program).healthy() == (0, ["parent"])
+    assert "lightning-safe-watchdog" in set(model.during) - set(model.before)
 
 
 def test_stop_on_makes_the_wait_raise(cpu):

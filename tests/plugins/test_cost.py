@@ -1,6 +1,8 @@
 """What we add to a quiet step and to a traceback. Calls are counted, since a clock would be noise."""
 
 import collections
+import itertools
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -74,3 +76,19 @@ def test_an_error_that_we_raise_keeps_the_frame_that_raised_it():
         lightning_safe.SafeTrainer(**QUIET, accelerator="cpu", stop_on="non-finite-loss").fit(Model(), loader())
     ours = [frame.name for frame in traceback.extract_tb(raised.tb) if frame.filename.startswith(OURS)]
     assert ours == ["_warn", "stop"]
+
+
+def test_an_alarm_at_a_jump_that_has_no_line_number_arrives_as_it_is(cpu):
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            for number in itertools.count():
+                if number < 0:
+                    print(number)
+
+    def program():
+        signal.signal(signal.SIGALRM, fail)
+        with pytest.raises(KeyError, match="mine"):
+            lightning_safe.SafeTrainer(**QUIET, accelerator="cpu").fit(Model(), loader())
+
+    cpu.run(program).healthy()

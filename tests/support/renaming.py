@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
+from unittest import mock
 
 from lightning_safe.core import dispatch, private
 
@@ -18,8 +20,15 @@ def forget_lookups():
 def renamed(name):
     """Objects that were made before the block keep the old name."""
     _rename(name, f"{name}_next")
+    read_code = SourceFileLoader.get_code
+
+    def get_code(loader, module):
+        code = read_code(loader, module)
+        return _with_name(code, name, f"{name}_next") if module.partition(".")[0] in PACKAGES else code
+
     try:
-        yield
+        with mock.patch.object(SourceFileLoader, "get_code", get_code):
+            yield
     finally:
         _rename(f"{name}_next", name)
 

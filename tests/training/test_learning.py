@@ -477,6 +477,17 @@ def test_a_warm_up_of_steps_that_is_stepped_by_the_epoch():
     )
 
 
+def test_a_rate_set_by_hand_is_seen_after_a_step_before_the_first_epoch():
+    class Model(scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, T_max=64))):
+        def on_train_start(self):
+            self.optimizers().step()
+
+        def on_train_batch_start(self, *_):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.001 * (self.global_step + 1)
+
+    beside_stock(Model, lambda: loader(*rows(128)))
+
+
 def test_a_try_out_that_changes_nothing():
     beside_stock(FAULTS["a rate of 0"][0], fast_dev_run=6)
     beside_stock(FAULTS["cosine"][0], fast_dev_run=16, data=lambda: loader(*rows(64)))

@@ -3,7 +3,8 @@
 import importlib
 import re
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from contextlib import suppress
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 
@@ -21,7 +22,6 @@ class Private(NamedTuple):
     since: tuple[int, ...] = ()
 
 
-# A name that was not found is looked up again, since a test's mock may have hidden it.
 _found: set[tuple[Private, str]] = set()
 
 
@@ -48,15 +48,18 @@ def _look_up(need: Private, path: str) -> str:
 
 
 def _names_in(path: str) -> Iterator[Iterable[str]]:
+    """Yields the names of a module, quickest first. Its file comes last, for those that a monkeypatch has hidden."""
     try:
-        members = dict(vars(importlib.import_module(path)))
+        module = importlib.import_module(path)
     except ImportError:
         return
-    yield members
+    yield (members := dict(vars(module)))
     for cls in (member for member in members.values() if issubclass(type(member), type)):
-        yield vars(cls)
-        for method in list(vars(cls).values()):
-            method = method.fget if type(method) is property else method
-            while type(method) is FunctionType:
-                yield method.__code__.co_names
-                method = vars(method).get("__wrapped__")
+        yield from map(vars, cls.__mro__)
+        yield from (method.__code__.co_names for method in list(vars(cls).values()) if type(method) is FunctionType)
+    codes = []
+    with suppress(AttributeError, ImportError, KeyError, OSError):  # A compiled module has no code to read.
+        codes.append(members["__loader__"].get_code(path))
+    for code in (code for code in codes if code is not None):
+        yield code.co_names
+        codes += [inner for inner in code.co_consts if type(inner) is CodeType]

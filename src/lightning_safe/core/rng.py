@@ -14,6 +14,8 @@ from torch import Tensor
 Snapshot = dict[str, Any]
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 UNKNOWN = -1
+# The RandomState behind the functions of `np.random`.
+_LEGACY: Any = getattr(np.random.mtrand, "_rand", None)
 
 
 def is_generator(value: object) -> bool:
@@ -92,29 +94,31 @@ def to_plain(value: Any) -> Any:
 
 
 class _NumPyState:
-    """Copies the state of NumPy's global generator, which is slow, only if its memory shows that it has moved."""
+    """Copies the state of NumPy's global generator, which is slow, only if the memory that holds it has changed."""
 
-    _BYTES = 625 * 4  # The key and the position of a Mersenne Twister.
+    _TWISTER_BYTES = 625 * 4  # Its key and its position.
 
     def __init__(self) -> None:
-        self._view: tuple[object, Any] = None, None  # The generator is held, so that its memory stays.
-        self._last: tuple[bytes, Any, bool] = b"", None, False
+        # The bit generator is held, so that its memory stays.
+        self._bits: object = None
+        self._views: list[Any] = []
+        self._last: tuple[list[bytes], Any] = [], None
 
     def __call__(self) -> Any:
-        bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if bits is not self._view[0]:
-            size = self._BYTES * (type(bits) is np.random.MT19937)
-            self._view = bits, (ctypes.c_char * size).from_address(bits.ctypes.state_address)
-        memory = self._view[1].raw
-        last_memory, state, can_reuse = self._last
-        if memory != last_memory or not can_reuse:
-            state = np.random.get_state(legacy=False)
-            # The second of a pair of normal numbers is kept elsewhere, and is taken with no change of that memory.
-            self._last = memory, state, bool(memory) and memory != last_memory and not state["has_gauss"]
+        if (bits := getattr(_LEGACY, "_bit_generator", None)) is not self._bits:
+            self._views, self._bits = self._views_of(bits), bits
+        memory, (last_memory, state) = [view.raw for view in self._views], self._last
+        if memory != last_memory or not memory:
+            self._last = memory, (state := np.random.get_state(legacy=False))
         return state
 
-    def forget(self) -> None:
-        self._last = b"", None, False
+    def _views_of(self, bits: Any) -> list[Any]:
+        """Returns that memory, if it is known. The RandomState object keeps the second of a pair of normal numbers."""
+        if type(bits) is not np.random.MT19937:
+            return []
+        header, size = object.__basicsize__, type(_LEGACY).__basicsize__
+        places = (bits.ctypes.state_address, self._TWISTER_BYTES), (id(_LEGACY) + header, size - header)
+        return [(ctypes.c_char * length).from_address(address) for address, length in places]
 
 
 numpy_state = _NumPyState()
@@ -140,7 +144,6 @@ def _set_state(generator: Any, state: Any) -> None:
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
     elif hasattr(generator, "set_state"):
-        numpy_state.forget()
         generator.set_state(state)
     else:
         generator.bit_generator.state = state

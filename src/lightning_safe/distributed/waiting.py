@@ -1,7 +1,5 @@
-"""Waits for a condition, for a call that may never return, between the calls of a thread, and before its start."""
+"""Three ways to wait: for a condition, for a call that may never return, and between the calls of a thread."""
 
-import _thread
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -75,33 +73,3 @@ class Ticker:
         with suppress(*ends_on):
             while not self.stopped.wait(pause):
                 tick()
-
-
-class LateStarter:
-    """Starts a thread at the next tick, unless it is called off before.
-
-    Starting and ending a thread takes longer than all the rest of a small ``predict`` call. So the runs of one tick
-    share a bare thread, which sleeps through that tick, starts what is still wanted and ends.
-    """
-
-    def __init__(self) -> None:
-        self._wanted: dict[threading.Thread, int] = {}  # With the process that wants it, since a fork copies this.
-        self._asleep_in: int | None = None
-
-    def start(self, thread: threading.Thread) -> None:
-        self._wanted[thread] = process = os.getpid()
-        if self._asleep_in != process:
-            self._asleep_in = process
-            _thread.start_new_thread(self._start_after_tick, ())
-
-    def call_off(self, thread: threading.Thread) -> None:
-        self._wanted.pop(thread, None)
-
-    def _start_after_tick(self) -> None:
-        sleep(timeouts.TICK)
-        self._asleep_in = None
-        with suppress(KeyError, RuntimeError):  # None is left, or Python is exiting.
-            while True:
-                thread, process = self._wanted.popitem()
-                if process == os.getpid():
-                    thread.start()

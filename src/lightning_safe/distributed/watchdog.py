@@ -15,7 +15,7 @@ from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.store import Ending, Peers, digest
-from lightning_safe.distributed.waiting import LateStarter, wait_until
+from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
 
 _LONGEST_TICK = 2.0
@@ -26,7 +26,6 @@ _EAGER_TICKS = 20
 _WORK_SECONDS = 10.0
 # The topic on which a rank tells the others that it is worth the wait.
 WORK = "work"
-_late_starter = LateStarter()
 STORE_CLOSED = Ending((hang_findings.store_closed(),), finished=0)
 
 
@@ -115,17 +114,12 @@ class Watchdog:
         self._thread = threading.Thread(
             target=self._watch, args=(interrupt,), name="lightning-safe-watchdog", daemon=True
         )
-        if self.peers.world_size == 1:
-            _late_starter.start(self._thread)
-        else:
-            self._thread.start()
+        self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
         if self._thread is not None:
-            _late_starter.call_off(self._thread)
-            if self._thread.is_alive():
-                self._thread.join(timeouts.JOIN)
+            self._thread.join(timeouts.JOIN)
 
     def _watch(self, interrupt: Interrupt) -> None:
         with self.reporter.optional("The check watchdog"):

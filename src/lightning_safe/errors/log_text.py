@@ -4,13 +4,14 @@ import codecs
 import gzip
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from lightning_safe.core.decoding import decode
-
 CHUNK = 2**20
+# A log that was emptied while its job went on writing starts with zeros.
+_HOLE = re.compile(rb"\A\0{4,}")
 _OVERLAP = 4096
 _SAMPLE = 2**16
 # Colour codes, also as a notebook file or a CI log spells them.
@@ -64,21 +65,14 @@ def without_quoted_source(text: str) -> str:
     return _QUOTED_SOURCE.sub("\n", text) if "\u2771" in text or _IPYTHONS_ARROW.search(text) else text
 
 
-def _whole_characters(sample: bytes) -> bytes:
-    """Shortens a sample that may end inside a character. Steps of four bytes keep UTF-16 and UTF-32 aligned."""
-    while not sample[-1:].isascii():
-        sample = sample[:-4]
-    return sample
-
-
 def _decoded(source: IO[bytes]) -> Iterator[str]:
-    """Yields the text of a plain or gzipped stream in blocks, in the encoding of its first bytes."""
+    """Yields the text of a plain or gzipped stream in blocks, as UTF-8, -16 or -32. A stray byte costs one letter."""
     stream: io.BufferedReader[Any] = io.BufferedReader(source)
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = io.BufferedReader(gzip.GzipFile(fileobj=stream))
     sample = stream.read(_SAMPLE)
     blocks = itertools.chain([sample], iter(lambda: stream.read(CHUNK), b""))
-    texts = codecs.iterdecode(blocks, decode(_whole_characters(sample)).encoding, "replace")
+    texts = codecs.iterdecode(blocks, json.detect_encoding(_HOLE.sub(b"", sample)), "replace")
     first = next(texts, "").removeprefix("\ufeff")
     # A progress bar's carriage returns start no new line, unless the file has no other line ending.
     only_returns = "\r" in first and "\n" not in first and "it/s" not in first

@@ -118,7 +118,7 @@ class SaveCheckpoint(MethodWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
         with Patches() as patches:
-            if not internals.is_in_run(trainer) and _is_on(atomic_save.AtomicSave, trainer):
+            if _is_on(atomic_save.AtomicSave, trainer):
                 with (report := reporter_for(trainer)).optional("the repair atomic-save"):
                     atomic_save.attach(trainer, patches, report)
             if last_run := getattr(internals.guard_of(trainer), "last_run", None):

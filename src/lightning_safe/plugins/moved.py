@@ -17,6 +17,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "host.entry_points": {"EntryPoint": "plugins.methods"},
     "host.guard": {"Guard": "plugins.guard"},
     "host.old_code": {},
+    "host.old_code.reads": {"Reads": "plugins.old_code_reads"},
     "host.old_code.terminate_on_nan": {"TerminateOnNaN": "migration.terminate_on_nan"},
     "host.options": {"Options": "core.options"},
     "host.outside_runs": {"ParsePath": "plugins.methods", "SaveCheckpoint": "plugins.methods"},

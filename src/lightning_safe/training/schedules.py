@@ -36,6 +36,7 @@ class Schedules(TrainingCheck):
         if self._progress.epochs == 1:
             by_epoch = [scheduler for scheduler, is_per_step in self.run.schedules() if not is_per_step]
             self._first_counts = {id(part): part.last_epoch for part in by_epoch if hasattr(part, "last_epoch")}
+            self.wake()
 
     def before_update(self, optimizer: Optimizer) -> None:
         if not self._first_counts:

@@ -9,8 +9,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lightning_safe.core.decoding import decode
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import any_specified_encoding
 
+# None of these swallows ASCII letters after a stray byte: the first three are Unicode, and UTF-16 and UTF-32 count only
+# with a byte order mark. Latin-1 takes any bytes, so there is always a match.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _SOURCE = re.compile(r"[^.].*\.(?:py|ipynb)", re.I)
 _NOT_THE_PROJECTS = {"site-packages", "dist-packages", "node_modules", "__pycache__", "__MACOSX"}
 _MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
@@ -35,7 +39,7 @@ def files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
 
 def cells(file: Path) -> list[tuple[int | None, str]]:
     """Returns a notebook's Python cells, numbered among all its cells from 1, or a script as one with no number."""
-    text = io.StringIO(str(decode(file.read_bytes())), newline=None).read()  # Every line ending becomes "\n".
+    text = io.StringIO(_decode(file.read_bytes()), newline=None).read()  # Every line ending becomes "\n".
     if file.suffix.lower() != ".ipynb":
         return [(None, text)]
     try:
@@ -70,3 +74,12 @@ def _without_ipython(cell: str) -> str:
     if magic and magic[1] not in _MAGICS_AROUND_PYTHON and not magic[2].strip().endswith(".py"):
         return ""
     return _IPYTHON_LINE.sub(lambda line: f"{line[1]}pass" + "\n" * line[0].count("\n"), _TIMED.sub(r"\1", cell))
+
+
+def _decode(data: bytes) -> str:
+    """Decodes a file as its ``coding:`` line says, or else by the first of the usual encodings that fits.
+
+    With ``chunk_size=0`` the library does not judge whether the text looks like prose, which code does not.
+    """
+    encodings = [*filter(None, [any_specified_encoding(data, search_zone=256)]), *_ENCODINGS]
+    return str(from_bytes(data, steps=1, chunk_size=0, cp_isolation=encodings)[0])
