@@ -79,7 +79,10 @@ def _garbage_size(failure: Failure, device: torch.device, allocation: Allocation
 
 
 def _sticky_error(device: torch.device) -> str | None:
-    """A failed kernel makes every later call fail; a failed library call or allocation does not."""
+    """Tests whether the context is dead.
+
+    A failed kernel makes every later call fail; a failed library call does not.
+    """
     try:
         torch.cuda.synchronize(device)
     except RuntimeError as error:

@@ -42,7 +42,10 @@ class HeldBatch:
         self._outline = outline_of(batch, search, self._stand_in)
 
     def batch(self) -> object:
-        """A tensor that has been let go is on the meta device, and any other part that has gone is a `NotKept`."""
+        """Rebuilds the batch.
+
+        A tensor that was let go is on the meta device, and any other lost part is a `NotKept`.
+        """
         return batch_from(self._outline, lambda t: self.originals.get(id(t), t) if t.is_meta else t)
 
     def is_whole(self) -> bool:
@@ -113,7 +116,7 @@ class RecentBatches:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """Without a subclass such as torchvision's, whose code a copy would run."""
+    """Takes off a subclass such as torchvision's, whose code a copy would run."""
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         with suppress(RuntimeError):  # It is sparse.
             return Tensor.as_subclass(tensor, Tensor)
@@ -121,7 +124,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _has_spare_shared_memory() -> bool:
-    """A container often has only just enough for the loader's own batches."""
+    """Tells whether shared memory has room to spare. A container often has only just enough for the loader."""
     with suppress(OSError):
         total, used, _ = shutil.disk_usage("/dev/shm")
         return used <= total // 4
@@ -138,5 +141,5 @@ def can_be_freed(device: torch.device) -> bool:
 
 
 def keep_for_ever(value: object) -> None:
-    """A global variable would not do, as the interpreter clears those when it exits."""
+    """Keeps a value from ever being freed. The interpreter would clear a global variable when it exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

@@ -241,7 +241,7 @@ class Warmup(BuiltinCheck):
         return run.device.type == "cuda" and run.wants_warmup
 
     def on_device(self) -> None:
-        """A GPU without kernels is named before the first one is launched, which NCCL does at once."""
+        """Stops for a GPU without kernels before the first one is launched, which NCCL does at once."""
         self.run.report.stop(*missing_kernels(self.run.device))
 
     def before_setup(self) -> None:

@@ -77,7 +77,7 @@ class DataSplit(BuiltinCheck):
 
 
 def _keys(subset: Subset[Any], most: int) -> list[Any]:
-    """Its first indices, if they are plain numbers or strings in a plain container."""
+    """Returns a subset's first indices, if they are plain numbers or strings in a plain container."""
     indices: Any = subset.indices
     if type(indices) in (list, tuple, range):
         keys = list(indices[:most])

@@ -147,7 +147,7 @@ class ReplicaDrift(TrainingCheck):
         return self._progress.epochs - epochs >= PATIENCE_EPOCHS or self._progress.batches - batches >= PATIENCE_BATCHES
 
     def _is_averaged_by_hand(self, weights: Mapping[str, Tensor], differing: list[str]) -> bool:
-        """Whether the program has sent several parameters in one tensor, or most of what differs one by one.
+        """Tells whether the program has sent several parameters in one tensor, or most of what differs one by one.
 
         Not all of it, since a program may keep a bias or a head to each rank.
         """
@@ -202,7 +202,7 @@ def _unequal_steps(steps: int, their_steps: int) -> tuple[str, str] | None:
 
 
 def _summary(weight: Tensor) -> tuple[int, float]:
-    """A checksum and the size of its first values."""
+    """Returns a checksum and the norm of a weight's first values."""
     sample = weight.detach().flatten()[:SAMPLE].cpu().double()
     return zlib.crc32(sample.contiguous().numpy().data), sample.norm().item()
 

@@ -93,6 +93,6 @@ def _is_divided(loader: object) -> bool:
 
 
 def _is_stream(loader: object) -> bool:
-    """Lightning gives each rank its own share only of a DataLoader with an indexed dataset."""
+    """Tells whether Lightning cannot divide a loader. It divides only a DataLoader with an indexed dataset."""
     source = loader.dataset if isinstance(loader, DataLoader) else loader
     return isinstance(source, IterableDataset) or not isinstance(loader, Sized)

@@ -48,14 +48,14 @@ class EmptyLoader(BuiltinCheck):
             self._say_dry()
 
     def on_success(self) -> None:
-        """Lightning starts no epoch for a loader whose length is 0."""
+        """Warns at the end, since Lightning starts no epoch for a loader whose length is 0."""
         if self._dry:
             return self._say_dry()
         for loader in self.run.loaders_without_batches():
             self.run.report.warn(empty_loader(loader, _LOOPS[self.run.stage]))
 
     def _say_dry(self) -> None:
-        """A stream that is empty on some ranks only is for `even-epochs` to report."""
+        """Warns if no rank has had a batch. A stream that is empty on some only is for `even-epochs` to report."""
         loader, self._dry = self._dry[0], []
         if self.run.peers.count("no batches") == self.run.world_size:
             self.run.report.warn(empty_loader(loader, "training"))

@@ -13,7 +13,7 @@ _displaced: list[tuple[Any, str, Any]] = []
 
 
 def _import_standalone_package() -> None:
-    """First of all, because importing it installs our modules, and none of them may be half loaded by then."""
+    """Imports ``pytorch_lightning`` first. That installs our modules, and none of them may be half loaded by then."""
     is_unasked = "lightning.pytorch" in sys.modules and "pytorch_lightning" not in sys.modules
     before = [(owner, name, getattr(owner, name)) for owner, name in _SHARED if is_unasked and hasattr(owner, name)]
     importlib.import_module("pytorch_lightning")
@@ -23,7 +23,7 @@ def _import_standalone_package() -> None:
 
 
 def standalone_package_is_used() -> None:
-    """The user has imported it after all, so it takes over as it would have without us."""
+    """Lets ``pytorch_lightning`` take over the messages, as it would have without us, once the user uses it."""
     while _displaced:
         setattr(*_displaced.pop())
 

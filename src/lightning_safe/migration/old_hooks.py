@@ -204,7 +204,7 @@ class OldHooks(BuiltinCheck):
         self.run.report.warn_from_leader(*self._found())
 
     def explain(self, failure: "Failure") -> Iterable[Finding]:
-        """Where Lightning refuses a hook, or fails to call it, the traceback has no line of the user's."""
+        """Names a hook that Lightning refuses or fails to call, where the traceback has no line of the user's."""
         if not isinstance(failure.error, NotImplementedError | TypeError | RuntimeError) or user_line(failure.lines):
             return ()
         text, found = str(failure.error), self._found()

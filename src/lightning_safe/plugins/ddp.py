@@ -68,7 +68,7 @@ class SafeDDPStrategy(SafeStrategy, DDPStrategy):
         return bool(self._ddp_kwargs.get("find_unused_parameters") or self._ddp_kwargs.get("static_graph"))
 
     def fit_old_default_to_model(self) -> None:
-        """Before DDP wraps the model. Its search for unused parameters fails under reentrant checkpointing."""
+        """Turns off DDP's search for unused parameters under activation checkpointing, where it can fail."""
         if self.has_old_default and self.model is not None:
             self._ddp_kwargs["find_unused_parameters"] = not uses_activation_checkpointing(self.model.modules())
 

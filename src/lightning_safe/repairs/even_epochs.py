@@ -158,7 +158,7 @@ class EvenEpochs(Repair):
         return epochs * math.ceil(length / self._trainer.accumulate_grad_batches) < steps
 
     def _hangs_at_max_epochs(self, shortest: int) -> bool:
-        """Whether the shortest rank will leave the fit while the others need it for their steps."""
+        """Tells whether the shortest rank will leave the fit while the others need it for their steps."""
         # Under manual optimisation, a batch may make any number of steps.
         knows_steps = self.run.model.automatic_optimization or self._trainer.max_steps in (None, -1)
         is_ahead = self._ends_by_epochs(shortest) and knows_steps and self._needs_others_in_each_step()
@@ -166,7 +166,7 @@ class EvenEpochs(Repair):
 
     @functools.cached_property
     def _may_stop_early(self) -> bool:
-        """Whether some rank's model or callback names ``should_stop``, as EarlyStopping and max_time's timer do."""
+        """Tells whether some rank's model or callback names ``should_stop``, as EarlyStopping and the timer do."""
         owners = [self.run.model, *self._trainer.callbacks]  # type: ignore[attr-defined]
         holders = [*owners, *{cls for owner in owners for cls in type(owner).__mro__}]
         functions = [value for holder in holders for value in vars(holder).values() if type(value) is FunctionType]
@@ -175,7 +175,7 @@ class EvenEpochs(Repair):
         return any((self.run.peers.all_gather("may stop", own, LONGEST_WAIT) or {0: True}).values())
 
     def _outlasts_an_epoch(self) -> bool:
-        """Whether the other ranks will need the shortest for a step after its last batch."""
+        """Tells whether the other ranks will need the shortest for a step after its last batch."""
         batches = loop_internals.epochs_and_steps_left(self._trainer)[1] * self._trainer.accumulate_grad_batches
         return min(self._lengths.values()) < batches and self._needs_others_in_each_step()
 
@@ -359,7 +359,7 @@ class EvenEpochs(Repair):
     def _compare(
         self, batch: _Batch, agree: Callable[[set[int]], bool], choice: int | None = None, validates: bool = False
     ) -> dict[int, _Standing]:
-        """Every rank's place, unless a vote shows that they agree."""
+        """Returns where every rank stands, unless a vote shows that they agree."""
         trainer, peers = self._trainer, self.run.peers
         if self._is_off or torch_internals.is_joining(trainer.model):
             return {}

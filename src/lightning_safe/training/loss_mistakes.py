@@ -83,7 +83,7 @@ class LossMistakes(TrainingCheck):
 
 
 def mistakes(loss: Tensor) -> Iterator[Finding]:
-    """A broadcast, and the line of any mistake, are found only in a graph that was made under `Notes`."""
+    """Yields the mistakes in a loss. A broadcast, and any line, show only in a graph that was made under `Notes`."""
     for node, finding in _activated_twice(loss):
         yield replace(finding, where=node.metadata.get(_NOTE, ""))
     for node in suspect_distances(loss):
@@ -92,7 +92,7 @@ def mistakes(loss: Tensor) -> Iterator[Finding]:
 
 
 def _activated_twice(loss: Tensor) -> Iterator[tuple[Any, Finding]]:
-    """Each comes with the node of the activation that is too many."""
+    """Yields each activation before a loss that applies its own, with the node of the one that is too many."""
     for node in islice(nodes(loss.grad_fn), _NEAREST):
         if (name := operation(node)) not in ("LogSoftmax", "BinaryCrossEntropyWithLogits"):
             continue
@@ -107,7 +107,7 @@ def _activated_twice(loss: Tensor) -> Iterator[tuple[Any, Finding]]:
 
 
 def _is_same_axis(one: Any, other: Any, keeps_order: bool) -> bool:
-    """An axis is known by its length and the values behind it. After a transpose, only by a length that is unique."""
+    """Compares two axes by their length and the values behind them; after a transpose, only by a unique length."""
     marks = []
     for node in (one, other):
         if not (shape := _shape(node)):

@@ -133,5 +133,5 @@ def _is_large(growth: _Growth) -> bool:
 
 
 def _amount(size: Size) -> tuple[int, int]:
-    """The bytes of a container are only an estimate, which may fall while it grows."""
+    """Returns what to compare two sizes by. A container's bytes are only an estimate, and may fall as it grows."""
     return size.items, size.bytes * (size.items == 1)

@@ -81,7 +81,7 @@ class Schedules(TrainingCheck):
 
 
 def _is_overruled(scheduler: Any) -> bool:
-    """Whether the program has set another rate, as a warm-up by hand does. A rate that is a tensor is not read."""
+    """Tells whether the program has set another rate, as a warm-up by hand does. A tensor is not read."""
     with suppress(AttributeError):  # Not every scheduler has a rate before its first step.
         if type(scheduler).get_last_lr is lr_scheduler.LRScheduler.get_last_lr:
             rates = zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=False)
@@ -90,7 +90,7 @@ def _is_overruled(scheduler: Any) -> bool:
 
 
 def _horizons_in_steps(scheduler: Any, length: Length, world_size: int) -> Iterator[str]:
-    """The settings that fit the run's steps, and are no likely number of epochs.
+    """Yields the settings that fit the run's steps, and are no likely number of epochs.
 
     A try-out cuts a long run short, so a small setting counts only if it is the very number of steps.
     """

@@ -226,7 +226,7 @@ def _ids(optimizers: Iterable[Optimizer]) -> set[int]:
 
 
 def _all_optimizers() -> list[Optimizer]:
-    """Those of the whole process, since a helper object or a closure may hold one. Slow, so only before a warning."""
+    """Finds every optimizer of the process, as a helper or a closure may hold one. It is slow, so it comes last."""
     return [part for part in gc.get_objects() if Optimizer in type(part).__mro__ and hasattr(part, "param_groups")]
 
 
@@ -238,7 +238,7 @@ class Cut(NamedTuple):
     calls: tuple[tuple[CodeType, int], ...]
 
     def may_be_meant(self) -> bool:
-        """A cut under a condition is an option, or a stage that this run did not get past."""
+        """Tells whether it is under a condition, and so may be an option, or a stage that this run did not get past."""
         return any(_is_conditional(code, number) for code, number in self.calls)
 
 
@@ -292,7 +292,7 @@ class Cuts(Observer):
 
 
 def _is_conditional(code: CodeType, number: int) -> bool:
-    """Inside a branch, or after one in its function that returns. True where the source cannot be read."""
+    """Tells whether a line is in a branch, or after one that returns. True where the source cannot be read."""
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
     except (SyntaxError, ValueError):

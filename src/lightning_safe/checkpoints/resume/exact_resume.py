@@ -103,7 +103,7 @@ class ExactResume(Repair):
             internals.guard_of(self._trainer).last_run = last_run
 
     def _entry(self) -> dict[str, Any] | None:
-        """Our part of the checkpoint that ``fit`` was given, while that is being loaded."""
+        """Returns our part of the checkpoint that ``fit`` was given, while that is being loaded."""
         entry = None if self._is_tuners else loop_internals.loaded_checkpoint(self._trainer).get(stored.KEY)
         return entry if isinstance(entry, dict) else None
 

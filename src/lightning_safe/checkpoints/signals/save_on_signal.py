@@ -176,7 +176,10 @@ class SaveOnSignal(Repair):
                 self._trained_weights = contents.sample_of(self.run.model)
 
     def _may_hold_other_weights(self) -> bool:
-        """A moving average often stands in for the weights during validation, and must not be saved as them."""
+        """Tells whether the weights may have been swapped for validation.
+
+        A moving average must not be saved as them.
+        """
         if self.run.layout == "sharded":  # Its parameters come and go, so they cannot be compared.
             return any(inherits(c, "WeightAveraging") for c in self._trainer.callbacks)  # type: ignore[attr-defined]
         return self._trained_weights is None or contents.has_changed(self.run.model, self._trained_weights)
@@ -212,7 +215,7 @@ class SaveOnSignal(Repair):
                 self._meet(None)
 
     def _after_batch(self) -> None:
-        """An epoch's last batch waits for the epoch's end, whose hooks may need what this process's steps have kept."""
+        """Stops after a signal, except at an epoch's last batch. The epoch's end may need what its steps have kept."""
         if self._validated:
             self._last_validation_seconds = monotonic() - self._validating_since
         self._validating_since, self._validated, self._has_trained = 0.0, 0, True
