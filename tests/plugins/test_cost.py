@@ -6,6 +6,7 @@ import signal
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -92,3 +93,14 @@ def test_an_alarm_at_a_jump_that_has_no_line_number_arrives_as_it_is(cpu):
             lightning_safe.SafeTrainer(**QUIET, accelerator="cpu").fit(Model(), loader())
 
     cpu.run(program).healthy()
+
+
+def test_a_clock_that_the_program_has_mocked_is_read_as_often_as_on_stock():
+    def reads(trainer_class):
+        with mock.patch("time.monotonic", side_effect=itertools.count().__next__) as clock:
+            trainer_class(**QUIET | {"enable_checkpointing": True}, accelerator="cpu").fit(
+                AllStages(), loader(), loader()
+            )
+        return clock.call_count
+
+    assert reads(lightning_safe.SafeTrainer) == reads(pl.Trainer)

@@ -2,8 +2,8 @@
 
 import math
 import os
-import time
 from collections.abc import Iterator, Sized
+from time import monotonic
 from typing import Any
 
 from torch.utils.data import ConcatDataset, DistributedSampler, IterableDataset, RandomSampler, Subset
@@ -35,7 +35,7 @@ class EmptyLoader(BuiltinCheck):
     def on_epoch_end(self) -> None:
         run = self.run
         if self._first_epoch_ended is None:
-            self._first_epoch_ended = time.monotonic()
+            self._first_epoch_ended = monotonic()
             # An empty validation set may be meant, unlike a dropped one.
             for loader in filter(drops_its_only_batch, run.empty_validation_loaders()):
                 run.report.warn(empty_loader(loader, "validation"))
@@ -43,7 +43,7 @@ class EmptyLoader(BuiltinCheck):
             return
         # A stream, such as a replay buffer, may fill only after some epochs.
         self._dry = run.loaders_without_batches()
-        has_waited = time.monotonic() - self._first_epoch_ended >= PATIENCE_SECONDS
+        has_waited = monotonic() - self._first_epoch_ended >= PATIENCE_SECONDS
         if self._dry and has_waited and math.isinf(run.length().epochs):
             self._say_dry()
 
