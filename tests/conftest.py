@@ -10,6 +10,7 @@ import pytest
 # Before Lightning is imported: with torch-xla installed, a Trainer would otherwise ask the cloud for a TPU.
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8")
 os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+os.environ.update(RES_OPTIONS="attempts:0")  # torch's store would ask a name server for the name of each client.
 if sys.platform == "linux":
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
