@@ -79,7 +79,9 @@ def test_the_operation_its_line_and_the_reason(term, words):
     finding = only_finding(Adds(term), max_epochs=1)
     assert words in finding and f"test_nan_origin.py:{term.__code__.co_firstlineno} " in finding
     assert "at step 5" in finding and "batch 5" in finding and "confirmed" in finding
-    assert ("weights are not finite" in finding) != ("a negative number" in words)  # That gradient, 1 / x, is finite.
+    assert ("weights are not finite" in finding) != words.startswith(
+        "log was given a n"
+    )  # That gradient, 1 / x, is finite.
 
 
 def test_a_layer_of_torch_is_named():

@@ -151,7 +151,7 @@ def peer_ended() -> Finding:
 def store_closed() -> Finding:
     return Finding(
         "rank-failed",
-        "rank 0 exited without reporting an error.",
+        "rank 0 went away without reporting an error.",
         evidence="likely: the job's store, on its node, has closed.",
         fix="read rank 0's own log. If it shows no error, look for a kill in the scheduler's log and in dmesg.",
     )
