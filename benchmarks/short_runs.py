@@ -104,7 +104,7 @@ def start_up():
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "train.py")
         script.write_text("import pytorch_lightning as pl\npl.Trainer(accelerator='cpu', logger=False)\n")
-        for _ in range(2 * ROUNDS):
+        for _ in range(ROUNDS):
             for name, words in ("stock", []), ("safe", ["-m", "lightning_safe", "run"]):
                 before = sum(os.times()[2:4])
                 subprocess.run([sys.executable, *words, script], check=True, capture_output=True)
