@@ -2,106 +2,127 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from lightning_safe.core.objects import inherits, items_of
 from lightning_safe.migration.call import Call, NewCallback
 from lightning_safe.migration.changes import replacement
 
-Rule = Callable[[Call, str, Any], None]
+# These had no effect on what was learned. Each has its old defaults, beside any value that is false.
+_DROPPED: dict[str, tuple[Any, ...]] = {
+    "auto_lr_find": (),
+    "auto_scale_batch_size": (),
+    "auto_select_gpus": (),
+    "enable_pl_optimizer": (),
+    "flush_logs_every_n_steps": (100,),
+    "log_gpu_memory": (),
+    "log_save_interval": (100,),
+    "move_metrics_to_cpu": (),
+    "print_nan_grads": (),
+    "process_position": (),
+    "track_grad_norm": (-1,),
+}
+# What two of those had the Tuner search for.
+_SEARCHES = {"auto_lr_find": "learning rate", "auto_scale_batch_size": "batch size"}
+# These changed training. Each has the value that changed nothing.
+_REFUSED = {
+    "automatic_optimization": True,
+    "ipus": 0,
+    "multiple_trainloader_mode": "max_size_cycle",
+    "prepare_data_per_node": True,
+    "stochastic_weight_avg": False,
+    "truncated_bptt_steps": 0,
+    "weights_save_path": "",
+}
+
+
+class _NewName(NamedTuple):
+    """Describes an argument that has a new name.
+
+    Attributes:
+        modern: Today's name.
+        defaults: Those that the old name had.
+        beside: Those that today's name had in the versions that took both.
+        convert: Gives today's value.
+    """
+
+    modern: str
+    defaults: tuple[Any, ...] = ()
+    beside: tuple[Any, ...] = ()
+    convert: Callable[[Any], Any] = lambda value: value
+
+
+_RENAMED = {
+    "reload_dataloaders_every_epoch": _NewName(
+        "reload_dataloaders_every_n_epochs", (False,), (0,), lambda value: int(bool(value))
+    ),
+    "replace_sampler_ddp": _NewName("use_distributed_sampler", (True,), convert=bool),
+    # Gone before 1.0. A share of the batches is a float today, since the integer 1 would mean one batch.
+    "add_row_log_interval": _NewName("log_every_n_steps"),
+    "default_save_path": _NewName("default_root_dir"),
+    "gradient_clip": _NewName("gradient_clip_val", beside=(0,)),
+    "max_nb_epochs": _NewName("max_epochs", (1000,), (1000,)),
+    "min_nb_epochs": _NewName("min_epochs", (1,), (1,)),
+    "nb_gpu_nodes": _NewName("num_nodes", (1,), (1,)),
+    "nb_sanity_val_steps": _NewName("num_sanity_val_steps", (5,), (2, 5)),
+    "overfit_pct": _NewName("overfit_batches", (0,), (0,), float),
+    "row_log_interval": _NewName("log_every_n_steps", (10, 50)),
+    "test_percent_check": _NewName("limit_test_batches", (1,), (1,), float),
+    "train_percent_check": _NewName("limit_train_batches", (1,), (1,), float),
+    "use_amp": _NewName("precision", (False,), (16, 32), lambda value: "16-mixed" if value else "32-true"),
+    "val_percent_check": _NewName("limit_val_batches", (1,), (1,), float),
+}
 
 
 def _advice(name: str) -> str:
     return replacement("keywords", "Trainer", name)
 
 
-def _dropped(*defaults: Any) -> Rule:
-    """Makes the rule for an argument that had no effect on what was learned."""
-
-    def rule(call: Call, name: str, value: Any) -> None:
-        if not value or value in defaults:
-            call.drop_default(name)
-        else:
-            call.translate(name, _advice(name).removesuffix("."))
-
-    return rule
-
-
-def _search(what: str) -> Rule:
-    """Makes the rule for an argument that has the Tuner search for a value."""
-
-    def rule(call: Call, name: str, value: Any) -> None:
-        _dropped()(call, name, value)
-        if value:
-            call.doubt(
-                f"{call.quote(name)} searches for nothing, so fit uses the {what} that your code sets. "
-                "Before Lightning 1.0, fit ran that search itself.",
-                _advice(name),
-            )
-
-    return rule
+def _drop(call: Call, name: str, value: Any) -> None:
+    if not value or value in _DROPPED[name]:
+        call.drop_default(name)
+        return
+    call.translate(name, _advice(name).removesuffix("."))
+    if name in _SEARCHES:
+        call.doubt(
+            f"{call.quote(name)} searches for nothing, so fit uses the {_SEARCHES[name]} that your code sets. "
+            "Before Lightning 1.0, fit ran that search itself.",
+            _advice(name),
+        )
 
 
-def _refused(*harmless: Any) -> Rule:
-    """Makes the rule for an argument that changed training, unless it has a value that changed nothing."""
-
-    def rule(call: Call, name: str, value: Any) -> None:
-        if value is None or value in harmless:
-            call.drop_default(name)
-        else:
-            message = f"{call.quote(name)} was removed from the Trainer, and leaving it out would change the run."
-            call.refuse("removed-argument", message, _advice(name))
-
-    return rule
+def _refuse(call: Call, name: str, value: Any, harmless: Any) -> None:
+    if value in (None, harmless):
+        call.drop_default(name)
+    else:
+        message = f"{call.quote(name)} was removed from the Trainer, and leaving it out would change the run."
+        call.refuse("removed-argument", message, _advice(name))
 
 
-def _renamed(modern: str, convert: Callable[[Any], Any], *defaults: Any, beside: tuple[Any, ...] = ()) -> Rule:
-    """Makes the rule for an argument that has a new name. If both are given, the one with only its default yields.
-
-    Args:
-        modern: Today's name.
-        convert: Gives today's value.
-        defaults: Those that the old name had.
-        beside: Those that today's name had in the versions that took both.
-    """
-
-    def rule(call: Call, name: str, value: Any) -> None:
-        other = call.arguments.get(modern)
-        if value is None or (value in defaults and (other is not None or value == call.context.defaults.get(modern))):
-            call.drop_default(name)
-            return
-        try:
-            converted = convert(value)
-        except (TypeError, ValueError):
-            call.refuse("invalid-argument", f"{call.quote(name)} has no meaning in any version.", _advice(name))
-            return
-        if other is None or other == converted or other in beside:
-            call.translate(name, **{modern: converted})
-        else:
-            call.refuse_conflict(name, modern)
-
-    return rule
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _switch(modern: str) -> Rule:
-    """Makes the rule for an argument that could only turn off what is on by default."""
-
-    def rule(call: Call, name: str, value: Any) -> None:
-        if value or value is None:
-            call.drop_default(name)
-        else:
-            call.translate(name, "", **{modern: False})
-
-    return rule
+def _rename(call: Call, name: str, value: Any) -> None:
+    """Gives an argument its new name. If both are given, the one with only its default yields."""
+    modern, defaults, beside, convert = _RENAMED[name]
+    other = call.arguments.get(modern)
+    if value is None or (value in defaults and (other is not None or value == call.context.defaults.get(modern))):
+        call.drop_default(name)
+        return
+    try:
+        converted = convert(value)
+    except (TypeError, ValueError):
+        call.refuse("invalid-argument", f"{call.quote(name)} has no meaning in any version.", _advice(name))
+        return
+    if other is None or other == converted or other in beside:
+        call.translate(name, **{modern: converted})
+    else:
+        call.refuse_conflict(name, modern)
 
 
 def _checkpoint_callback(call: Call, name: str, value: Any) -> None:
-    if value is None or isinstance(value, int):
-        _switch("enable_checkpointing")(call, name, value)
+    if value is None or (isinstance(value, int) and value):
+        call.drop_default(name)
+    elif isinstance(value, int):
+        call.translate(name, enable_checkpointing=False)
     elif call.arguments.get("enable_checkpointing") is False:
         call.refuse_conflict(name, "enable_checkpointing")
     else:
@@ -157,7 +178,7 @@ def _amp_backend(call: Call, name: str, value: Any) -> None:
     if str(value).lower() == "apex" and not is_mixed:
         call.translate(name, "it acted only with precision=16")
     else:
-        _refused("native")(call, name, value.lower() if isinstance(value, str) else value)
+        _refuse(call, name, value.lower() if isinstance(value, str) else value, "native")
 
 
 def _amp_level(call: Call, name: str, value: Any) -> None:
@@ -185,53 +206,20 @@ def _terminate_on_nan(call: Call, name: str, value: Any) -> None:
         call.translate(name, f"this run still stops as it did in 1.x. In its place, {_advice(name).removesuffix('.')}")
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Callable[[Call, str, Any], None]] = {
+    **dict.fromkeys(_DROPPED, _drop),
+    **dict.fromkeys(_RENAMED, _rename),
+    **{name: partial(_refuse, harmless=harmless) for name, harmless in _REFUSED.items()},
     "amp_backend": _amp_backend,
     "amp_level": _amp_level,
-    "auto_lr_find": _search("learning rate"),
-    "auto_scale_batch_size": _search("batch size"),
-    "auto_select_gpus": _dropped(),
-    "automatic_optimization": _refused(True),
     "checkpoint_callback": _checkpoint_callback,
-    "enable_pl_optimizer": _dropped(),
-    "flush_logs_every_n_steps": _dropped(100),
-    "ipus": _refused(0),
-    "log_gpu_memory": _dropped(),
-    "move_metrics_to_cpu": _dropped(),
-    "multiple_trainloader_mode": _refused("max_size_cycle"),
-    "prepare_data_per_node": _refused(True),
-    "process_position": _dropped(),
-    "progress_bar_refresh_rate": _refresh_rate,
-    "reload_dataloaders_every_epoch": _renamed(
-        "reload_dataloaders_every_n_epochs", lambda value: int(bool(value)), False, beside=(0,)
-    ),
-    "replace_sampler_ddp": _renamed("use_distributed_sampler", bool, True),
-    "resume_from_checkpoint": _resume_from_checkpoint,
-    "stochastic_weight_avg": _refused(False),
-    "terminate_on_nan": _terminate_on_nan,
-    "track_grad_norm": _dropped(-1),
-    "truncated_bptt_steps": _refused(0),
-    "weights_save_path": _refused(""),
-    "weights_summary": _weights_summary,
-    # Gone before 1.0. A share of the batches is a float today, since the integer 1 would mean one batch.
-    "add_row_log_interval": _renamed("log_every_n_steps", _same),
-    "default_save_path": _renamed("default_root_dir", _same),
     "early_stop_callback": _early_stop_callback,
-    "gradient_clip": _renamed("gradient_clip_val", _same, beside=(0,)),
-    "log_save_interval": _dropped(100),
-    "max_nb_epochs": _renamed("max_epochs", _same, 1000, beside=(1000,)),
-    "min_nb_epochs": _renamed("min_epochs", _same, 1, beside=(1,)),
-    "nb_gpu_nodes": _renamed("num_nodes", _same, 1, beside=(1,)),
-    "nb_sanity_val_steps": _renamed("num_sanity_val_steps", _same, 5, beside=(2, 5)),
-    "overfit_pct": _renamed("overfit_batches", float, 0, beside=(0,)),
-    "print_nan_grads": _dropped(),
     "progress_bar_callback": _progress_bar,
-    "row_log_interval": _renamed("log_every_n_steps", _same, 10, 50),
+    "progress_bar_refresh_rate": _refresh_rate,
+    "resume_from_checkpoint": _resume_from_checkpoint,
     "show_progress_bar": _progress_bar,
-    "test_percent_check": _renamed("limit_test_batches", float, 1, beside=(1,)),
-    "train_percent_check": _renamed("limit_train_batches", float, 1, beside=(1,)),
-    "use_amp": _renamed("precision", lambda value: "16-mixed" if value else "32-true", False, beside=(16, 32)),
-    "val_percent_check": _renamed("limit_val_batches", float, 1, beside=(1,)),
+    "terminate_on_nan": _terminate_on_nan,
+    "weights_summary": _weights_summary,
 }
 
 
