@@ -1,12 +1,10 @@
 """After a CUDA error: tells a dead context from low memory from a library fault."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_safe.batches import fields
 from lightning_safe.core import signatures, tensors, torch_internals
@@ -14,49 +12,12 @@ from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.facts import BuiltinRun, LearningFacts, ReplayFacts
 from lightning_safe.core.signatures import Allocation, allocation_in, squash
 from lightning_safe.cuda import environment_rules, facts, warmup
-from lightning_safe.cuda.environment_rules import why_no_gpu
 from lightning_safe.errors import holders
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, in_units, summarise
 
 _LOW_MEMORY = 512 * 2**20
-HELD_BYTES = 2**24
-
-
-def explain_gpu_error(
-    failure: Failure,
-    device: torch.device,
-    dtype: torch.dtype,
-    optimizers: Iterable[Optimizer],
-    replay: Callable[[], Finding | str],
-) -> list[Finding]:
-    environment = facts.collect()
-    gpu = facts.gpu_in_use(environment, device)
-    setup = environment_rules.why_gpu_fails(environment, gpu, str(dtype).removeprefix("torch."))
-    if not torch.cuda.is_initialized():
-        return setup
-    text = str(failure.error)
-    if (allocation := _allocation(failure, gpu)) and allocation.is_garbage:
-        return [_garbage_size(failure, device, allocation)]
-    if warmup.OUT_OF_MEMORY.search(text):
-        evidence = "confirmed: the allocator refused the request."
-        return [_out_of_memory(failure, device, gpu, optimizers, evidence), *environment_rules.memory_held(gpu)]
-    death = _sticky_error(device)
-    if death is None and "out-of-memory" in failure.suspects:
-        nearly_full = gpu.free is not None and gpu.free < _LOW_MEMORY
-        if nearly_full or warmup.ALLOCATION_FAILED.search(text):
-            evidence = (
-                f"{'confirmed' if nearly_full else 'likely'}: the context is alive, and {summarise(failure.error)}"
-            )
-            return [_out_of_memory(failure, device, gpu, optimizers, evidence), *setup]
-    outcome = replay()
-    if isinstance(outcome, Finding):
-        return [outcome]
-    if death is not None:
-        return [_dead_context(failure, death, outcome), *(cause for cause in setup if cause.id != "gpu-memory-held")]
-    convolution = any(library in text.lower() for library in ("cudnn", "miopen"))
-    fault = warmup.first_fault(device, dict.fromkeys([torch.float32, dtype]), convolution)
-    return [_library_fault(failure, device, gpu, environment, fault, outcome), *setup]
+_HELD_BYTES = 2**24
 
 
 def _allocation(failure: Failure, gpu: facts.GPU) -> Allocation | None:
@@ -103,12 +64,7 @@ def _dead_context(failure: Failure, death: str, replayed: str) -> Finding:
 
 
 def _library_fault(
-    failure: Failure,
-    device: torch.device,
-    gpu: facts.GPU,
-    environment: facts.Environment,
-    fault: warmup.Fault | None,
-    replayed: str,
+    failure: Failure, device: torch.device, setup: str, fault: warmup.Fault | None, replayed: str
 ) -> Finding:
     if fault and not fault.falls_back:
         evidence = f"confirmed: a small {fault.route} in {fault.dtype} now fails too, so your model is not the cause"
@@ -116,25 +72,22 @@ def _library_fault(
     else:
         evidence = "likely: the context is alive and small GEMMs work, so the fault may be tied to this one shape"
         fix = "try another batch size or sequence length (a multiple of 8), another precision, or another torch build."
-    free = in_units(gpu.free) if gpu.free is not None else "unknown"
     return Finding(
         "cuda-library-fault",
         f"a CUDA library failed on {device}: {summarise(failure.error)}",
-        details=(f"{gpu.name or 'unknown GPU'}, free memory {free}; {environment.versions}",),
+        details=(setup,),
         where=failure.where,
         evidence=f"{evidence}; {replayed}.",
         fix=fix,
     )
 
 
-def _out_of_memory(
-    failure: Failure, device: torch.device, gpu: facts.GPU, optimizers: Iterable[Optimizer], evidence: str
-) -> Finding:
-    weights = list(failure.model.parameters())
+def _out_of_memory(failure: Failure, run: BuiltinRun, gpu: facts.GPU, evidence: str) -> Finding:
+    device, weights = run.device, list(failure.model.parameters())
     shares = {
         "weights": _bytes_on(device, [*weights, *failure.model.buffers()]),
         "gradients": _bytes_on(device, [weight.grad for weight in weights]),
-        "optimizer state": _bytes_on(device, [list(optimizer.state.values()) for optimizer in optimizers]),
+        "optimizer state": _bytes_on(device, [list(optimizer.state.values()) for optimizer in run.optimizers()]),
     }
     fixed = sum(shares.values())
     if usage := facts.allocator_usage(device):
@@ -149,11 +102,14 @@ def _out_of_memory(
         fix = 'the model itself takes most of it: try precision="bf16-true", strategy="fsdp" or a smaller model.'
     else:
         fix = "lower batch_size and accumulate gradients, use mixed precision, and detach outputs that you keep."
-    holders = {**shares, "other processes": gpu.held_by_others, "free": gpu.free}
+    sizes = {**shares, "other processes": gpu.held_by_others, "free": gpu.free}
+    details = [", ".join(f"{name} {in_units(size)}" for name, size in sizes.items() if size is not None)]
+    if held := holders.largest(run.owners(), device, _HELD_BYTES):
+        details.append(f"{held}: is it ever emptied?")
     return Finding(
         "out-of-memory",
         f"{device} ran out of memory{f' ({in_units(gpu.total)} in all)' if gpu.total else ''}.",
-        details=(", ".join(f"{name} {in_units(size)}" for name, size in holders.items() if size is not None),),
+        details=tuple(details),
         where=failure.where,
         evidence=evidence,
         fix=fix,
@@ -188,17 +144,38 @@ class GPUErrors(BuiltinCheck):
     def explain(self, failure: Failure) -> Iterable[Finding]:
         if not signatures.is_from_gpu(failure.error):
             return ()
-        run = self.run
-        findings = explain_gpu_error(failure, run.device, run.compute_dtype, run.optimizers(), self._replay)
-        return list(map(self._with_holder, findings)) or why_no_gpu(facts.collect())
+        return self._causes(failure) or environment_rules.why_no_gpu(facts.collect())
 
     def close(self) -> None:
         self.run.recent_batches.close()
 
-    def _with_holder(self, finding: Finding) -> Finding:
-        if finding.id == "out-of-memory" and (held := holders.largest(self.run.owners(), self.run.device, HELD_BYTES)):
-            return replace(finding, details=(*finding.details, f"{held}: is it ever emptied?"))
-        return finding
+    def _causes(self, failure: Failure) -> list[Finding]:
+        device, dtype, text = self.run.device, self.run.compute_dtype, str(failure.error)
+        environment = facts.collect()
+        gpu = facts.gpu_in_use(environment, device)
+        setup = environment_rules.why_gpu_fails(environment, gpu, str(dtype).removeprefix("torch."))
+        if not torch.cuda.is_initialized():
+            return setup
+        if (allocation := _allocation(failure, gpu)) and allocation.is_garbage:
+            return [_garbage_size(failure, device, allocation)]
+        if warmup.OUT_OF_MEMORY.search(text):
+            evidence = "confirmed: the allocator refused the request."
+            return [_out_of_memory(failure, self.run, gpu, evidence), *environment_rules.memory_held(gpu)]
+        death = _sticky_error(device)
+        if death is None and "out-of-memory" in failure.suspects:
+            nearly_full = gpu.free is not None and gpu.free < _LOW_MEMORY
+            if nearly_full or warmup.ALLOCATION_FAILED.search(text):
+                verdict = "confirmed" if nearly_full else "likely"
+                evidence = f"{verdict}: the context is alive, and {summarise(failure.error)}"
+                return [_out_of_memory(failure, self.run, gpu, evidence), *setup]
+        outcome = self._replay()
+        if isinstance(outcome, Finding):
+            return [outcome]
+        if death is not None:
+            return [_dead_context(failure, death, outcome), *(each for each in setup if each.id != "gpu-memory-held")]
+        convolution = any(library in text.lower() for library in ("cudnn", "miopen"))
+        fault = warmup.first_fault(device, dict.fromkeys([torch.float32, dtype]), convolution)
+        return [_library_fault(failure, device, environment.describe(gpu), fault, outcome), *setup]
 
     def _replay(self) -> Finding | str:
         run, recent = self.run, self.run.recent_batches.held

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from lightning_safe.findings import in_units
+
 if TYPE_CHECKING:
     import torch
 
@@ -63,9 +65,11 @@ class Environment:
     machine: str = "x86_64"
     nvml_error: int | None = None
 
-    @property
-    def versions(self) -> str:
-        return f"torch {self.torch_version}, CUDA {self.cuda_build or 'none'}, driver {self.driver or 'unknown'}"
+    def describe(self, gpu: GPU) -> str:
+        """Returns one line with a GPU's name and free memory, and the versions of torch, CUDA and the driver."""
+        free = in_units(gpu.free) if gpu.free is not None else "unknown"
+        versions = f"torch {self.torch_version}, CUDA {self.cuda_build or 'none'}, driver {self.driver or 'unknown'}"
+        return f"{gpu.name or 'unknown GPU'}, free memory {free}; {versions}"
 
     def visible_gpus(self) -> tuple[GPU, ...] | None:
         """Returns the GPUs that ``CUDA_VISIBLE_DEVICES`` leaves. CUDA stops at the first entry that names none."""

@@ -19,7 +19,7 @@ from lightning_safe.core import scoped, tensors, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.cuda import environment_rules, facts
-from lightning_safe.findings import Finding, in_units, summarise
+from lightning_safe.findings import Finding, summarise
 
 # The inputs are -1, 0 and 1, so every true result is a small whole number that each dtype holds exactly.
 _TOLERANCE = 0.5
@@ -127,7 +127,7 @@ def explain(fault: Fault, device: torch.device) -> list[Finding]:
     environment = facts.collect()
     gpu = facts.gpu_in_use(environment, device)
     causes = environment_rules.why_gpu_fails(environment, gpu, fault.dtype)
-    free = in_units(gpu.free) if gpu.free is not None else "unknown"
+    libraries = [library.path for library in environment.loaded or () if not causes and "_" not in library.name]
     if causes:
         fix = "see the finding below."
     elif ALLOCATION_FAILED.search(fault.problem) or OUT_OF_MEMORY.search(fault.problem):
@@ -137,14 +137,7 @@ def explain(fault: Fault, device: torch.device) -> list[Finding]:
     finding = Finding(
         "cublaslt-fallback" if fault.falls_back else "warmup-wrong-result" if fault.wrong_numbers else "warmup-failed",
         f"a small {fault.route} in {fault.dtype} on {device} {fault.problem}",
-        details=(
-            f"{gpu.name or 'unknown GPU'}, free memory {free}; {environment.versions}",
-            *(
-                f"loaded: {library.path}"
-                for library in environment.loaded or ()
-                if not causes and "_" not in library.name
-            ),
-        ),
+        details=(environment.describe(gpu), *(f"loaded: {path}" for path in libraries)),
         evidence="confirmed by the warm-up, before any step of your model ran.",
         fix=fix,
     )
