@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any, TypeGuard
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch.utils.data import Dataset
 from lightning_safe.batches import fields
 from lightning_safe.core.frames import Line, user_line
 from lightning_safe.core.torch_internals import own_attributes
-from lightning_safe.errors import step_internals
+from lightning_safe.errors import source, step_internals
 from lightning_safe.errors.failure import Failure
 from lightning_safe.errors.model import is_metric
 from lightning_safe.findings import Finding
@@ -21,6 +20,9 @@ _FACTORIES = {"arange", "as_tensor", "empty", "eye", "from_numpy", "full", "lins
 _FACTORIES |= {"randint", "randn", "randperm", "tensor", "zeros", "FloatTensor", "LongTensor", "Tensor"}
 _CONFIRMED = "confirmed: the failing line used this tensor, and it is on the CPU."
 _MAKE_ON_DEVICE = "make it with device=self.device (or device=x.device in a plain layer), or add .to(self.device)."
+_MOVE_THE_FIELD = (
+    "move it in your transfer_batch_to_device or in the batch's .to method, or return it in a dict or a tuple."
+)
 
 
 def tensor_on_cpu(failure: Failure) -> Finding | None:
@@ -30,25 +32,31 @@ def tensor_on_cpu(failure: Failure) -> Finding | None:
         return None
     nodes = line.syntax()
     statement = _statement_at(nodes, line.number)
-    written = {ast.unparse(node): _value_of(node, line) for node in statement if isinstance(node, ast.expr)}
+    variables = {**line.frame.f_globals, **line.frame.f_locals}
+    written = {ast.unparse(node): source.value_of(node, variables) for node in statement if isinstance(node, ast.expr)}
     inner = failure.lines[: failure.lines.index(line)]
     used = [*(value for callee in inner for value in _held_by(callee)), *written.values()]
     unregistered = _unregistered(failure.model)
     for tensor in filter(_is_left_behind, used):
-        if finding := _in_batch(tensor, failure):
-            return finding
+        if path := failure.field_that_is(tensor):
+            return _on_cpu(f"{path} was left on the CPU.", fix=_MOVE_THE_FIELD)
         if id(tensor) in unregistered:
-            return _on_model(*unregistered[id(tensor)])
+            path, fix = unregistered[id(tensor)]
+            message = f"self.{path} is not registered with the model, so it stayed on the CPU when the model moved."
+            return _on_cpu(message, fix=fix)
     for name, value in written.items():
         if _is_left_behind(value):
             made = _assignment(nodes, name, line)
             origin = f", made at {made} by `{made.source}`," if made else ""
-            return Finding("tensor-on-cpu", f"{name}{origin} is on the CPU.", evidence=_CONFIRMED, fix=_MAKE_ON_DEVICE)
+            return _on_cpu(f"{name}{origin} is on the CPU.")
     for call in filter(_makes_a_cpu_tensor, statement):
         evidence = "likely: it is on the failing line, and names no device."
-        message = f"`{ast.unparse(call)}` makes a tensor on the CPU."
-        return Finding("tensor-on-cpu", message, evidence=evidence, fix=_MAKE_ON_DEVICE)
+        return _on_cpu(f"`{ast.unparse(call)}` makes a tensor on the CPU.", evidence)
     return None
+
+
+def _on_cpu(message: str, evidence: str = _CONFIRMED, fix: str = _MAKE_ON_DEVICE) -> Finding:
+    return Finding("tensor-on-cpu", message, evidence=evidence, fix=fix)
 
 
 def cpu_tensor_in_collective(failure: Failure) -> Finding | None:
@@ -69,8 +77,8 @@ def cpu_tensor_in_collective(failure: Failure) -> Finding | None:
         what = f"the state of the metric {f'self.{path}' if path else type(metric).__name__}"
         fix = (
             "make the metric an attribute of the module, or part of a MetricCollection, and update it with tensors on "
+            "the GPU; or call .to(self.device) on it."
         )
-        fix += "the GPU; or call .to(self.device) on it."
     else:
         what, fix = "a tensor", "move it with .to(self.device) before the collective."
     return Finding(
@@ -120,13 +128,6 @@ def _held_by(line: Line) -> Iterator[object]:
         yield from value.parameters(recurse=False) if isinstance(value, Module) else [value]
 
 
-def _in_batch(tensor: Tensor, failure: Failure) -> Finding | None:
-    if not (path := failure.field_that_is(tensor)):
-        return None
-    fix = "move it in your transfer_batch_to_device or in the batch's .to method, or return it in a dict or a tuple."
-    return Finding("tensor-on-cpu", f"{path} was left on the CPU.", evidence=_CONFIRMED, fix=fix)
-
-
 def _unregistered(model: Module) -> dict[int, tuple[str, str]]:
     """Returns, by its id, the path of each tensor that the model holds without knowing it, and the fix."""
     found: dict[int, tuple[str, str]] = {}
@@ -143,34 +144,12 @@ def _unregistered(model: Module) -> dict[int, tuple[str, str]]:
     return found
 
 
-def _on_model(path: str, fix: str) -> Finding:
-    message = f"self.{path} is not registered with the model, so it stayed on the CPU when the model moved."
-    return Finding("tensor-on-cpu", message, evidence=_CONFIRMED, fix=fix)
-
-
 def _statement_at(nodes: list[ast.AST], number: int) -> list[ast.AST]:
     """Returns the nodes of the innermost statement that covers a line."""
     covering = [
         node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= number <= (node.end_lineno or 0)
     ]
     return list(ast.walk(covering[-1])) if covering else []
-
-
-def _value_of(node: ast.AST, line: Line) -> object:
-    """Looks up ``x``, ``self.x`` or ``batch["x"]`` in a frame, without running any of the user's code."""
-    if isinstance(node, ast.Name):
-        return line.frame.f_locals.get(node.id, line.frame.f_globals.get(node.id))
-    if isinstance(node, ast.Attribute):
-        owner = _value_of(node.value, line)
-        children = dict(owner.named_children()) if isinstance(owner, Module) else {}
-        return {**children, **getattr(owner, "__dict__", {})}.get(node.attr)
-    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        owner = _value_of(node.value, line)
-        key = node.slice.value
-        if isinstance(owner, list | tuple):
-            return next(islice(owner, key, None), None) if isinstance(key, int) else None
-        return dict.get(owner, key) if isinstance(owner, dict) else None
-    return None
 
 
 def _assignment(nodes: list[ast.AST], name: str, use: Line) -> Line | None:

@@ -2,9 +2,11 @@
 
 import ast
 import inspect
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from torch.nn import Module
@@ -12,6 +14,7 @@ from torch.nn import Module
 from lightning_safe.core.frames import Line, definition
 
 _MOST_FUNCTIONS = 200
+_PLACE = attrgetter("lineno", "col_offset")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Function:
 
     def nodes(self) -> list[Any]:
         """Returns the function's nodes in the order of the source."""
-        return sorted((node for node in ast.walk(self.tree) if hasattr(node, "lineno")), key=_place)
+        return sorted((node for node in ast.walk(self.tree) if hasattr(node, "lineno")), key=_PLACE)
 
     def assignments(self) -> dict[str, list[ast.expr]]:
         """Returns, by the text of a name or an attribute, all that is assigned or appended to it."""
@@ -47,20 +50,7 @@ class Function:
         return found
 
     def value_of(self, node: ast.AST) -> object:
-        """Looks up ``self.a.b`` or a global name, without running a property."""
-        if isinstance(node, ast.Name):
-            return self.owner if node.id == "self" else self.start.frame.f_globals.get(node.id)
-        if not isinstance(node, ast.Attribute) or (owner := self.value_of(node.value)) is None:
-            return None
-        if isinstance(owner, Module):
-            parts = [
-                *owner.named_children(),
-                *owner.named_parameters(recurse=False),
-                *owner.named_buffers(recurse=False),
-            ]
-            if node.attr in (known := dict(parts)):
-                return known[node.attr]
-        return inspect.getattr_static(owner, node.attr, None)
+        return value_of(node, ChainMap({"self": self.owner}, self.start.frame.f_globals))
 
     def callees(self, node: ast.AST) -> Iterator[tuple[Any, object]]:
         """Yields what a call or a loop may run, each with its ``self``."""
@@ -99,6 +89,22 @@ def walk(
                     pending.extend(filter(None, [_read(callee, owner)]))
 
 
+def value_of(node: ast.AST, variables: Mapping[str, Any]) -> object:
+    """Looks up ``x``, ``self.a.b`` or ``batch["x"]`` among these variables, without running a property."""
+    match node:
+        case ast.Name(name):
+            return variables.get(name)
+        case ast.Attribute(value, name) if (owner := value_of(value, variables)) is not None:
+            parts = _parts_of(owner) if isinstance(owner, Module) else {}
+            return parts.get(name, inspect.getattr_static(owner, name, None))
+        case ast.Subscript(value, ast.Constant(key)):
+            owner = value_of(value, variables)
+            if isinstance(owner, list | tuple) and isinstance(key, int):
+                return next(islice(owner, key, None), None)
+            return dict.get(owner, key) if isinstance(owner, dict) else None
+    return None
+
+
 def method_of(node: ast.AST) -> str:
     """Returns the last name of what a call calls: ``detach`` for ``x.detach()``, ``float`` for ``float(x)``."""
     return getattr(node.func, "attr", None) or getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
@@ -109,12 +115,12 @@ def quote(line: Line) -> str:
     return f"{line}: `{line.source.partition('  #')[0]}`"
 
 
+def _parts_of(layer: Module) -> dict[str, object]:
+    return dict([*layer.named_children(), *layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)])
+
+
 def _forward_of(layer: Module) -> object:
     return inspect.getattr_static(type(layer), "forward", None)
-
-
-def _place(node: Any) -> tuple[int, int]:
-    return node.lineno, node.col_offset
 
 
 def _read(function: Any, owner: object) -> Function | None:
