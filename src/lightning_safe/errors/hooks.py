@@ -93,10 +93,8 @@ def metric_not_logged(
     nearest = longer or difflib.get_close_matches(name, logged, n=1, cutoff=0.8)
     if not has_validated and "val" in name.lower() and not nearest:
         message = f"{name!r} is monitored, but no validation batch has run, and {so_far} has been logged."
-        empty = [
-            empty_loader.empty_loader(one, "validation") for one in validation_loaders if empty_loader.is_empty(one)
-        ]
-        details = tuple(finding.message for finding in empty[:1])
+        empty = list(filter(empty_loader.is_empty, validation_loaders))
+        details = tuple(empty_loader.empty_loader(loader, "validation").message for loader in empty[:1])
         fix = (
             "give the validation loader some batches."
             if empty
@@ -117,20 +115,18 @@ def prepared_state(failure: Failure, unprepared: Iterable[object]) -> Finding | 
 
     ``unprepared`` are the module and the data module whose ``prepare_data`` this rank has not run.
     """
+    text = str(failure.error)
+    missing = failure.error.name if isinstance(failure.error, AttributeError) else None
     for owner in unprepared:
         assigned = _assigned_by(type(owner), "prepare_data", set())
-        missing = getattr(failure.error, "name", None) if isinstance(failure.error, AttributeError) else None
         # nn.Module raises its own AttributeError, which has no `name` on some Python versions.
         for name in sorted(assigned):
-            if not hasattr(owner, name) and (name == missing or f"no attribute {name!r}" in str(failure.error)):
-                return _finding(
-                    owner, name, "confirmed: this rank did not run prepare_data, and has no such attribute."
-                )
-        if "NoneType" in str(failure.error):
-            read = _read_by(failure, owner)
-            for name in sorted(assigned & read):
-                if vars(owner).get(name, ...) is None:
-                    return _finding(owner, name, "likely: this rank did not run prepare_data, and it is still None.")
+            if not hasattr(owner, name) and (name == missing or f"no attribute {name!r}" in text):
+                evidence = "confirmed: this rank did not run prepare_data, and has no such attribute."
+                return _finding(owner, name, evidence)
+        for name in sorted(assigned & _read_by(failure, owner)) if "NoneType" in text else ():
+            if vars(owner).get(name, ...) is None:
+                return _finding(owner, name, "likely: this rank did not run prepare_data, and it is still None.")
     return None
 
 

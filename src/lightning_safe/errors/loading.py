@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, islice
 from types import CodeType
 from typing import Any
@@ -53,7 +54,8 @@ def bad_sample(failure: Failure) -> Finding | None:
     if fetch is None or _NOT_A_SAMPLES_FAULT & failure.suspects or is_from_signal_handler(failure.error):
         return None
     # A worker's start-up and the sampler raise through the same call as a worker's batch.
-    if not any(line.function == "fetch" for line in failure.lines_with_workers):
+    functions = [line.function for line in failure.lines_with_workers]
+    if "fetch" not in functions:
         return None
     samples, items = fetch
     if items is not None:
@@ -62,7 +64,8 @@ def bad_sample(failure: Failure) -> Finding | None:
         finding = _unreadable(samples, key, failure, "confirmed: the dataset was reading it.")
     else:
         finding = rereading.attempt(lambda: _load_again(samples, failure)) if samples.one_by_one else None
-    if finding is None and failure.suspects & {"sample-shapes", "sample-type"} and _is_in_collate(failure):
+    is_in_collate = any("collate" in function for function in functions)
+    if finding is None and failure.suspects & _FIXES.keys() and is_in_collate:
         finding_id = "sample-shapes" if "sample-shapes" in failure.suspects else "sample-type"
         finding = Finding(
             finding_id,
@@ -80,10 +83,6 @@ def bad_sample(failure: Failure) -> Finding | None:
         finding = with_known_cause(finding, failure)
     has_line = user_line(failure.lines_with_workers)
     return finding if has_line else replace(finding, where=failure.at(samples.reader))
-
-
-def _is_in_collate(failure: Failure) -> bool:
-    return any("collate" in line.function for line in failure.lines_with_workers)
 
 
 def _being_read(samples: Samples, lines: Sequence[Line]) -> list[Any]:
@@ -218,22 +217,16 @@ def dead_worker(failure: Failure) -> Finding | None:
     line = samples.reader if samples else definition(getattr(type(worker.dataset), "__iter__", None))
     # The error strikes wherever the main process happens to be, so that line is not to blame.
     where = failure.at(line) if line else failure.position
+    died = partial(Finding, "loader-worker-died", where=where)
     if known := _BY_SIGNAL.get(name_ending(worker.code).split()[-1]):
-        return Finding("loader-worker-died", f"{message}.", where=where, evidence=known[0], fix=known[1])
+        return died(f"{message}.", evidence=known[0], fix=known[1])
     fix = "run with num_workers=0 under `python -X faulthandler` to see the line"
     if samples and (keys := rereading.that_crashes(samples)):
         evidence = "confirmed: reading that sample ends another process too."
-        return Finding(
-            "loader-worker-died", f"{message} on {samples.name(keys)}.", where, evidence, f"{fix}, or leave it out."
-        )
-    return Finding(
-        "loader-worker-died",
-        f"{message}.",
-        where=where,
-        evidence="confirmed by its exit status. What it printed, if anything, is above.",
-        fix=f"{fix}.",
-        details=(f"it had not delivered {samples.name(samples.keys, most=32)}",) if samples else (),
-    )
+        return died(f"{message} on {samples.name(keys)}.", evidence=evidence, fix=f"{fix}, or leave it out.")
+    evidence = "confirmed by its exit status. What it printed, if anything, is above."
+    details = (f"it had not delivered {samples.name(samples.keys, most=32)}",) if samples else ()
+    return died(f"{message}.", evidence=evidence, fix=f"{fix}.", details=details)
 
 
 def _pids(failure: Failure) -> list[int]:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -52,9 +53,8 @@ def unfit_hook(objects: Iterable[object], text: str) -> Finding | None:
     for owner in objects:
         line = definition(function := inspect.getattr_static(owner, name, None))
         bases = (vars(cls).get(name) for cls in type(owner).__mro__ if _is_framework(cls.__module__))
-        if not (
-            line and getattr(function, "__qualname__", "") == qualified and (base := next(filter(None, bases), None))
-        ):
+        base = next(filter(None, bases), None)
+        if not (line and base and getattr(function, "__qualname__", "") == qualified):
             continue
         today = inspect.signature(base).parameters.values()
         if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in today):
@@ -187,11 +187,8 @@ def _is_used(name: str, used: set[str]) -> bool:
 
 def _finding(owner: object, function: FunctionType, change: Change) -> Finding:
     code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-    method = f"{type(owner).__name__}.{_method(change)}"
-    message = f"Lightning 2 never calls {method}."
-    if change.kind == "signatures":
-        message = f"Lightning 2 does not pass {change.name} to {method}."
-    return Finding("removed-api", message, where=place_in_file(code.co_filename, code.co_firstlineno), fix=change.fix)
+    named = type(owner).__name__ + "".join(change.owner.partition(".")[1:])
+    return replace(change, owner=named).finding(place_in_file(code.co_filename, code.co_firstlineno))
 
 
 class OldHooks(BuiltinCheck):
@@ -201,19 +198,16 @@ class OldHooks(BuiltinCheck):
     needs = (HookFacts,)
 
     def before_setup(self) -> None:
-        self.run.report.warn_from_leader(*self._found())
+        self.run.report.warn_from_leader(*old_hooks(self.run.hook_owners()))
 
     def explain(self, failure: "Failure") -> Iterable[Finding]:
         """Names a hook that Lightning refuses or fails to call, where the traceback has no line of the user's."""
         if not isinstance(failure.error, NotImplementedError | TypeError | RuntimeError) or user_line(failure.lines):
             return ()
-        text, found = str(failure.error), self._found()
+        text, found = str(failure.error), old_hooks(self.run.hook_owners())
         refused = [finding for finding, name in found.items() if f"`{name}`" in text or f".{name}() missing" in text]
         if refused and isinstance(failure.error, NotImplementedError):  # This comes before the warnings.
             return dict.fromkeys([*refused, *found])
         if not refused and isinstance(failure.error, TypeError):
             return filter(None, [unfit_hook(self.run.hook_owners(), text)])
         return refused
-
-    def _found(self) -> dict[Finding, str]:
-        return old_hooks(self.run.hook_owners())
