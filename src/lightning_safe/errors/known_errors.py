@@ -11,21 +11,19 @@ from torch import Tensor, nn
 
 from lightning_safe.batches.shapes import is_array
 from lightning_safe.core import catalogue, signatures
-from lightning_safe.core.frames import definition, is_lightning, user_line
+from lightning_safe.core.frames import definition, user_line
 from lightning_safe.errors.failure import Failure
 from lightning_safe.errors.model import inspect_model
 from lightning_safe.findings import Finding
 from lightning_safe.migration.old_errors import change_in
+from lightning_safe.migration.uncaught import lightning_classes
 
 _NOT_FINITE = re.compile(r"\b(nans?|infs?|infinit\w+|non-?finite|diverged|loss scale)\b", re.IGNORECASE)
 
 
 def removed_api(failure: Failure) -> Finding | None:
     """Explains an error about a name that Lightning 1.x had."""
-    owner = getattr(failure.error, "obj", None) if isinstance(failure.error, AttributeError) else None
-    bases = (owner if isinstance(owner, type) else type(owner)).__mro__
-    classes = None if owner is None else [base.__name__ for base in bases if is_lightning(base.__module__)]
-    if (change := change_in(failure.summary, classes)) is None or _is_of_a_namesake(failure):
+    if (change := change_in(failure.summary, lightning_classes(failure.error))) is None or _is_of_a_namesake(failure):
         return None
     # Lightning refuses an old hook without calling it.
     hook = {"hooks": change.name, "signatures": change.owner.rpartition(".")[2]}.get(change.kind, "")

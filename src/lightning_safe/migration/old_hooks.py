@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_safe.core import usercode
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.facts import HookFacts
-from lightning_safe.core.frames import definition, place_in_file, stack, user_line
+from lightning_safe.core.frames import definition, is_framework, place_in_file, stack, user_line
 from lightning_safe.findings import Finding
 from lightning_safe.migration import changes
 from lightning_safe.migration.changes import Change
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from lightning_safe.errors.failure import Failure
 
 _BASES = ("LightningModule", "LightningDataModule", "Callback")
-_FRAMEWORKS = ("pytorch_lightning", "lightning", "lightning_fabric", "lightning_safe", "torch", "builtins")
 # Under manual optimisation Lightning leaves these to the user, who may pass anything.
 _AUTOMATIC = ("backward", "configure_gradient_clipping", "lr_scheduler_step", "optimizer_step", "optimizer_zero_grad")
 # A container may be a whole dataset.
@@ -98,7 +97,7 @@ def _may_have_old_hook(owner: object) -> bool:
 
 
 def _is_framework(module: object) -> bool:
-    return str(module).partition(".")[0] in _FRAMEWORKS
+    return module == "builtins" or is_framework(str(module))
 
 
 def _members(owner: object) -> Iterator[tuple[str, object]]:

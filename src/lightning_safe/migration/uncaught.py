@@ -7,12 +7,11 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from lightning_safe.core.frames import Line, unwound, user_line
+from lightning_safe.core.frames import Line, is_lightning, unwound, user_line
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import Finding
 from lightning_safe.migration.old_errors import change_in
 
-_LIGHTNING = ("pytorch_lightning", "lightning")
 _MOST_CAUSES = 10
 
 
@@ -38,7 +37,7 @@ def removed_api(error: BaseException) -> Finding | None:
         if cause is None or "lightning-safe[" in " ".join([str(cause), *map(str, getattr(cause, "__notes__", ()))]):
             break
         line = user_line(unwound(cause))
-        change = change_in(str(cause), _lightning_classes(cause))
+        change = change_in(str(cause), lightning_classes(cause))
         if change and not (change.kind in ("keywords", "assignments") and _is_namesake(str(cause), line)):
             return change.finding(where=str(line or ""))
         cause = cause.__cause__
@@ -46,11 +45,12 @@ def removed_api(error: BaseException) -> Finding | None:
 
 
 def _names_in_lightning(cls: type) -> list[str]:
-    return [base.__name__ for base in cls.__mro__ if base.__module__.partition(".")[0] in _LIGHTNING]
+    return [base.__name__ for base in cls.__mro__ if is_lightning(base.__module__)]
 
 
-def _lightning_classes(error: BaseException) -> list[str] | None:
-    if not isinstance(error, AttributeError) or error.name is None:
+def lightning_classes(error: BaseException) -> list[str] | None:
+    """Names the classes of Lightning's behind an object that lacks an attribute; ``None`` if there is no object."""
+    if not isinstance(error, AttributeError) or error.obj is None:
         return None
     return _names_in_lightning(error.obj if isinstance(error.obj, type) else type(error.obj))
 
