@@ -17,8 +17,7 @@ from lightning_safe.core.samples import Samples
 from lightning_safe.cuda.recent_batches import HeldBatch
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding
-from lightning_safe.replay.random_states import RandomStates
-from lightning_safe.replay.step import RecordedStep
+from lightning_safe.replay.step import RandomStates, RecordedStep
 from lightning_safe.training.nan import origin as non_finite
 from lightning_safe.training.nan import readers, search
 from lightning_safe.training.nan.origin import Origin, OriginKind
