@@ -13,7 +13,7 @@ import pytest
 from lightning_safe.cli import main
 from lightning_safe.core import catalogue
 from lightning_safe.core.signatures import recognise, signatures, squash
-from lightning_safe.errors import log_text, logs
+from lightning_safe.errors import logs
 
 LOG = """\
 Epoch 0:  40%|████      | 4/10
@@ -262,7 +262,7 @@ def test_a_finding_of_ours_is_pointed_out(explain):
 
 @pytest.mark.parametrize("offset", [-30, 0, 7])
 def test_a_long_log_is_read_in_bounded_memory_and_across_pieces(monkeypatch, offset):
-    monkeypatch.setattr(log_text, "CHUNK", 2**14)
+    monkeypatch.setattr(logs, "CHUNK", 2**14)
     lines = 2**17 + offset // 16
     log = io.BytesIO(b"step 1 loss 0.5\n" * lines + b"RuntimeError: CUDA error: device-side assert triggered\n")
     logs.read_log(io.BytesIO(log.getvalue()))  # The tables are read and indexed once.

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from lightning_safe.errors import log_text
+from lightning_safe.errors import logs
 from lightning_safe.errors.logs import read_log
 
 ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4711"
@@ -53,7 +53,7 @@ def test_the_users_error_beats_any_number_of_echoes(prefix, error):
 
 
 def test_a_cause_is_found_after_thousands_of_errors_that_were_survived(monkeypatch):
-    monkeypatch.setattr(log_text, "CHUNK", 2**14)
+    monkeypatch.setattr(logs, "CHUNK", 2**14)
     survived = [f"BadShard{'x' * (n % 50)}Error: {'y' * (n // 50)}" for n in range(3000)]
     assert root_of(*survived, *traceback(NO_GRAPH)) == (NO_GRAPH, "loss-without-graph")
 

@@ -1,13 +1,17 @@
-"""Finds the errors in a log of any size, and ranks them."""
+"""Turns a log of any size, in the form that people have it, into plain text, and finds and ranks its errors."""
 
 import bisect
+import codecs
+import gzip
+import io
+import itertools
+import json
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any
 
 from lightning_safe.core.signatures import Role, Signature, by_wording, candidates, signatures, squash
-from lightning_safe.errors.log_text import FRAME, pieces, prefixes, without_quoted_source
 from lightning_safe.findings import one_line
 from lightning_safe.migration.changes import Change
 from lightning_safe.migration.old_errors import change_in
@@ -27,6 +31,27 @@ _TIME = re.compile(r"\d+:\d\d:\d\d[\d.,]*|\d+\.\d+(?![\d.])")
 _WARNING = re.compile(r"Warning: .*")
 _NUMBER = re.compile(r"\d+")
 _OUR_FINDING = re.compile(r"lightning-safe\[([a-z0-9-]+)\]")
+CHUNK = 2**20
+# A log that was emptied while its job went on writing starts with zeros.
+_HOLE = re.compile(rb"\A\0{4,}")
+_OVERLAP = 4096
+_SAMPLE = 2**16
+# Colour codes, also as a notebook file or a CI log spells them.
+_COLOURS = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|\u241b)\[[0-9;?]*[A-Za-z]")
+_COLOUR_MARKS = ("\x1b", "\\u001b", "\\x1b", "^[", "\u241b")
+_HTML_QUOTES = re.compile(r"&(?:quot|apos|#39|#x27);")
+# What launchers, schedulers, loggers and forums put before each line, and so into the middle of a wrapped message.
+_KNOWN_PREFIXES = (
+    r"\[(?:rank|default)[ :]*\d+\]:?|\[\d+,\d+\]<std\w+>:|\d{1,5}:(?= )|>|\[pod/[^\]\s]+\]|\(\w+ pid=\d+[^)\n]*\)"
+    r"|[\w.-]{1,60}(?::(?= \[rank)|(?<=\d):(?= )|(?<=\d) +\|)"
+    r"|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+(?:Z| ?[+-]\d\d:?\d\d)?\]?(?: std(?:out|err) [FP])?"
+)
+_FRAME = re.compile(r'  File "[^"\n]*", line \d')
+_IPYTHONS_ARROW = re.compile(r"\n-+> +\d+ ")
+_QUOTED_SOURCE = re.compile(r"\n\u2502? {2,}\d+ .*")
+_LONGEST_PREFIX = 200
+_MOST_PREFIXES = 64
+_NUMBERED = r"\w*\d\w*"
 
 
 @dataclass(frozen=True)
@@ -94,9 +119,9 @@ class _Error:
 def read_log(source: IO[bytes]) -> Reading:
     """Reads a log once, piece by piece, and returns the errors and findings in it."""
     reading, warned, errors_read = Reading(), dict[Signature, Sighting](), 0
-    for first_line, raw in pieces(source):
-        prefix = prefixes(raw)
-        text = without_quoted_source(prefix.sub("\n", raw))
+    for first_line, raw in _pieces(source):
+        prefix = _prefixes(raw)
+        text = _without_quoted_source(prefix.sub("\n", raw))
         found = _sightings(text, first_line, reading.known)
         if found and "Warning: " in text:
             # A run survives its warnings, but one about the GPU is often the only sign of why it could not be used.
@@ -108,7 +133,7 @@ def read_log(source: IO[bytes]) -> Reading:
             if match[1] not in reading.findings and len(reading.findings) < _MOST_FINDINGS:
                 reading.findings[match[1]] = _sighting(text, match.start(), first_line)
         has_root = reading.unknown or any(signature.role < Role.WRAPPER for signature in reading.known)
-        has_errors = "Error" in text or "Exception" in text or FRAME.search(text)
+        has_errors = "Error" in text or "Exception" in text or _FRAME.search(text)
         if has_errors and not (has_root and errors_read > _ENOUGH_ERRORS):
             for error in _errors(prefix.split(raw)):
                 errors_read += 1
@@ -139,7 +164,7 @@ def _errors(parts: list[str]) -> Iterator[_Error]:
     in_traceback, seen = set[str](), set[str]()
     for index, line in enumerate(lines):
         is_error = bool(_NAMED_ERROR.match(line))
-        if FRAME.match(line):
+        if _FRAME.match(line):
             in_traceback.add(_TIME.sub("", writers[index]))
         elif in_traceback and line[:1].strip() and (writer := _TIME.sub("", writers[index])) in in_traceback:
             in_traceback.remove(writer)
@@ -195,3 +220,51 @@ def _sighting(text: str, position: int, first_line: int) -> Sighting:
     start = max(text.rfind("\n", 0, position) + 1, text.rfind("\r", 0, position) + 1, position - _LONGEST_QUOTE // 2)
     quote = re.split(r"[\r\n]", text[start : start + _LONGEST_QUOTE])[0]
     return Sighting(first_line + text.count("\n", 0, position), one_line(quote))
+
+
+def _pieces(source: IO[bytes]) -> Iterator[tuple[int, str]]:
+    """Yields overlapping pieces, each with the number of its first line. The first starts with line 0, empty."""
+    line, carried = 0, "\n"
+    for piece in _decoded(source):
+        # Zeros fill the holes in a log, and are every second byte of UTF-16 that has no byte order mark.
+        text = carried + piece.replace("\0", "")
+        # One character is found many times faster than several.
+        plain = _COLOURS.sub("", text) if any(mark[0] in text and mark in text for mark in _COLOUR_MARKS) else text
+        yield line, _HTML_QUOTES.sub("'", plain) if "&" in plain else plain
+        line += text.count("\n", 0, max(0, len(text) - _OVERLAP))
+        carried = text[-_OVERLAP:]
+
+
+def _prefixes(text: str) -> re.Pattern[str]:
+    """Returns a pattern for a line break and its prefix: a usual one, or whatever precedes this text's frames."""
+    usual = rf"(?:[ \t]*(?:{_KNOWN_PREFIXES}) ?)"
+    known, shapes = re.compile(f"{usual}*+"), set[str]()
+    for frame in _FRAME.finditer(text):
+        _, newline, before = text[max(0, frame.start() - _LONGEST_PREFIX) : frame.start()].rpartition("\n")
+        if newline and before.strip() and not known.fullmatch(before.rstrip(" ") + " "):
+            parts = (re.sub(r"(?:\\ )+(?!$)", " +", re.escape(part)) for part in re.split(rf"\b{_NUMBERED}", before))
+            shapes.add(r"(?=\w*\d)\w++".join(parts))
+            if len(shapes) == _MOST_PREFIXES:
+                break
+    learnt = "|".join(sorted(shapes, key=len, reverse=True))
+    return re.compile(rf"\n((?:{learnt})?{usual}*+)")
+
+
+def _without_quoted_source(text: str) -> str:
+    """Removes the source that IPython and Rich show around each frame. It may hold an error that was not raised."""
+    return _QUOTED_SOURCE.sub("\n", text) if "\u2771" in text or _IPYTHONS_ARROW.search(text) else text
+
+
+def _decoded(source: IO[bytes]) -> Iterator[str]:
+    """Yields the text of a plain or gzipped stream in blocks, as UTF-8, -16 or -32. A stray byte costs one letter."""
+    stream: io.BufferedReader[Any] = io.BufferedReader(source)
+    if stream.peek(2).startswith(b"\x1f\x8b"):
+        stream = io.BufferedReader(gzip.GzipFile(fileobj=stream))
+    sample = stream.read(_SAMPLE)
+    blocks = itertools.chain([sample], iter(lambda: stream.read(CHUNK), b""))
+    texts = codecs.iterdecode(blocks, json.detect_encoding(_HOLE.sub(b"", sample)), "replace")
+    first = next(texts, "").removeprefix("\ufeff")
+    # A progress bar's carriage returns start no new line, unless the file has no other line ending.
+    only_returns = "\r" in first and "\n" not in first and "it/s" not in first
+    for text in itertools.chain([first], texts):
+        yield text.replace("\r", "\n") if only_returns else text
