@@ -89,6 +89,15 @@ def test_damage_at_the_start_does_not_change_the_encoding(explain, start):
     assert explain(log, code=0)["unrecognised"] == {"line": 2, "text": "KeyError: 'größe'"}
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [("utf-8", "utf-16"), ("utf-8", "utf-16-le"), ("utf-8", "utf-8-sig"), ("utf-16", "utf-16")]
+)
+def test_an_error_at_the_start_of_a_joined_part_is_the_root(explain, first, second):
+    echo = "RuntimeError: Connection closed by peer [127.0.0.1]:1234\n"
+    log = echo.encode(first) + "KeyError: 'lr0'\n".encode(second)
+    assert explain(log, code=0)["unrecognised"] == {"line": 2, "text": "KeyError: 'lr0'"}
+
+
 def test_the_stable_form(explain):
     entry = catalogue.entries()["numpy-batch"]
     report = explain(LOG.replace("\n", "\r\n"))

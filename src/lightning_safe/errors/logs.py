@@ -228,6 +228,8 @@ def _pieces(source: IO[bytes]) -> Iterator[tuple[int, str]]:
     for piece in _decoded(source):
         # Zeros fill the holes in a log, and are every second byte of UTF-16 that has no byte order mark.
         text = carried + piece.replace("\0", "")
+        # Each part of a joined log may start with such a mark. Among UTF-8, that of UTF-16 is two stray bytes.
+        text = text.replace("\ufeff", "").replace("\n\ufffd\ufffd", "\n")
         # One character is found many times faster than several.
         plain = _COLOURS.sub("", text) if any(mark[0] in text and mark in text for mark in _COLOUR_MARKS) else text
         yield line, _HTML_QUOTES.sub("'", plain) if "&" in plain else plain
@@ -263,7 +265,7 @@ def _decoded(source: IO[bytes]) -> Iterator[str]:
     sample = stream.read(_SAMPLE)
     blocks = itertools.chain([sample], iter(lambda: stream.read(CHUNK), b""))
     texts = codecs.iterdecode(blocks, json.detect_encoding(_HOLE.sub(b"", sample)), "replace")
-    first = next(texts, "").removeprefix("\ufeff")
+    first = next(texts, "")
     # A progress bar's carriage returns start no new line, unless the file has no other line ending.
     only_returns = "\r" in first and "\n" not in first and "it/s" not in first
     for text in itertools.chain([first], texts):
