@@ -10,7 +10,7 @@ import pytest
 import pytorch_lightning as pl
 
 from lightning_safe.migration import changes
-from lightning_safe.migration.old_errors import change_in
+from lightning_safe.migration.changes import change_in
 from lightning_safe.migration.uncaught import removed_api
 from lightning_safe.plugins import old_code_reads
 from tests.support.models import Net, loader, notes, one_cpu

@@ -15,7 +15,7 @@ from lightning_safe.core.frames import definition, user_line
 from lightning_safe.errors.failure import Failure
 from lightning_safe.errors.model import inspect_model
 from lightning_safe.findings import Finding
-from lightning_safe.migration.old_errors import change_in
+from lightning_safe.migration.changes import change_in
 from lightning_safe.migration.uncaught import lightning_classes
 
 _NOT_FINITE = re.compile(r"\b(nans?|infs?|infinit\w+|non-?finite|diverged|loss scale)\b", re.IGNORECASE)

@@ -13,8 +13,7 @@ from typing import IO, Any
 
 from lightning_safe.core.signatures import Role, Signature, by_wording, candidates, signatures, squash
 from lightning_safe.findings import one_line
-from lightning_safe.migration.changes import Change
-from lightning_safe.migration.old_errors import change_in
+from lightning_safe.migration.changes import Change, change_in
 
 _LONGEST_QUOTE = 240
 _LONGEST_LINE = 1000

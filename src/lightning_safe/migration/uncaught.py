@@ -10,7 +10,7 @@ from typing import Any
 from lightning_safe.core.frames import Line, is_lightning, unwound, user_line
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import Finding
-from lightning_safe.migration.old_errors import change_in
+from lightning_safe.migration.changes import change_in
 
 _MOST_CAUSES = 10
 
