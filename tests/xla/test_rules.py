@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_safe import LightningSafeError, SafeTrainer, SafeXLAAccelerator, SafeXLAStrategy
-from lightning_safe.xla import runtime, thread_rank, topology
+from lightning_safe.xla import runtime, threads, topology
 from lightning_safe.xla.recompiles import RecompileWatch
 
 
@@ -67,7 +67,7 @@ def test_each_thread_reads_and_writes_its_own_rank():
     gate = threading.Barrier(2, timeout=60)
 
     def replica(rank):
-        thread_rank.set_for_this_thread(function, rank)
+        threads.set_rank_for_this_thread(function, rank)
         gate.wait()
         seen = [function.rank for _ in range(1000)]  # Often enough for Python to specialise the lookup.
         function.rank = 10 * rank

@@ -34,7 +34,7 @@ from lightning_safe.plugins.builtin import misspelt_in_variables
 from lightning_safe.plugins.ddp import SafeDDPStrategy
 from lightning_safe.plugins.guard import Guard
 from lightning_safe.plugins.xla import SafeXLAStrategy
-from lightning_safe.xla import cpu_fallback, runtime
+from lightning_safe.xla import runtime
 
 # Set by `lightning-safe run`, and inherited by DDP's child processes.
 EVERY_TRAINER_VARIABLE = "LIGHTNING_SAFE_ALL"
@@ -128,7 +128,7 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
         (reporter.stop if fallback.stops else reporter.warn)(fallback.finding)
 
 
-def _cpu_fallback(call: Call) -> cpu_fallback.Fallback | None:
+def _cpu_fallback(call: Call) -> runtime.Fallback | None:
     """Finds out whether XLA would run on the CPU when the call wants a TPU.
 
     Lightning's own names and classes for XLA all mean a TPU: it refuses them on a host without one.
@@ -140,7 +140,7 @@ def _cpu_fallback(call: Call) -> cpu_fallback.Fallback | None:
     else:
         wants_tpu = type(choice).__module__.startswith(("pytorch_lightning.", "lightning.pytorch."))
     asked = call.quote("accelerator" if accelerator else "strategy") if choice else 'accelerator="auto"'
-    return cpu_fallback.judge(asked, wants_tpu, call.context.where)
+    return runtime.cpu_fallback(asked, wants_tpu, call.context.where)
 
 
 def _problems(call: Call) -> list[Finding]:

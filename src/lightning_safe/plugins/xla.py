@@ -17,8 +17,7 @@ from lightning_safe.host.namespaces import UNIFIED, class_for, home_of, namespac
 from lightning_safe.plugins.accelerators import require_xla
 from lightning_safe.plugins.base import SafeStrategy
 from lightning_safe.plugins.builtin import checked_options
-from lightning_safe.xla import thread_rank
-from lightning_safe.xla.threads import HostCollectives
+from lightning_safe.xla.threads import HostCollectives, set_rank_for_this_thread
 
 
 class SafeXLAStrategy(SafeStrategy, XLAStrategy):
@@ -88,7 +87,7 @@ class SafeXLAStrategy(SafeStrategy, XLAStrategy):
         # Not being launched is what makes the parent class rank 0 of 1, with collectives that do nothing.
         self._launched = not self.on_one_device
         if self._shares_its_process:
-            thread_rank.set_for_this_thread(rank_zero_only, self.global_rank)
+            set_rank_for_this_thread(rank_zero_only, self.global_rank)
         else:
             vars(rank_zero_only)["rank"] = self.global_rank
 

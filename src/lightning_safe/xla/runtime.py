@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -170,3 +171,29 @@ class XLAPrecisionCheck(BuiltinCheck):
             self.run.report.stop(Finding("xla-precision", message, fix='use "bf16-true" or "32-true".'))
         if self.run.world_size == 1:  # Workers are new processes, which no earlier run has used.
             self.run.report.stop(*wrong_precision(self.run.device))
+
+
+class Fallback(NamedTuple):
+    finding: Finding
+    stops: bool
+
+
+def cpu_fallback(asked: str, wants_tpu: bool, where: str) -> Fallback | None:
+    """Returns the finding for a run that fell back to XLA's CPU runtime. Whoever asks only for XLA may mean the CPU.
+
+    On a host with no chip there is no other runtime, and beside libtpu torch-xla takes the CPU only when told to.
+    """
+    if not on_cpu() or not ((chips := internals.tpu_chips()) or wants_tpu):
+        return None
+    use_the_chips = "start Python with PJRT_DEVICE=TPU. If you mean the CPU, set LIGHTNING_SAFE_IGNORE=xla-on-cpu."
+    if not chips:
+        stops, seen = False, "no TPU chip on its PCI bus"
+        fix = 'move to a host or a notebook runtime with a TPU. If you mean the CPU, pass accelerator="safe_xla".'
+    elif internals.found_libtpu():
+        stops, seen, fix = wants_tpu, f"{chips} TPU chip(s), but PJRT_DEVICE is set to CPU", use_the_chips
+    else:
+        stops, seen = True, f"{chips} TPU chip(s), but torch-xla finds no libtpu"
+        release = str(installation().xla_version).partition("+")[0]
+        fix = f"run: pip install 'torch-xla[tpu]=={release}', and {use_the_chips}"
+    message = f"{asked} gets torch-xla's CPU runtime, and not a TPU."
+    return Fallback(Finding("xla-on-cpu", message, where, f"confirmed: this host has {seen}.", fix), stops)

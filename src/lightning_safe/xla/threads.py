@@ -1,4 +1,4 @@
-"""Replicas that are threads of one process: the layout of TPU v2 and v3, and of the CPU runtime's many devices."""
+"""Serves replicas that are threads of one process, as on TPU v2 and v3 and on the CPU runtime's many devices."""
 
 import io
 import threading
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
+_this_thread = threading.local()
+_lock = threading.Lock()
 
 
 class HostCollectives:
@@ -71,3 +73,35 @@ class _Gather(torch.autograd.Function):
         gradients = context.host.exchange(context.rank, gradient.cpu())
         own = torch.stack(gradients).sum(0).chunk(len(gradients))[context.rank]
         return own.to(gradient.device), None, None
+
+
+class _RankKey(str):
+    """Equals "rank" only in one replica's thread. A function's ``__dict__`` gets one such key for each replica.
+
+    Users add to that rank, format it and write it to JSON, so it has to stay a real int. It is an attribute of a
+    function, and so cannot be a property.
+    """
+
+    replica: int | None = None
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is str and other == "rank" and self.replica == getattr(_this_thread, "replica", None)
+
+
+def set_rank_for_this_thread(function: object, rank: int) -> None:
+    """Sets ``rank_zero_only.rank`` for this thread only, since replicas that share a process would overwrite it.
+
+    Threads that are no replica, such as a loader's, get the lowest rank of the process.
+    """
+    with _lock:
+        entries = dict(vars(function))
+        ranks = {rank, *(key.replica for key in entries if isinstance(key, _RankKey) and key.replica is not None)}
+        entries = {key: value for key, value in entries.items() if str(key) != "rank"}
+        for replica in (None, *ranks):
+            key = _RankKey("rank")
+            key.replica = replica
+            entries[key] = min(ranks) if replica is None else replica
+        function.__dict__ = entries  # In one step, since the other threads are reading it.
+        _this_thread.replica = rank
