@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from lightning_safe.core.samples import Samples
-from lightning_safe.replay import sandbox
+from lightning_safe.replay import engine, sandbox
 from lightning_safe.replay.step import MEMORY
 
 Result = TypeVar("Result")
@@ -15,15 +15,8 @@ SECONDS = 5.0
 
 def attempt(function: Callable[[], Result]) -> Result | None:
     """Runs a function in the sandbox. Returns its result, or ``None`` if it raises, crashes or takes too long."""
-
-    def guarded() -> Result | None:
-        with suppress(Exception):
-            return function()
-        return None
-
-    with suppress(sandbox.NoAnswer, OSError):  # There may be no memory left for a fork.
-        return sandbox.run_in_sandbox(guarded, SECONDS, MEMORY)
-    return None
+    outcome = engine.run(function, time.monotonic() + SECONDS - engine.GRACE_SECONDS, MEMORY, is_from_gpu=False)
+    return None if isinstance(outcome, str) else outcome
 
 
 def those_that(samples: Samples, holds: Callable[[Any], bool]) -> list[Any]:

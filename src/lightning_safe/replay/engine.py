@@ -24,7 +24,7 @@ from lightning_safe.replay import sandbox
 Result = TypeVar("Result")
 
 # A replay stops itself at its deadline, and gets this long to say so before the sandbox ends it.
-_GRACE_SECONDS = 0.5
+GRACE_SECONDS = 0.5
 # The last is how oneDNN says it.
 _NO_MEMORY = ("DefaultCPUAllocator", "bad_alloc", "could not create a primitive")
 _IDLE = (
@@ -63,7 +63,7 @@ def run(
                 return OverLimit(f"it needs more than the {in_units(memory)} that a replay may use")
             return OverLimit("it did not finish in time") if monotonic() > deadline else stopped_at(error)
 
-    seconds = max(0, deadline - monotonic()) + _GRACE_SECONDS
+    seconds = max(0, deadline - monotonic()) + GRACE_SECONDS
     try:
         return sandbox.run_in_sandbox(in_the_sandbox, seconds, memory, longest_wait)
     except sandbox.NoAnswer as reason:
