@@ -1,4 +1,4 @@
-"""Pure rules from facts about the CUDA set-up to findings. An unknown fact never raises an alarm."""
+"""Turns facts about the CUDA set-up into findings, by pure rules. An unknown fact never raises an alarm."""
 
 import os
 import re

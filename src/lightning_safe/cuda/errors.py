@@ -1,4 +1,4 @@
-"""After a CUDA error: tells a dead context from low memory from a library fault."""
+"""Explains a CUDA error: tells a dead context from low memory from a library fault."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -29,7 +29,7 @@ class HeldBatch:
 
     Attributes:
         originals: The real tensors, by the id of what stands for them, until the GPU has finished the step.
-        unread_losses: While it has any, it may still be needed to find a NaN.
+        unread_losses: How many of its losses are not yet read. Until then it may be needed to find a NaN.
     """
 
     def __init__(self, batch: object, at: Position, samples: Samples | None, search: ArraySearch, files: int) -> None:
@@ -132,7 +132,7 @@ def _has_spare_shared_memory() -> bool:
 
 
 def can_be_freed(device: torch.device) -> bool:
-    """Does not wait for the GPU."""
+    """Tells whether the context is alive, so that pinned memory can be freed. It does not wait for the GPU."""
     try:
         torch.cuda.current_stream(device).query()
     except RuntimeError:

@@ -90,5 +90,5 @@ class SampleIndices(BuiltinCheck):
     needs = loader_internals.NAMES
 
     def on_connected(self) -> None:
-        """Begins before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""
+        """Starts recording before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""
         self.patches.enter(loader_internals.recording_indices())

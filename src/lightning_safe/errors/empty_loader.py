@@ -48,7 +48,7 @@ class EmptyLoader(BuiltinCheck):
             self._say_dry()
 
     def on_success(self) -> None:
-        """Warns at the end, since Lightning starts no epoch for a loader whose length is 0."""
+        """Warns of each loader that gave no batch. Lightning starts no epoch for one whose length is 0."""
         if self._dry:
             return self._say_dry()
         for loader in self.run.loaders_without_batches():

@@ -19,7 +19,7 @@ _FROM_WORKER = re.compile(r"Caught \w+ in DataLoader worker process \d+\.\n")
 
 @dataclass(frozen=True)
 class Failure:
-    """What `Check.explain` is given.
+    """Holds an error of a run with its model and batch. `Check.explain` is given one.
 
     Attributes:
         batch: As the step received it; ``None`` if the error did not come from a step.

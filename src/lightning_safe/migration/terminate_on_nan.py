@@ -1,4 +1,4 @@
-"""``terminate_on_nan=True``. As in 1.x, it waits for the device in every step, which only a user may ask for."""
+"""Provides ``terminate_on_nan=True``. As in 1.x, each step waits for the device, which only a user may ask for."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from lightning_safe.findings import Finding, LightningSafeError
 
 
 class NonFiniteError(LightningSafeError, ValueError):
-    """1.x raised a ValueError, which a sweep may rely on."""
+    """Stops a run whose loss or weights are not finite. It is a ValueError as in 1.x, which a sweep may rely on."""
 
 
 class TerminateOnNaN(BuiltinCheck):

@@ -31,11 +31,11 @@ _WRITING = (
 
 
 class NoAnswer(Exception):
-    """The function in the sandbox gave no result. The text says why."""
+    """Says that the function in the sandbox gave no result, and why."""
 
 
 class TooLarge(NoAnswer):
-    """The function in the sandbox has run out of its time or its memory."""
+    """Says that the function in the sandbox has run out of its time or its memory."""
 
 
 def can_fork() -> bool:

@@ -71,7 +71,7 @@ class RandomStates:
         return RandomState(torch.default_generator.get_state(), self._python, rng.numpy_state(), not is_fresh)
 
     def on_epoch_start(self) -> None:
-        """Copies in the next steps, since an augmentation that begins late mostly begins with an epoch."""
+        """Has Python's state copied in the next steps, since a late augmentation mostly begins with an epoch."""
         self._in_use_until = max(self._in_use_until, self._steps + STEPS_PER_COMPARISON + 1)
 
 
@@ -133,7 +133,7 @@ def _rebuilt(value: Any, convert: Callable[[Any], Any], depth: int = 3) -> Any:
 
 
 class Replay(NamedTuple):
-    """What an analysis is given in the fork.
+    """Holds the model, batch and step that an analysis is given in the fork.
 
     Attributes:
         step: Runs the step on a batch, and hands each loss to a function.

@@ -1,4 +1,4 @@
-"""Every private name of torch-xla that we use. tests/xla/test_internals.py fails when one of them changes."""
+"""Wraps every private name of torch-xla that we use. tests/xla/test_internals.py fails when one of them changes."""
 
 
 def runtime_is_started() -> bool:

@@ -1,4 +1,4 @@
-"""torch-xla's prefetching loader, without its habits of changing types and swallowing errors."""
+"""Prefetches batches with torch-xla's loader, but keeps their types and raises their errors."""
 
 import itertools
 from collections import deque

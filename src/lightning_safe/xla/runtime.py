@@ -1,4 +1,4 @@
-"""Facts about torch-xla and its runtime, and the rules that judge them. Nothing here starts the runtime."""
+"""Collects facts about torch-xla and its runtime, and judges them. Nothing here starts the runtime."""
 
 import importlib
 import importlib.metadata

@@ -1,4 +1,4 @@
-"""The variables that tell a TPU's workers about each other. torch-xla fills in only those that are not preset."""
+"""Corrects the variables that tell a TPU's workers about each other. torch-xla fills in only those not preset."""
 
 from collections.abc import Iterator, Mapping
 

@@ -233,7 +233,7 @@ class _Reader(ast.NodeVisitor):
             self._mention(value, "keywords", function, keyword, str(value.value) if type(value) is ast.Constant else "")
 
     def visit_Constant(self, node: ast.AST) -> None:
-        """Does nothing, which is faster than the base class's method."""
+        """Skips the node, which is faster than the base class's method."""
 
     visit_Load = visit_Store = visit_Constant
 
