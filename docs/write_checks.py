@@ -40,7 +40,7 @@ def cell(check, strategy):
     device = "xla" if strategy == "XLA" else "cpu"
     if not applies(check, strategy, device):
         return "GPU" if device == "cpu" and applies(check, strategy, "cuda") else ""
-    return "yes" if applies(check, strategy, device, "test") else "fit"
+    return "yes" if not check.fit_only and applies(check, strategy, device, "test") else "fit"
 
 
 def table(classes):

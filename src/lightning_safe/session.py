@@ -28,9 +28,9 @@ class Session(ABC, Generic[Facts]):
     events of the loop to ``checks``, and ends with `close`.
     """
 
-    def __init__(self, checks: Iterable[type[Check[Any]]], report: Reporter) -> None:
+    def __init__(self, checks: Iterable[type[Check[Any]]], report: Reporter, is_fit: bool = True) -> None:
         self.report, self.patches = report, Patches()
-        self.checks = Dispatcher(checks, self.describe, report)
+        self.checks = Dispatcher(checks, self.describe, report, is_fit)
         self.peers = Peers(MemoryStore(), 0, 1)
         self.group: process_group.GroupState | None = None
         self.is_connected = self.has_started = False

@@ -146,7 +146,7 @@ def test_a_check_is_not_built_without_any_one_of_its_names(fresh_lookups, check)
             ),
             mock.patch.object(check, "applies", return_value=True),
         ):
-            (checks := dispatch.Dispatcher([check], lambda: run, report)).build()
+            (checks := dispatch.Dispatcher([check], lambda: run, report, is_fit=True)).build()
         what, evidence = report.unavailable.call_args.args
         assert not checks.events() and what == f"the check {check.name}" and f" {name} " in evidence
 

@@ -4,7 +4,6 @@ import torch
 
 from lightning_safe.checkpoints import checkpoint_internals, contents, folders
 from lightning_safe.checkpoints.folders import Plan
-from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.findings import Finding, in_units
 from lightning_safe.host.repair import TrainerCheck
 from lightning_safe.host.run import TrainerRun
@@ -16,10 +15,7 @@ class CheckpointFolder(TrainerCheck):
     name = "checkpoint-folder"
     needs = (TrainerRun, *checkpoint_internals.NAMES, *checkpoint_internals.MODEL_NAMES)
     _plans: list[Plan] | None = None
-
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
+    fit_only = True
 
     def on_epoch_start(self) -> None:
         """Looks once. At ``start``, a run may have nothing left to train, and a hook may yet make the folder."""

@@ -17,7 +17,6 @@ from torch import nn
 
 from lightning_safe.checkpoints import atomic_save, checkpoint_internals, contents, folders
 from lightning_safe.checkpoints.folders import name_of
-from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host.repair import Repair
@@ -31,10 +30,7 @@ class KeepGoodCheckpoint(Repair):
 
     name = "keep-good-checkpoint"
     needs = (TrainerRun, *checkpoint_internals.NAMES)
-
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
+    fit_only = True
 
     def start(self) -> None:
         """Hooks the files on rank 0, which alone writes them, and the callbacks' state on every rank."""

@@ -50,10 +50,12 @@ class BuiltinCheck(Check[BuiltinRun]):
     Attributes:
         needs: The groups of facts that it reads, and the private names that it reads or writes itself. If a name has
             gone, or one behind its facts or events, it is not built.
+        fit_only: It is left out of a validation, a test and a prediction.
         events: Those that it has methods for.
     """
 
     needs: ClassVar[Needs] = ()
+    fit_only: ClassVar[bool] = False
     events: ClassVar[frozenset[Event]] = frozenset()
 
     def __init_subclass__(cls) -> None:
@@ -119,10 +121,7 @@ class TrainingCheck(BuiltinCheck):
     """Judges how a fit learns, so it hears nothing of the Tuner's trials, which diverge and stand still on purpose."""
 
     needs: ClassVar[Needs] = (LearningFacts,)
-
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
+    fit_only = True
 
 
 def is_power_of_two(count: int) -> bool:

@@ -28,11 +28,14 @@ class Dispatcher:
 
     Args:
         describe: Returns the facts as they are now.
+        is_fit: Whether the run trains.
     """
 
-    def __init__(self, classes: Iterable[type[AnyCheck]], describe: Callable[[], BaseFacts], report: Reporter) -> None:
+    def __init__(
+        self, classes: Iterable[type[AnyCheck]], describe: Callable[[], BaseFacts], report: Reporter, is_fit: bool
+    ) -> None:
         self.progress = Progress()
-        self._events = {cls: events_of(cls) for cls in classes}
+        self._events = {cls: events_of(cls) for cls in classes if is_fit or not getattr(cls, "fit_only", False)}
         self._unbuilt = dict(self._events)
         self._describe, self._report = describe, report
         self._checks: dict[type[AnyCheck], AnyCheck] = {}  # By class, since a check of the user's may have no hash.

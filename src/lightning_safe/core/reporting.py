@@ -15,6 +15,8 @@ class Unremarkable(RuntimeError):
 
 
 def split_names(names: str | Iterable[str]) -> frozenset[str]:
+    if names == "":  # The usual case, in every run and save.
+        return frozenset()
     words = names.split(",") if isinstance(names, str) else map(str, names)
     return frozenset(filter(None, map(str.strip, words)))
 

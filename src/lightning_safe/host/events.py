@@ -36,7 +36,7 @@ class Host(Session[TrainerRun]):
     """
 
     def __init__(self, trainer: Trainer, checks: Iterable[type[Check[Any]]], arguments: dict[str, Any]) -> None:
-        super().__init__(checks, internals.reporter_for(trainer))
+        super().__init__(checks, internals.reporter_for(trainer), is_fit=trainer.state.fn == "fit")
         self.trainer, self.package, self._arguments = trainer, home_of(trainer), arguments
         self._on_xla = inherits(trainer.strategy, "XLAStrategy", "SingleDeviceXLAStrategy")
         self._untold_step: tuple[Any, ...] | None = None

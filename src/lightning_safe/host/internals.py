@@ -275,7 +275,7 @@ def has_process_launcher(trainer: Trainer) -> bool:
 
 
 def options_of(trainer: Trainer | None) -> Options:
-    return getattr(guard_of(trainer), "options", Options())
+    return getattr(guard_of(trainer), "options", None) or Options()
 
 
 def reporter_for(trainer: Trainer | None) -> Reporter:

@@ -1,5 +1,4 @@
 from lightning_safe.core.builtin import BuiltinCheck
-from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.errors.model import inspect_model
 
 
@@ -7,10 +6,7 @@ class ModelStructure(BuiltinCheck):
     """Warns of layers in a plain list or dict, and of `nn.DataParallel` inside the model."""
 
     name = "model-structure"
-
-    @classmethod
-    def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit"
+    fit_only = True
 
     def before_setup(self) -> None:
         self.run.report.warn_from_leader(*inspect_model(self.run.model, with_metrics=False))

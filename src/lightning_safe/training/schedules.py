@@ -30,7 +30,7 @@ class Schedules(TrainingCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit" and not run.is_smoke_test
+        return not run.is_smoke_test
 
     def on_epoch_start(self) -> None:
         if self._progress.epochs == 1:

@@ -72,9 +72,7 @@ class StaleGradients(TrainingCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return (
-            run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla" and run.clears_gradients_itself
-        )
+        return run.layout != "sharded" and run.device.type != "xla" and run.clears_gradients_itself
 
     def before_update(self, optimizer: Optimizer) -> None:
         if (key := id(optimizer)) not in self._watches:

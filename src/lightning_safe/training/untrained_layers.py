@@ -63,7 +63,7 @@ class UntrainedLayers(TrainingCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla" and not run.is_smoke_test
+        return run.layout != "sharded" and run.device.type != "xla" and not run.is_smoke_test
 
     @property
     def _batches(self) -> int:

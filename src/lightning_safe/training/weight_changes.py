@@ -44,7 +44,7 @@ class WeightChanges(TrainingCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla"
+        return run.layout != "sharded" and run.device.type != "xla"
 
     @property
     def _batches(self) -> int:

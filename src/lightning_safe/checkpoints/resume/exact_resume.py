@@ -23,6 +23,7 @@ class ExactResume(Repair):
     """Saves the random state, the place in the data and the epoch's metrics, and resumes from exactly there."""
 
     name = "exact-resume"
+    fit_only = True
     needs = (
         TrainerRun,
         *loop_internals.RESUME_NAMES,
@@ -51,7 +52,7 @@ class ExactResume(Repair):
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
         shares_store = run.world_size == 1 or run.group is not None
-        return run.stage == "fit" and run.layout != "sharded" and run.device.type != "xla" and shares_store
+        return run.layout != "sharded" and run.device.type != "xla" and shares_store
 
     def on_connected(self) -> None:
         """Hooks the loops before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""

@@ -45,6 +45,7 @@ class SaveOnSignal(Repair):
     """After SIGTERM or SLURM's requeue signal, has the ranks agree on a step, save a checkpoint there and exit."""
 
     name = "save-on-signal"
+    fit_only = True
     needs = (
         TrainerRun,
         *signal_internals.NAMES,
@@ -70,7 +71,7 @@ class SaveOnSignal(Repair):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit" and run.device.type != "xla" and (run.world_size == 1 or run.group is not None)
+        return run.device.type != "xla" and (run.world_size == 1 or run.group is not None)
 
     def on_connected(self) -> None:
         """Covers the workers before the set-up, where ``estimated_stepping_batches`` may start them."""
