@@ -29,8 +29,7 @@ from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.patches import Hook, Patches
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import Finding, in_units
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 
 Fill = Callable[[BinaryIO], object]
 

@@ -13,9 +13,9 @@ from lightning_safe.checkpoints.folders import Plan, local_path
 from lightning_safe.checkpoints.load_errors import FailedLoad
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import unwound
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.patches import Patches, unhooked
 from lightning_safe.core.private import Private
+from lightning_safe.core.usercode import inherits
 from lightning_safe.host import internals, loop_internals
 
 # Methods that are wrapped.

@@ -5,8 +5,7 @@ import torch
 from lightning_safe.checkpoints import checkpoint_internals, contents, folders
 from lightning_safe.checkpoints.folders import Plan
 from lightning_safe.findings import Finding, in_units
-from lightning_safe.host.repair import TrainerCheck
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import TrainerCheck, TrainerRun
 
 
 class CheckpointFolder(TrainerCheck):

@@ -19,8 +19,7 @@ from lightning_safe.checkpoints import atomic_save, checkpoint_internals, conten
 from lightning_safe.checkpoints.folders import name_of
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.findings import Finding, listed
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 
 Faults = set[tuple[str, str]]
 

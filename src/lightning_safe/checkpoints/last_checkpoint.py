@@ -20,8 +20,7 @@ from lightning_safe.checkpoints.signals import signal_internals
 from lightning_safe.core.patches import Patches
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 
 
 class LastCheckpoint(Repair):

@@ -4,8 +4,7 @@ from pathlib import Path
 from lightning_safe.checkpoints import checkpoint_internals, contents, files, load_errors
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
-from lightning_safe.host.repair import TrainerCheck
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import TrainerCheck, TrainerRun
 
 
 class CheckpointLoading(TrainerCheck):

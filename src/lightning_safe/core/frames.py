@@ -1,4 +1,4 @@
-"""Finds the user's own line in a stack or a traceback."""
+"""Finds the user's own line in a stack or a traceback, and keeps our wrappers out of the user's traceback."""
 
 import ast
 import functools
@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePath
-from types import FrameType, MethodType, SimpleNamespace
+from types import FrameType, MethodType, SimpleNamespace, TracebackType
 from typing import Any, NamedTuple, cast
 
 from lightning_safe.core.scoped import silenced_warnings
@@ -30,6 +30,7 @@ FRAMEWORKS = {
     "torchmetrics",
 }
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
+_MOST_KEPT = 2
 
 
 class Line(NamedTuple):
@@ -184,3 +185,33 @@ def handled_signals(lines: Iterable[Line]) -> list[int]:
             if code is not None and code in codes:
                 numbers.append(int(number))
     return numbers
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Takes our frames out of an error's traceback, and out of those of the errors behind it.
+
+    The last two stay, to show a fault of ours, unless they only passed a call on.
+    """
+    seen, pending = set[int](), [error]
+    while pending:
+        if id(current := pending.pop()) not in seen:
+            seen.add(id(current))
+            BaseException.with_traceback(current, _without_ours(current.__traceback__))
+            pending += [cause for cause in (current.__cause__, current.__context__) if cause is not None]
+
+
+def _without_ours(entry: TracebackType | None) -> TracebackType | None:
+    """Links the entries anew, in place. Python cannot build one that has no line number, as after some signals."""
+    entries = []
+    while entry is not None:
+        entries.append((entry, str(entry.tb_frame.f_globals.get("__name__"))))
+        entry = entry.tb_next
+    ours = [index for index, (_, module) in enumerate(entries) if module.startswith("lightning_safe.")]
+    is_passing_on = not ours or entries[ours[-1]][1] == "lightning_safe.core.patches"
+    hidden = {index for index in ours if is_passing_on or index <= ours[-1] - _MOST_KEPT}
+    first = None
+    for kept in reversed([entry for index, (entry, _) in enumerate(entries) if index not in hidden]):
+        if kept.tb_next is not first:
+            kept.tb_next = first
+        first = kept
+    return first

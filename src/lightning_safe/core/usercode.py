@@ -1,12 +1,27 @@
-"""Reads which names the user's functions use, also where their source is not at hand."""
+"""Looks at the user's objects and functions without running them, also where their source is not at hand."""
 
 import dis
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 _LOADS_OF_A_WORD = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST")
+
+
+def inherits(value: object, *names: str) -> bool:
+    """Tells whether a value's class or a base has one of these names, which covers both Lightning packages."""
+    return any(base.__name__ in names for base in type(value).__mro__)
+
+
+def items_of(value: Any) -> list[Any]:
+    """Returns the items of an argument that takes one object or a list.
+
+    Any other iterable counts as one object, since reading it might use it up.
+    """
+    if value is None:
+        return []
+    return list(value) if isinstance(value, MutableSequence | tuple) else [value]
 
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:

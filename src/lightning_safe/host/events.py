@@ -13,10 +13,10 @@ from pytorch_lightning import Trainer
 from lightning_safe.check import Check, Position
 from lightning_safe.core import torch_internals
 from lightning_safe.core.loader_internals import dying_workers
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.patches import hide_from_compiler
 from lightning_safe.core.private import missing
 from lightning_safe.core.tensors import is_capturing
+from lightning_safe.core.usercode import inherits
 from lightning_safe.distributed import process_group, watchdog
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, LightningSafeError

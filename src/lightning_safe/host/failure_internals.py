@@ -6,7 +6,7 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.check import Position
 from lightning_safe.core.frames import Line, definition, stack, unwound, user_line
-from lightning_safe.core.objects import inherits
+from lightning_safe.core.usercode import inherits
 from lightning_safe.errors.failure import Failure
 from lightning_safe.host import internals, sample_internals
 

@@ -16,11 +16,11 @@ from lightning_safe.check import Position
 from lightning_safe.core import scoped
 from lightning_safe.core.facts import SyncedMetric
 from lightning_safe.core.frames import Line, is_lightning, stack
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.options import Options
 from lightning_safe.core.patches import Hook, unhooked
 from lightning_safe.core.private import Private
 from lightning_safe.core.reporting import Reporter
+from lightning_safe.core.usercode import inherits
 
 _LOOPS: dict[str | None, Any] = {
     "train": "training",

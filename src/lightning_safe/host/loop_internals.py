@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_safe.core import scoped
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.patches import Patches
 from lightning_safe.core.private import Private
+from lightning_safe.core.usercode import inherits
 from lightning_safe.host.internals import is_stock
 
 # Methods that are hooked.

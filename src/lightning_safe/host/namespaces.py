@@ -10,7 +10,7 @@ from abc import ABC
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
-from lightning_safe.core.objects import items_of
+from lightning_safe.core.usercode import items_of
 
 STANDALONE = "pytorch_lightning"
 UNIFIED = "lightning.pytorch"

@@ -1,4 +1,4 @@
-"""Reads the facts about a run from a Trainer."""
+"""Reads the facts about a run from a Trainer, and holds the base classes of the checks that need that Trainer."""
 
 import functools
 import math
@@ -12,11 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_safe.check import Layout, Position, Stage
 from lightning_safe.core import torch_internals
-from lightning_safe.core.builtin import TrainingCheck
+from lightning_safe.core.builtin import BuiltinCheck, Needs, TrainingCheck
 from lightning_safe.core.facts import BuiltinRun, DataFacts, Length, MetricFacts, RankFacts, ReplayFacts
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.private import Private, missing
 from lightning_safe.core.samples import Samples
+from lightning_safe.core.usercode import inherits
 from lightning_safe.cuda.recent_batches import RecentBatches
 from lightning_safe.distributed import process_group, watchdog
 from lightning_safe.distributed.children import Children
@@ -239,3 +239,14 @@ class TrainerRun(BuiltinRun):
         for owner in (trainer.datamodule, self.model):  # type: ignore[attr-defined]
             if owner is not None and (trainer.local_rank or (trainer.node_rank and not owner.prepare_data_per_node)):
                 yield owner
+
+
+class TrainerCheck(BuiltinCheck):
+    """May use ``run.trainer``, and so applies under no other host."""
+
+    needs: ClassVar[Needs] = (TrainerRun,)
+    run: TrainerRun
+
+
+class Repair(TrainerCheck):
+    """Changes a run where stock Lightning would fail or be wrong. It is chosen, called and dropped as a check is."""

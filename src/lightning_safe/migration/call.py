@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_safe.core.objects import inherits, items_of
+from lightning_safe.core.usercode import inherits, items_of
 from lightning_safe.findings import Finding, listed
 from lightning_safe.migration.old_reads import changed_meaning
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from lightning_safe.core.objects import inherits, items_of
+from lightning_safe.core.usercode import inherits, items_of
 from lightning_safe.migration.call import Call, NewCallback
 from lightning_safe.migration.changes import replacement
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from lightning_safe.core.objects import inherits, items_of
+from lightning_safe.core.usercode import inherits, items_of
 from lightning_safe.findings import Finding, did_you_mean, listed
 from lightning_safe.migration import hardware, removed
 from lightning_safe.migration.call import SAFE_PREFIX, Call, Context

@@ -29,7 +29,7 @@ from lightning_safe.distributed.watched_rank import WatchdogCheck
 from lightning_safe.errors.causes import ErrorCause, FailedStep, SampleIndices
 from lightning_safe.errors.empty_loader import EmptyLoader
 from lightning_safe.findings import ArgumentError, Finding, did_you_mean, listed
-from lightning_safe.host.repair import Repair
+from lightning_safe.host.run import Repair
 from lightning_safe.migration.old_hooks import OldHooks
 from lightning_safe.repairs.even_epochs import EvenEpochs
 from lightning_safe.repairs.metric_order import MetricOrder

@@ -6,13 +6,13 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.resume.exchange import LastRun
+from lightning_safe.core.frames import hide_our_frames
 from lightning_safe.core.options import Options
 from lightning_safe.core.reporting import Reporter
-from lightning_safe.core.tracebacks import hide_our_frames
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals
 from lightning_safe.host.events import Host
-from lightning_safe.plugins import mixed_packages, xla_hooks
+from lightning_safe.plugins import mixed_packages, xla
 from lightning_safe.plugins.builtin import enabled
 
 
@@ -38,7 +38,7 @@ class Guard:
         try:
             with host.report.optional("the comparison of Lightning's packages"):
                 host.report.warn_from_leader(*mixed_packages.unrecognised_checkpoints(trainer, host.package))
-            xla_hooks.attach(trainer, host.patches, host.report)
+            xla.patch_run(trainer, host.patches, host.report)
             host.attach()
             if getattr(trainer.strategy, "has_old_default", False):
                 host.patches.before(

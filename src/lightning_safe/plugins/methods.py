@@ -13,16 +13,14 @@ from pytorch_lightning import Trainer
 from lightning_safe.checkpoints import atomic_save, checkpoint_internals, last_checkpoint
 from lightning_safe.checkpoints.resume import exact_resume
 from lightning_safe.core.dispatch import lacking
-from lightning_safe.core.frames import stack, user_place
+from lightning_safe.core.frames import hide_our_frames, stack, user_place
 from lightning_safe.core.options import Options
 from lightning_safe.core.patches import Patches
-from lightning_safe.core.tracebacks import hide_our_frames
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.host.namespaces import home_of
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 from lightning_safe.migration.uncaught import removed_api
 from lightning_safe.plugins import mixed_packages
 

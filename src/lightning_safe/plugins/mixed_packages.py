@@ -8,8 +8,8 @@ from torch.nn import Module
 
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import stack, unwound, user_line, user_place
-from lightning_safe.core.objects import inherits, items_of
 from lightning_safe.core.reporting import Reporter
+from lightning_safe.core.usercode import inherits, items_of
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host.namespaces import STANDALONE, UNIFIED, namespace_of
 

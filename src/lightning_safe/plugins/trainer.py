@@ -10,8 +10,8 @@ from typing_extensions import override
 
 from lightning_safe.check import Check
 from lightning_safe.core import scoped, torch_internals
-from lightning_safe.core.objects import items_of
 from lightning_safe.core.options import Names
+from lightning_safe.core.usercode import items_of
 from lightning_safe.host.namespaces import STANDALONE, UNIFIED, class_for, home_of, namespace_among, namespace_of
 from lightning_safe.migration import command_line, strategy_in
 from lightning_safe.plugins.base import SafePlugin

@@ -6,9 +6,9 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.private import Private
 from lightning_safe.core.reporting import Reporter
+from lightning_safe.core.usercode import inherits
 from lightning_safe.host import internals
 from lightning_safe.host.namespaces import adopt, class_for, counterpart, stock_base
 from lightning_safe.migration import SAFE_PREFIX, NewCallback, strategy_in

@@ -1,22 +1,27 @@
-"""SafeXLAStrategy."""
+"""Defines `SafeXLAStrategy`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from lightning_fabric.utilities.types import ReduceOp
 from lightning_utilities.core.rank_zero import rank_zero_only
+from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import XLAStrategy
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_safe.check import Check
-from lightning_safe.core import scoped
+from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.options import Names
+from lightning_safe.core.patches import Patches
+from lightning_safe.core.reporting import Reporter
+from lightning_safe.host import internals
 from lightning_safe.host.namespaces import UNIFIED, class_for, home_of, namespace_among
 from lightning_safe.plugins.accelerators import require_xla
 from lightning_safe.plugins.base import SafeStrategy
 from lightning_safe.plugins.builtin import checked_options
+from lightning_safe.xla import runtime
 from lightning_safe.xla.threads import HostCollectives, set_rank_for_this_thread
 
 
@@ -146,3 +151,32 @@ class SafeXLAStrategy(SafeStrategy, XLAStrategy):
         # Lightning forgets here that it is in a worker, and every worker then takes itself for rank 0.
         with scoped.attribute(self, "_launched", self._launched):
             super().teardown()
+
+
+def patch_run(trainer: Trainer, patches: Patches, report: Reporter) -> None:
+    """Makes the changes that `SafeXLAStrategy` needs while it trains, and must not leave behind."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, SafeXLAStrategy):
+        return
+    if internals.is_stock(trainer.accelerator.get_device_stats):
+        patches.around(trainer.accelerator, "get_device_stats", lambda _, device: runtime.memory_statistics(device))
+    if strategy.on_one_device:
+        # Counted while they are still visible, so that this process can use its GPUs afterwards.
+        with report.optional("the count of GPUs"):
+            torch_internals.count_gpus_through_the_runtime()
+        variables = runtime.worker_variables(trainer.precision)
+        if torch.cuda.is_initialized():
+            del variables["CUDA_VISIBLE_DEVICES"]
+        patches.enter(scoped.variables_kept("XLA_USE_BF16", "PT_XLA_DEBUG"))
+        patches.enter(scoped.variables(variables))
+        with report.optional("the use of the loader's own sampler"):
+            patches.enter(internals.no_distributed_sampler(trainer))
+    elif (collectives := strategy.host) is not None:
+
+        def average(_: object, optimizer: torch.optim.Optimizer, closure: Callable[[], Any]) -> Any:
+            loss = closure()
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            collectives.average(trainer.global_rank, [weight.grad for weight in weights if weight.grad is not None])
+            return loss
+
+        patches.around(trainer.precision_plugin, internals.XLA_CLOSURE, average)

@@ -28,8 +28,7 @@ from lightning_safe.distributed.epoch_end import SIGNAL, Trial
 from lightning_safe.distributed.store import LONGEST_WAIT
 from lightning_safe.findings import Finding, name_ranks
 from lightning_safe.host import internals, loop_internals
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 
 _SAVES = "came to the checkpoint at its epoch's end"
 _MAX_EPOCHS = "would have reached max_epochs before the others"

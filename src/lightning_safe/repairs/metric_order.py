@@ -6,8 +6,7 @@ from lightning_safe.core.facts import BuiltinRun, MetricFacts, SyncedMetric
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host import internals
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 
 
 class MetricOrder(Repair):

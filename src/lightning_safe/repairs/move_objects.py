@@ -18,8 +18,7 @@ from lightning_safe.core.patches import unhooked
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host import internals
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 from lightning_safe.repairs.first_attempt import FirstAttempt
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")

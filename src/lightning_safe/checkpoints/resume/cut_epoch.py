@@ -7,7 +7,7 @@ from pytorch_lightning import Trainer
 from lightning_safe.checkpoints.resume import attributes, settings, writes
 from lightning_safe.checkpoints.resume.attributes import Attributes
 from lightning_safe.core import torch_internals
-from lightning_safe.core.objects import inherits
+from lightning_safe.core.usercode import inherits
 
 _SAMPLED_WEIGHTS = 32
 

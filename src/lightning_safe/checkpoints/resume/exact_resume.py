@@ -12,8 +12,7 @@ from lightning_safe.core import loader_internals, scoped, torch_internals
 from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals, loop_internals
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 
 _WHOLE_STEPS = (Phase.BEFORE_VALIDATION, Phase.BETWEEN_BATCHES, Phase.BETWEEN_EPOCHS)
 _AS_STOCK = "only Lightning's own state is restored"

@@ -17,9 +17,9 @@ from lightning_safe.checkpoints.resume.saved_run import SavedRun
 from lightning_safe.checkpoints.resume.writes import user_hooks
 from lightning_safe.core import usercode
 from lightning_safe.core.frames import definition
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.patches import Patches
 from lightning_safe.core.reporting import must_arrive
+from lightning_safe.core.usercode import inherits
 from lightning_safe.findings import listed, summarise
 from lightning_safe.host import internals, loop_internals
 

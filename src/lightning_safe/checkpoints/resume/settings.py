@@ -11,8 +11,8 @@ from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
 from lightning_safe.checkpoints.resume import loaders
 from lightning_safe.checkpoints.resume.attributes import Attributes, digest
 from lightning_safe.core import rng, torch_internals
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.tensors import reading
+from lightning_safe.core.usercode import inherits
 from lightning_safe.findings import listed
 from lightning_safe.host import loop_internals
 

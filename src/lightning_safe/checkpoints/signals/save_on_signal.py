@@ -17,14 +17,13 @@ from lightning_safe.checkpoints.signals.agreement import Agreement
 from lightning_safe.checkpoints.signals.stream_place import StreamPlace
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.facts import BuiltinRun
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.patches import Patches
 from lightning_safe.core.tensors import held_by, own_values
+from lightning_safe.core.usercode import inherits
 from lightning_safe.distributed import echo
 from lightning_safe.findings import Finding, LightningSafeError, summarise
 from lightning_safe.host import internals, loop_internals
-from lightning_safe.host.repair import Repair
-from lightning_safe.host.run import TrainerRun
+from lightning_safe.host.run import Repair, TrainerRun
 
 # A validation that has less than this to go is finished first.
 SHORT_SECONDS = 5.0

@@ -9,9 +9,9 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.core import scoped
 from lightning_safe.core.frames import unwound
-from lightning_safe.core.objects import inherits
 from lightning_safe.core.patches import unhooked
 from lightning_safe.core.private import Private
+from lightning_safe.core.usercode import inherits
 
 # Methods that are hooked.
 SIGTERM_HANDLER = "_sigterm_notifier_fn"
