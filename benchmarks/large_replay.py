@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_safe import SafeTrainer
-from lightning_safe.training.nan import rows
+from lightning_safe.training.nan import search
 from tests.cuda.networks import LARGE, ScaledByRow
 
 
@@ -35,7 +35,7 @@ def seconds_to_the_line(make, count, stands_out):
     if stands_out:
         data.tensors[0][7] = 0
     else:
-        model.bad_row = data.tensors[0][rows._parts(data.tensors)[-1][0]]  # noqa: SLF001
+        model.bad_row = data.tensors[0][search._parts(data.tensors)[-1][0]]  # noqa: SLF001
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     started = time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:

@@ -20,7 +20,7 @@ from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.search import ArraySearch
 from lightning_safe.batches.transfer import Transfer
-from lightning_safe.batches.writes import Writes
+from lightning_safe.repairs.first_attempt import Writes
 from lightning_safe.replay.step import RecordedStep
 
 META = torch.device("meta")

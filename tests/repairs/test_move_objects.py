@@ -15,8 +15,7 @@ from lightning_safe import SafeDDPStrategy
 from lightning_safe.batches import search
 from lightning_safe.batches.loans import Loans
 from lightning_safe.batches.transfer import Transfer
-from lightning_safe.batches.writes import Writes
-from lightning_safe.repairs.first_attempt import FirstAttempt
+from lightning_safe.repairs.first_attempt import FirstAttempt, Writes
 from tests.batches.test_batches import BATCHES, META, SHAPES, Derived, MovesInPlace, Plain, Rows
 from tests.distributed.test_nccl import on_nccl
 from tests.plugins.test_trainer import Frozen, frozen_loader

@@ -37,11 +37,10 @@ from lightning_safe.repairs.move_objects import MoveObjects
 from lightning_safe.training.eval_mode import EvalMode
 from lightning_safe.training.loss_mistakes import LossMistakes
 from lightning_safe.training.memory_growth import MemoryGrowth
-from lightning_safe.training.model_structure import ModelStructure
 from lightning_safe.training.nan.loss import Loss
 from lightning_safe.training.schedules import Schedules
 from lightning_safe.training.stale_gradients import StaleGradients
-from lightning_safe.training.untrained_layers import UntrainedLayers
+from lightning_safe.training.untrained_layers import ModelStructure, UntrainedLayers
 from lightning_safe.training.weight_changes import WeightChanges
 from lightning_safe.training.worker_shards import WorkerShards
 from lightning_safe.xla import topology

@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_safe.core import graphs, tensors, torch_internals
-from lightning_safe.core.builtin import TrainingCheck, is_power_of_two, next_power_of_two
+from lightning_safe.core.builtin import BuiltinCheck, TrainingCheck, is_power_of_two, next_power_of_two
 from lightning_safe.core.facts import BuiltinRun, LearningFacts
 from lightning_safe.core.frames import stack, user_line
 from lightning_safe.core.torch_internals import is_sensitive_to_mode
+from lightning_safe.errors.model import inspect_model
 from lightning_safe.findings import Finding, listed
 from lightning_safe.training.observer import Marks, Observer
 from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_overdue
@@ -303,3 +304,13 @@ def _is_conditional(code: CodeType, number: int) -> bool:
             if returns or number <= (node.end_lineno or 0):
                 return True
     return not tree.body
+
+
+class ModelStructure(BuiltinCheck):
+    """Warns of layers in a plain list or dict, and of `nn.DataParallel` inside the model."""
+
+    name = "model-structure"
+    fit_only = True
+
+    def before_setup(self) -> None:
+        self.run.report.warn_from_leader(*inspect_model(self.run.model, with_metrics=False))
