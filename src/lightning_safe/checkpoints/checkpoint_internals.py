@@ -97,10 +97,7 @@ def files_of(saver: Any) -> set[str]:
 
 
 def plans(trainer: Trainer) -> Iterator[Plan]:
-    """Yields the files that each ModelCheckpoint will write. It leaves out the user's, which may write anywhere.
-
-    The user's subclasses may write anywhere: they are left out.
-    """
+    """Yields the files that each ModelCheckpoint will write. It leaves out the user's, which may write anywhere."""
     is_plain = internals.is_stock(trainer.strategy.save_checkpoint) and _is_lightnings(type(trainer).save_checkpoint)
     is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
     if is_trial or not is_plain or torch_io(trainer, "save_checkpoint") is None:
@@ -127,10 +124,7 @@ def plans(trainer: Trainer) -> Iterator[Plan]:
 
 
 def _saves_left(trainer: Trainer, saver: Any) -> float:
-    """Counts a callback's saves to come from the limits, since ``estimated_stepping_batches`` may build a loader.
-
-    It avoids ``estimated_stepping_batches``, which may build a loader.
-    """
+    """Counts a callback's saves to come from the limits, since ``estimated_stepping_batches`` may build a loader."""
     per_epoch = max(1, _rounded_up(trainer.num_training_batches / trainer.accumulate_grad_batches))
     step, epoch = trainer.global_step, trainer.current_epoch
     last_step = trainer.max_steps if trainer.max_steps >= 0 else math.inf

@@ -102,7 +102,7 @@ def enabled(options: Options) -> list[type[Check[Any]]]:
 
 
 def checked_options(ignore: Names, stop_on: Names, disable: Names, checks: Iterable[type[Check]]) -> Options:
-    """A misspelt name would do nothing, so it is refused."""
+    """Builds the options from a plugin's arguments. It refuses a misspelt name, which would do nothing."""
     given: Any = tuple(checks) if isinstance(checks, Iterable) else (checks,) if checks else ()
     options = Options(split_names(ignore or ()), split_names(stop_on or ()), split_names(disable or ()), given)
     problems = [problem for name in VARIABLES for problem in _misspelt(name, f"{name}=", getattr(options, name))]
@@ -112,7 +112,7 @@ def checked_options(ignore: Names, stop_on: Names, disable: Names, checks: Itera
 
 
 def misspelt_in_variables() -> Iterator[Finding]:
-    """Only warned of: a variable may have been set for another program, with checks of its own."""
+    """Yields warnings, not errors: a variable may have been set for another program, with checks of its own."""
     for option, variable in VARIABLES.items():
         yield from _misspelt(option, variable, split_names(os.environ.get(variable, "")))
 

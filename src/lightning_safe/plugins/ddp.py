@@ -1,4 +1,4 @@
-"""SafeDDPStrategy."""
+"""Defines `SafeDDPStrategy`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -48,7 +48,7 @@ class WeightChanges(TrainingCheck):
 
     @property
     def _batches(self) -> int:
-        """Those since the checksums were taken."""
+        """The number of batches since the checksums were taken."""
         return self.run.progress.batches - self._first_batch
 
     def on_epoch_start(self) -> None:

@@ -116,10 +116,7 @@ class Place:
         self._is_probing = False
 
     def _needs_no_batch(self) -> bool:
-        """Tells whether the epoch has had all its batches. Persistent workers must still repeat their first epoch.
-
-        Persistent workers must still go through their first epoch.
-        """
+        """Tells whether the epoch has had all its batches. Persistent workers must still repeat their first epoch."""
         saved = self._saved
         replays = saved["epoch"] == 0 and not self._states and any(map(loaders.has_persistent_workers, self._loaders))
         return not saved.is_mid_epoch or (saved.had_last_batch and not replays)
