@@ -72,7 +72,8 @@ def _save(
     if target is None or storage_options is not None or (os.path.exists(target) and not target.is_file()):
         return proceed(checkpoint, path, storage_options=storage_options)
     try:
-        os.makedirs(target.parent, exist_ok=True)
+        if not os.path.isdir(target.parent):  # Asking is quicker than a mkdir that fails.
+            os.makedirs(target.parent, exist_ok=True)
         fill: Fill = functools.partial(_stream, checkpoint)
         if threading.current_thread() is not threading.main_thread():  # Training may go on, and change the tensors.
             fill = operator.methodcaller("write", in_memory(fill))

@@ -48,7 +48,7 @@ def torch_io(trainer: Trainer, method: str) -> Any:
 def after_pending_saves(trainer: Trainer, action: Callable[[], None]) -> Future[None] | None:
     """Queues an action behind AsyncCheckpointIO's saves, to run if none has failed. ``None`` if there is no queue."""
     io: Any = trainer.strategy.checkpoint_io
-    if not _saves_in_background(trainer) or io._executor is None:
+    if not saves_in_background(trainer) or io._executor is None:
         return None
     try:
         queued: Future[None] = io._executor.submit(lambda: None if io._error else action())
@@ -57,7 +57,7 @@ def after_pending_saves(trainer: Trainer, action: Callable[[], None]) -> Future[
     return queued
 
 
-def _saves_in_background(trainer: Trainer) -> bool:
+def saves_in_background(trainer: Trainer) -> bool:
     return _defined_as(trainer.strategy.checkpoint_io.save_checkpoint, "AsyncCheckpointIO.save_checkpoint")
 
 
@@ -67,7 +67,7 @@ def saves_live_weights(trainer: Trainer) -> bool:
     AsyncCheckpointIO copies them since Lightning 2.5.4.
     """
     save = unhooked(trainer.strategy.checkpoint_io.save_checkpoint)
-    return _saves_in_background(trainer) and "_clone_tensor" not in save.__globals__
+    return saves_in_background(trainer) and "_clone_tensor" not in save.__globals__
 
 
 def reads_with_torch(trainer: Trainer) -> bool:
@@ -118,7 +118,7 @@ def plans(trainer: Trainer) -> Iterator[Plan]:
         if kept := top + has_last:
             present = sum(os.path.isfile(name) and not os.path.islink(name) for name in replaced)
             # A file under a new name is written before the old one goes. One under the same name needs no more room.
-            most = kept + (saver.save_top_k > 0 and not has_one_name and not _saves_in_background(trainer)) - present
+            most = kept + (saver.save_top_k > 0 and not has_one_name and not saves_in_background(trainer)) - present
             files = max(0, min(most, saves * (bool(top) + has_last)))
             yield Plan(folder, int(files), saver.save_weights_only, saver._train_time_interval is None)
 

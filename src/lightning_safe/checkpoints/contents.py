@@ -40,11 +40,11 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 def non_finite(tensors: Mapping[str, object]) -> set[tuple[str, str]]:
     """Returns the name of each non-finite tensor, with "nan" or "inf".
 
-    The extremes show both, and need no memory of the tensor's size.
+    A finite sum rules out both in one step. The extremes tell them apart, and need no memory of the tensor's size.
     """
     found = set()
     for name, tensor in tensors.items():
-        if _is_readable(tensor) and is_plain(tensor) and tensor.numel():
+        if _is_readable(tensor) and is_plain(tensor) and not math.isfinite(tensor.detach().sum().item()):
             extremes = tensor.detach().aminmax()
             found |= {(name, str(abs(value))) for end in extremes if not math.isfinite(value := end.item())}
     return found

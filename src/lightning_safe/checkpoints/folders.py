@@ -1,5 +1,6 @@
 """Finds where checkpoints go, and whether they can be written there. Nothing here creates a folder."""
 
+import functools
 import os
 import shutil
 import tempfile
@@ -27,9 +28,17 @@ class Plan(NamedTuple):
 
 def local_path(path: object) -> Path | None:
     """Reads a path as Lightning does, with ``~`` and ``file://``. Returns ``None`` for a URL or a stream."""
-    if not isinstance(path, str | os.PathLike) or get_protocol(str(path)) not in ("file", "local"):
+    if not isinstance(path, str | os.PathLike):
         return None
-    return Path(strip_protocol(str(path)))
+    return _parse_absolute(text) if os.path.isabs(text := str(path)) else _parse(text)
+
+
+def _parse(text: str) -> Path | None:
+    return Path(strip_protocol(text)) if get_protocol(text) in ("file", "local") else None
+
+
+# Several repairs read the path of each save. A relative one depends on the working folder, and is not cached.
+_parse_absolute = functools.lru_cache(maxsize=16)(_parse)
 
 
 def name_of(path: object) -> str:

@@ -147,7 +147,7 @@ class KeepGoodCheckpoint(Repair):
         remove = functools.partial(proceed, path, *args, **kwargs)
         if self._linking and self.guarded(self._is_linked, name):
             self._postponed[name] = remove  # Lightning removes the old file before it moves the link.
-        elif folders.has_room(name, 1):
+        elif not checkpoint_internals.saves_in_background(self.run.trainer) or folders.has_room(name, 1):
             self._after_saves(remove)
         else:  # An asynchronous save may need this file's room.
             remove()

@@ -100,11 +100,16 @@ class Attributes:
     def digest(self, path: str) -> int:
         return digest(self.value(path))
 
-    def read(self, is_bounded: bool = True) -> Marks:
-        """Returns for each holder a mark of each attribute, which changes with its value. It never waits for a GPU."""
+    def read(self, is_bounded: bool = True, without: str | tuple[str, ...] = ()) -> Marks:
+        """Returns for each holder a mark of each attribute, which changes with its value. It never waits for a GPU.
+
+        Holders whose path starts with ``without`` are left out.
+        """
         marks: Marks = {}
         self._work = 0
         for path, holder in self.holders():
+            if path.startswith(without):
+                continue
             state = vars(holder)
             if isinstance(holder, nn.Module):
                 state = torch_internals.unsaved_tensors(holder, id(holder) in self._saved_layers) | state
@@ -178,9 +183,10 @@ def sample_of(tensor: Tensor) -> Tensor:
     """Copies some elements from all over a tensor, on its device. Returns an empty one if it cannot be read."""
     if not is_dense(tensor) or tensor.is_quantized:
         return torch.empty(0)
-    if not tensor.is_contiguous() and tensor.numel() > 2**22:
+    if (length := tensor.numel()) > 2**22 and not tensor.is_contiguous():
         return torch.empty(0)
-    return tensor.detach().reshape(-1)[:: _stride(tensor.numel())].clone(memory_format=torch.contiguous_format)
+    values = tensor.detach().reshape(-1)
+    return (values[:: _stride(length)] if length >= _SAMPLED else values).clone(memory_format=torch.contiguous_format)
 
 
 def checksum_of_sample(sample: Tensor) -> int:

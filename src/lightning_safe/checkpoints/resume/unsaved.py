@@ -92,7 +92,7 @@ class Changes:
 
     def record(self) -> dict[str, Any]:
         """Returns a digest of each attribute that has changed, and which of them may be lost without effect."""
-        self._compare_with_step(marks := self.attributes.read())
+        self._compare_with_step(marks := self.attributes.read(without="validation"))
         changed = (self.known | self.by_steps | attributes.changed(self._first, marks)) - self.exempt
         paths = [path for path in sorted(changed) if not path.startswith("validation")]
         harmless = {path for path in paths if self._is_harmless(path, marks)}
