@@ -11,7 +11,6 @@ from lightning_safe.core import torch_internals
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.distributed import flight_recorder, watchdog
 from lightning_safe.distributed import store as store_module
-from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.store import Peers
@@ -27,7 +26,7 @@ class CountingStore:
         return getattr(self.store, name)
 
 
-class SimulatedRank:
+class SimulatedRank(watchdog.WatchedRank):
     def __init__(self, operation):
         self.steps = 0
         self.call = operation and Collective("gloo group 0", 7, operation, pending=True)
@@ -35,20 +34,11 @@ class SimulatedRank:
     def progress(self):
         return self.steps
 
-    def restart_activity(self):
-        pass
-
-    def activity(self):
-        return Activity.NONE
-
     def collectives(self):
         return [self.call] if self.call else []
 
     def place(self, waiting):
         return Whereabouts("at train.py:1" if waiting else "at data.py:2", waiting)
-
-    def became_idle(self):
-        pass
 
 
 def job(operations):

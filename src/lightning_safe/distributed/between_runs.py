@@ -3,13 +3,12 @@
 import atexit
 import math
 import sys
-import threading
 from time import monotonic
 
 import torch.distributed as dist
 
 from lightning_safe.core import torch_internals
-from lightning_safe.core.frames import stack, unwound, user_place
+from lightning_safe.core.frames import unwound, user_place
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.distributed import (
     echo,
@@ -20,14 +19,13 @@ from lightning_safe.distributed import (
     timeouts,
     watchdog,
 )
-from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending, MemoryStore, Peers
 from lightning_safe.distributed.waiting import within
-from lightning_safe.findings import Finding, summarise
+from lightning_safe.findings import summarise
 
 _NAME = "between-runs"
 # No run has this number. An error that ended a run may have been caught, and is no reason to end a later wait.
@@ -59,15 +57,15 @@ def _at_exit() -> None:
             torch_internals.skip_nccl_shutdown()  # Or else a C++ traceback would follow the finding.
 
 
-class BetweenRuns:
-    """Watches one rank while no run is in progress, and is that rank for its watchdog."""
+class BetweenRuns(watchdog.WatchedRank):
+    """Watches one rank while no run is in progress."""
 
     def __init__(self, group: GroupState, report: Reporter, children: Children | None) -> None:
+        super().__init__()
         self.group = group
         self._report = report
         self._children = children
         self._rank = dist.get_rank()
-        self._thread_id = threading.get_ident()
         self._earlier_error = getattr(sys, "last_value", None)
         self._count, self._since = -1, 0.0
         self._is_settled = False
@@ -85,7 +83,7 @@ class BetweenRuns:
         if self._is_settled or monotonic() - self._since < timeouts.IDLE:
             return
         if self._dog is None:
-            if not any(collective.pending for collective in self.collectives()):
+            if self.waiting() is None:
                 self._is_settled = True
                 return
             self._dog = watchdog.Watchdog(self._connect(), self, self._report, math.inf)
@@ -93,27 +91,17 @@ class BetweenRuns:
         self._dog.look(monotonic())
         if ending := self._dog.peers.interrupted:
             self._interrupt(ending)
-        elif self._dog.has_nothing_pending:
+        elif self.waiting() is None:
             self._is_settled, self._dog = True, None
 
     def progress(self) -> int:
         return flight_recorder.operations_started()
 
-    def restart_activity(self) -> None:
-        pass
-
-    def activity(self) -> Activity:
-        return Activity.NONE
-
     def collectives(self) -> list[Collective]:
         return self.group.collectives()
 
     def place(self, waiting: Collective | None) -> Whereabouts:
-        lines = flight_recorder.lines_of(waiting, stack(torch_internals.frame_of_thread(self._thread_id)))
-        return Whereabouts(flight_recorder.describe_code(lines), waiting)
-
-    def became_idle(self) -> None:
-        pass
+        return Whereabouts(flight_recorder.describe_code(flight_recorder.lines_of(waiting, self.lines())), waiting)
 
     def at_exit(self) -> None:
         """Tells the other ranks that this one has finished, or has failed outside a run."""
@@ -130,7 +118,9 @@ class BetweenRuns:
             heard = self.group.aborted or within(timeouts.POST, lambda: self._connect().ending())
             ending = heard or Ending((hang_findings.peer_ended(),), finished=-1)
             code = flight_recorder.describe_code(unwound(error))
-            self._print(hang_findings.as_seen_by(self._rank, ending, code))
+            findings = hang_findings.as_seen_by(self._rank, ending, code)
+            if sys.stderr is not None:
+                within(timeouts.POST, lambda: print(*findings, sep="\n", file=sys.stderr, flush=True))
         if self.group.uses_nccl:  # Or else destroy_process_group would wait for ranks that wait for this one.
             self.group.abort(ending)
         else:
@@ -146,7 +136,7 @@ class BetweenRuns:
         return peers
 
     def _is_destroying(self) -> bool:
-        frame = torch_internals.frame_of_thread(self._thread_id)
+        frame = torch_internals.frame_of_thread(self.thread_id)
         is_inside = frame.f_code is dist.destroy_process_group.__code__
         return is_inside and frame.f_locals.get("group") in (None, dist.group.WORLD)
 
@@ -157,7 +147,7 @@ class BetweenRuns:
         self.group.post(Ending((hang_findings.rank_exited(self._rank, 0),), finished=self._rank, last_calls=calls))
 
     def _interrupt(self, ending: Ending) -> None:
-        waiting = next((collective for collective in self.collectives() if collective.pending), None)
+        waiting = self.waiting()
         # gloo notices by itself that a rank has finished.
         if waiting is None or (ending.finished is not None and not waiting.is_nccl):
             return
@@ -166,7 +156,3 @@ class BetweenRuns:
             self.group.post(ending, for_good=True)
             exit_with(hang_findings.as_seen_by(self._rank, ending, self.place(waiting).code), self._children)
         self.group.abort(ending)
-
-    def _print(self, findings: tuple[Finding, ...]) -> None:
-        if sys.stderr is not None:
-            within(timeouts.POST, lambda: print(*findings, sep="\n", file=sys.stderr, flush=True))

@@ -36,7 +36,6 @@ _KNOWN_FUNCTIONS = {
 }
 # Lightning's handlers, which make collectives wherever the signal finds a rank.
 _KNOWN_HANDLERS = {"_sigterm_notifier_fn": "SIGTERM", "_slurm_sigusr_handler_fn": "SLURM's requeue signal"}
-_EVALUATION_STEPS = ("_evaluation_step", "_predict_step")
 # The functions from which DDP, logged values, torchmetrics and Lightning's loops start theirs.
 _NOT_OWN = {
     "backward",
@@ -211,10 +210,6 @@ def signal_in(lines: Sequence[Line]) -> str:
     numbers = [number for number in [*given, *handled_signals(lines)] if number in set(signal.Signals)]
     known = [_KNOWN_HANDLERS[line.function] for line in lines if line.function in _KNOWN_HANDLERS]
     return signal.Signals(numbers[0]).name if numbers else next(iter(known), "")
-
-
-def is_in_evaluation_step(lines: Sequence[Line]) -> bool:
-    return any(line.function in _EVALUATION_STEPS for line in lines)
 
 
 def describe_code(lines: Sequence[Line]) -> str:

@@ -3,12 +3,14 @@
 import os
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
-from typing import Protocol
 
+from lightning_safe.core import torch_internals
+from lightning_safe.core.frames import Line, stack
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.activity import Activity
@@ -42,22 +44,39 @@ def stall_seconds(chosen: float | None) -> float:
     )
 
 
-class WatchedRank(Protocol):
-    """Tells the watchdog what the watched rank is doing."""
+class WatchedRank(ABC):
+    """Tells the watchdog what a rank is doing. It is made in the thread that it watches."""
 
+    def __init__(self) -> None:
+        self.thread_id = threading.get_ident()
+
+    @abstractmethod
     def progress(self) -> object:
         """Returns a value that changes when the rank gets further."""
 
-    def restart_activity(self) -> None: ...
+    def restart_activity(self) -> None:  # noqa: B027
+        """Starts a new reading of `activity`."""
 
     def activity(self) -> Activity:
         """Returns what the rank has been doing since the last call, or since the restart."""
+        return Activity.NONE
 
-    def collectives(self) -> list[Collective]: ...
+    def collectives(self) -> list[Collective]:
+        return []
 
+    def waiting(self) -> Collective | None:
+        """Returns the oldest collective that is not over."""
+        return next((collective for collective in self.collectives() if collective.pending), None)
+
+    def lines(self) -> list[Line]:
+        """Returns the calls that the watched thread is in."""
+        return stack(torch_internals.frame_of_thread(self.thread_id))
+
+    @abstractmethod
     def place(self, waiting: Collective | None) -> Whereabouts: ...
 
-    def became_idle(self) -> None: ...
+    def became_idle(self) -> None:  # noqa: B027
+        """Posts what other ranks may want to know of a rank that waits."""
 
 
 # Ends the wait. Its second argument waits so many seconds for the run to end, and says whether it has.
@@ -106,10 +125,6 @@ class Watchdog:
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
 
-    @property
-    def has_nothing_pending(self) -> bool:
-        return self._waiting() is None
-
     def start(self, interrupt: Interrupt) -> None:
         self._thread = threading.Thread(
             target=self._watch, args=(interrupt,), name="lightning-safe-watchdog", daemon=True
@@ -155,7 +170,7 @@ class Watchdog:
             self._ask(idle, now)
         except StoreLost as lost:
             # gloo notices by itself that a rank has gone.
-            if lost.closed and (waiting := self._waiting()) and waiting.is_nccl:
+            if lost.closed and (waiting := self.state.waiting()) and waiting.is_nccl:
                 self._ends_wait(STORE_CLOSED)
             elif not lost.closed and left <= 0 and self.speaks_for_node:
                 self._report_stall_alone(idle)
@@ -176,7 +191,8 @@ class Watchdog:
                 idle.last_work = now
 
     def _ends_wait(self, ending: Ending | None) -> bool:
-        if ending and self.reporter.wants(ending.findings[0].id) and (call := self._waiting()) and ending.ends(call):
+        call = self.state.waiting() if ending and self.reporter.wants(ending.findings[0].id) else None
+        if ending and call and ending.ends(call):
             self.peers.interrupted_at = self.state.place(call).code
             self.peers.interrupted = ending
         return self.peers.interrupted is not None
@@ -201,12 +217,9 @@ class Watchdog:
         if not idle.reported and not self._stopped.is_set() and self.state.progress() == idle.progress:
             idle.reported = True
             finding = hang_findings.stall_without_store(
-                self.state.place(self._waiting()), self.peers.rank, self.stall_seconds
+                self.state.place(self.state.waiting()), self.peers.rank, self.stall_seconds
             )
             self._warn(finding, lambda ending: ending)
-
-    def _waiting(self) -> Collective | None:
-        return next((collective for collective in self.state.collectives() if collective.pending), None)
 
     def _look_for_proof(self) -> None:
         collectives = self.state.collectives()
@@ -236,7 +249,7 @@ class Watchdog:
 
     def _answer(self, query: int) -> None:
         self._answered = query
-        self.peers.answer(query, self.state.place(self._waiting()))
+        self.peers.answer(query, self.state.place(self.state.waiting()))
 
     def _query_ranks(self) -> hang_findings.Answers:
         self._answer(query := self.peers.open_query())

@@ -3,14 +3,12 @@
 import re
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
-
-from torch.nn import Module
+from collections.abc import Callable, Iterator
 
 from lightning_safe.core import loader_internals, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck
-from lightning_safe.core.facts import MetricFacts, RankFacts
-from lightning_safe.core.frames import Line, stack
+from lightning_safe.core.facts import BuiltinRun, MetricFacts, RankFacts
+from lightning_safe.core.frames import Line
 from lightning_safe.distributed import (
     between_runs,
     flight_recorder,
@@ -21,29 +19,28 @@ from lightning_safe.distributed import (
     worker_stacks,
 )
 from lightning_safe.distributed.activity import Activity, Meter
-from lightning_safe.distributed.children import Children, exit_with
+from lightning_safe.distributed.children import exit_with
 from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.process_group import GroupState
-from lightning_safe.distributed.store import Ending, Peers
+from lightning_safe.distributed.store import Ending
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, LightningSafeError, listed
 
 
-class LoneRank:
-    """The only rank of a run.
+class LoneRank(watchdog.WatchedRank):
+    """Watches a run's rank with no regard to other ranks.
 
     Args:
         wake_with: A signal whose handler raises in the watched thread.
     """
 
-    def __init__(self, position: Callable[[], object], wake_with: int | None) -> None:
-        self._position = position
-        self._wake_with = wake_with
-        self._thread_id = threading.get_ident()
-        self._meter = Meter(self._thread_id)
+    def __init__(self, run: BuiltinRun, wake_with: int | None = None) -> None:
+        super().__init__()
+        self._run, self._wake_with = run, wake_with
+        self._meter = Meter(self.thread_id)
 
     def progress(self) -> object:
-        return self._position()
+        return self._run.position()
 
     def restart_activity(self) -> None:
         self._meter.restart()
@@ -51,86 +48,54 @@ class LoneRank:
     def activity(self) -> Activity:
         return self._meter.read()
 
-    def collectives(self) -> list[Collective]:
-        return []
-
     def place(self, waiting: Collective | None) -> Whereabouts:
-        return Whereabouts(_describe(stack(torch_internals.frame_of_thread(self._thread_id))))
-
-    def became_idle(self) -> None:
-        pass
+        return Whereabouts(_describe(self.lines()))
 
     def interrupt(self, ending: Ending, wait_for_stop: Callable[[float], bool]) -> None:
         if self._wake_with is not None:
-            signal.pthread_kill(self._thread_id, self._wake_with)
+            signal.pthread_kill(self.thread_id, self._wake_with)
         if not wait_for_stop(5):
             exit_with(ending.findings)
 
 
-class GroupRank:
-    """One of the ranks of a process group.
+class GroupRank(LoneRank):
+    """Watches one of the ranks of a process group, with its collectives."""
 
-    Args:
-        strict_model: The model, if DDP expects a gradient for each of its parameters in every step.
-        metric_names: Gives the names of the metrics that this rank has logged, without a collective.
-        evaluation: Gives the name of the latest evaluation loop and the number of batches that it has begun.
-    """
-
-    def __init__(
-        self,
-        position: Callable[[], object],
-        group: GroupState,
-        peers: Peers,
-        children: Children | None,
-        strict_model: Module | None,
-        metric_names: Callable[[], Iterable[str]],
-        evaluation: Callable[[], tuple[str, int]],
-        received_sigterm: Callable[[], bool],
-    ) -> None:
-        self._position = position
+    def __init__(self, run: BuiltinRun, group: GroupState) -> None:
+        super().__init__(run)
         self._group = group
-        self._peers = peers
-        self._children = children
-        self._strict_model = strict_model
-        self._metric_names = metric_names
-        self._evaluation = evaluation
-        self._received_sigterm = received_sigterm
-        self._thread_id = threading.get_ident()
-        self._meter = Meter(self._thread_id)
+        self._strict_model = run.model if run.needs_every_gradient else None
 
     def progress(self) -> object:
-        return self._position(), flight_recorder.operations_started()
-
-    def restart_activity(self) -> None:
-        self._meter.restart()
+        return self._run.position(), flight_recorder.operations_started()
 
     def activity(self) -> Activity:
-        is_waiting = any(collective.pending for collective in self.collectives())
+        is_waiting = self.waiting() is not None
         return self._meter.read(is_waiting, flight_recorder.may_wait_for_nccl(self._group.recorded_before))
 
     def collectives(self) -> list[Collective]:
         return self._group.collectives()
 
     def place(self, waiting: Collective | None) -> Whereabouts:
-        lines = stack(torch_internals.frame_of_thread(self._thread_id))
+        run, lines = self._run, self.lines()
         past_backward = any(line.function in ("_broadcast_sigterm_tensor", "_pre_forward") for line in lines)
         missed = parameters.without_gradient(self._strict_model) if self._strict_model and past_backward else []
         remark = f"; no gradient for {listed(missed)}" if missed else ""
         origin = flight_recorder.lines_of(waiting, lines)
-        received = flight_recorder.signal_in([*origin, *lines]) or ("SIGTERM" if self._received_sigterm() else "")
-        loop, batches = self._evaluation()
-        loop = loop if flight_recorder.is_in_evaluation_step(origin) else ""
+        received = flight_recorder.signal_in([*origin, *lines]) or ("SIGTERM" if run.received_sigterm() else "")
+        loop, batches = run.evaluation()
+        loop = loop if any(line.function in ("_evaluation_step", "_predict_step") for line in origin) else ""
         return Whereabouts(_describe(origin), waiting, remark, received, loop, batches)
 
     def became_idle(self) -> None:
-        if self._peers.rank == 0:
-            self._peers.post("metrics", "\n".join(self._metric_names()))
+        if self._run.peers.rank == 0:
+            self._run.peers.post("metrics", "\n".join(self._run.logged_names()))
 
     def interrupt(self, ending: Ending, wait_for_stop: Callable[[float], bool]) -> None:
         self._group.abort(ending)
         if not wait_for_stop(5):
-            findings = hang_findings.as_seen_by(self._peers.rank, ending, self._peers.interrupted_at)
-            exit_with(findings, self._children)
+            peers = self._run.peers
+            exit_with(hang_findings.as_seen_by(peers.rank, ending, peers.interrupted_at), self._run.children)
 
 
 def _describe(lines: list[Line]) -> str:
@@ -150,9 +115,7 @@ class WatchdogCheck(BuiltinCheck):
             with run.report.optional("the line of a stalled worker"):
                 run.patches.enter(worker_stacks.answering_workers())
         if run.group is not None and run.report.finds(f"the check {self.name}", torch_internals.COLLECTIVE_NAMES):
-            strict_model = run.model if run.needs_every_gradient else None
-            facts = run.logged_names, run.evaluation, run.received_sigterm
-            self._watch(GroupRank(run.position, run.group, run.peers, run.children, strict_model, *facts))
+            self._watch(GroupRank(run, run.group))
             between_runs.stop(run.group)
             self.patches.on_removal(between_runs.start, run.group, run.report, run.children)
 
@@ -166,7 +129,7 @@ class WatchdogCheck(BuiltinCheck):
         if wake_with is not None and "stall" in self.run.report.stop_on:
             previous = signal.signal(wake_with, lambda *_: self.on_success())
             self.patches.on_removal(signal.signal, wake_with, previous or signal.SIG_DFL)
-        self._watch(LoneRank(self.run.position, wake_with))
+        self._watch(LoneRank(self.run, wake_with))
 
     def on_batch(self, batch: object) -> None:
         """Raises if the watchdog has ended a wait, since Lightning's broadcast in each step swallows that error."""
@@ -195,7 +158,7 @@ class WatchdogCheck(BuiltinCheck):
                 fix=f"log it on every rank: self.log({name!r}, value, sync_dist=True), outside `if is_global_zero`.",
             )
 
-    def _watch(self, state: GroupRank | LoneRank) -> None:
+    def _watch(self, state: LoneRank) -> None:
         run = self.run
         speaks_for_node = run.group is not None and (run.rank == 1 or (run.rank > 0 and run.local_rank == 0))
         thread = watchdog.Watchdog(run.peers, state, run.report, run.stall_seconds, speaks_for_node)
