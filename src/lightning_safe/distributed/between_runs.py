@@ -10,15 +10,7 @@ import torch.distributed as dist
 from lightning_safe.core import torch_internals
 from lightning_safe.core.frames import unwound, user_place
 from lightning_safe.core.reporting import Reporter
-from lightning_safe.distributed import (
-    echo,
-    excepthook,
-    flight_recorder,
-    group_thread,
-    hang_findings,
-    timeouts,
-    watchdog,
-)
+from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings, timeouts, watchdog
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
@@ -35,7 +27,7 @@ _watch: "BetweenRuns | None" = None
 
 def stop(group: GroupState) -> None:
     """Stops watching between runs, because a run has connected."""
-    group_thread.stop(group, _NAME)
+    group.stop_thread(_NAME)
     if group.runs == 1:
         # Straight after Lightning's handler, so it runs after all the user's newer ones and before the group's end.
         atexit.unregister(_at_exit)
@@ -47,7 +39,7 @@ def start(group: GroupState, report: Reporter, children: Children | None) -> Non
     global _watch
     if group.is_current:  # The user's teardown may have destroyed it.
         _watch = BetweenRuns(group, Reporter(report.ignored), children)
-        group_thread.start(group, _NAME, _watch.tick)
+        group.start_thread(_NAME, _watch.tick)
 
 
 def _at_exit() -> None:

@@ -12,7 +12,7 @@ from time import monotonic
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.facts import BuiltinRun, RankFacts
-from lightning_safe.distributed import flight_recorder, group_thread, hang_findings, process_group, timeouts
+from lightning_safe.distributed import flight_recorder, hang_findings, process_group, timeouts
 from lightning_safe.distributed.children import Children, exit_with
 from lightning_safe.distributed.process_group import GroupState
 from lightning_safe.distributed.store import Ending
@@ -22,15 +22,10 @@ _RETHROW = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
 _HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
-def can_take_over() -> bool:
-    """Returns false if the user has chosen what torch's watchdog does at a CUDA error."""
-    return _RETHROW not in os.environ
-
-
 @contextmanager
 def taking_over(rank: int, children: Children | None) -> Iterator[None]:
     """Handles NCCL's errors in torch's place, for the groups made in the block: the default one, and a mesh's."""
-    stop = group_thread.repeat(_NAME, _watch(None, None, rank, children))  # The block may make collectives too.
+    stop = process_group.repeat(_NAME, _watch(None, None, rank, children))  # The block may make collectives too.
     try:
         with scoped.variables(_switches()):  # A group reads this when it is made.
             yield
@@ -38,7 +33,7 @@ def taking_over(rank: int, children: Children | None) -> Iterator[None]:
         stop()
         if process_group.is_initialised() and (state := process_group.current()).uses_nccl and _should_end():
             changed = weakref.WeakSet(torch_internals.process_groups())
-            group_thread.start(state, _NAME, _watch(state, changed, rank, children))
+            state.start_thread(_NAME, _watch(state, changed, rank, children))
 
 
 def _switches() -> dict[str, str]:
@@ -91,7 +86,8 @@ class NCCLErrors(BuiltinCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.device.type == "cuda" and run.makes_group and can_take_over()
+        # With the variable set, the user has chosen what torch's watchdog does at a CUDA error.
+        return run.device.type == "cuda" and run.makes_group and _RETHROW not in os.environ
 
     def before_rendezvous(self) -> None:
         self.patches.enter(taking_over(self.run.rank, self.run.children))

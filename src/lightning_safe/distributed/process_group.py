@@ -1,8 +1,9 @@
-"""Remembers the default process group, which outlives each run, and aborts its blocked collectives.
+"""Remembers the default process group, which outlives each run, watches it, and aborts its blocked collectives.
 
 A rank that waits in a collective ignores signals and ``destroy_process_group``.
 """
 
+import atexit
 import os
 import threading
 import weakref
@@ -20,7 +21,7 @@ from lightning_safe.distributed import flight_recorder, timeouts
 from lightning_safe.distributed.connection import Connection, StoreLost
 from lightning_safe.distributed.flight_recorder import Collective
 from lightning_safe.distributed.store import Ending, Peers
-from lightning_safe.distributed.waiting import within
+from lightning_safe.distributed.waiting import Ticker, within
 
 PREFIX = "lightning-safe"
 # gloo has a set of connections for each network interface, and chooses one by the tag.
@@ -74,6 +75,15 @@ class GroupState:
         store = spare or Connection(f"{PREFIX}/{self.name}")
         return Peers(store, dist.get_rank(), dist.get_world_size(), self.runs if run is None else run)
 
+    def start_thread(self, name: str, tick: Callable[[], None]) -> None:
+        """Calls ``tick`` four times a second until the group ends, in place of any thread of that name."""
+        self.stop_thread(name)
+        self.threads[name] = repeat(name, tick, lambda: self.is_current)
+
+    def stop_thread(self, name: str) -> None:
+        if end := self.threads.pop(name, None):
+            end()
+
     def collectives(self) -> list[Collective]:
         return flight_recorder.recent_collectives(self.recorded_before)
 
@@ -94,6 +104,8 @@ class GroupState:
 
 
 _states: "weakref.WeakKeyDictionary[Any, GroupState]" = weakref.WeakKeyDictionary()
+# A thread holds its ticker for as long as it runs.
+_tickers: "weakref.WeakSet[Ticker]" = weakref.WeakSet()
 
 
 def is_initialised() -> bool:
@@ -127,6 +139,29 @@ def creating_group() -> Iterator[None]:
         if is_initialised():
             with suppress(AttributeError, TypeError):  # The first check that needs the recorder will say so.
                 _remember(GroupState(made_by_trainer=True))
+
+
+def repeat(name: str, tick: Callable[[], None], is_needed: Callable[[], bool] = lambda: True) -> Callable[[], None]:
+    """Calls ``tick`` from a thread that may outlive a run. Returns the function that stops the thread."""
+
+    def tick_if_needed() -> None:
+        # The user may destroy the group, and the store may go away, at any moment.
+        with suppress(RuntimeError, ValueError, TypeError, KeyError):
+            tick() if is_needed() else ticker.stop()
+
+    _tickers.add(ticker := Ticker(name, timeouts.TICK, tick_if_needed))
+    ticker.start()
+    return ticker.stop
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Stops the threads of `repeat`. One that is inside torch when the interpreter shuts down aborts the process.
+
+    It is registered at import so that it runs late: after ``destroy_process_group``, which may hang.
+    """
+    for ticker in list(_tickers):
+        ticker.stop()
 
 
 def abort_gloo() -> None:
