@@ -1,12 +1,20 @@
-"""The ranks that this process started as scripts: how they ended, and that none of them is left behind."""
+"""Follows the ranks that Lightning starts as scripts, so that none outlives a job that has failed.
+
+The parent watches its children, and each child watches its parent. A parent may end well before its children, and by
+then its store is gone. So it keeps a file for as long as a run lasts, and leaves it behind only if it is killed or
+exits with an error code.
+"""
 
 import os
+import secrets
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from lightning_safe.distributed import hang_findings, process_group, timeouts
@@ -14,16 +22,20 @@ from lightning_safe.distributed.store import Ending
 from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.findings import Finding
 
-PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
+_PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
+_FILE_VARIABLE = "LIGHTNING_SAFE_PARENT_FILE"
+_own_file: Path | None = None
+_in_run = False
+_watcher: threading.Thread | None = None
 
 
 def has_living_parent() -> bool:
     """Returns whether Lightning started this rank as a script, from a parent that is still there to speak for it."""
-    return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
+    return os.environ.get(_PARENT_VARIABLE) == str(os.getppid())
 
 
-def exit_with(findings: Iterable[Finding], children: "Children | None" = None, code: int = 1) -> NoReturn:
-    """Prints the findings and ends the process at once. It is for when the main thread cannot be made to raise."""
+def exit_with(findings: Iterable[Finding], children: "Children | None" = None) -> NoReturn:
+    """Prints the findings and exits with 1 at once. It is for when the main thread cannot be made to raise."""
     if children is not None:
         children.end_all()
     # Either stream may be closed, or a pipe that nobody reads.
@@ -31,7 +43,7 @@ def exit_with(findings: Iterable[Finding], children: "Children | None" = None, c
         within(1, sys.stdout.flush)
     if sys.stderr is not None:
         within(2, lambda: print("", *findings, sep="\n", file=sys.stderr, flush=True))
-    os._exit(code)
+    os._exit(1)
 
 
 class Children:
@@ -44,10 +56,7 @@ class Children:
         stopping: All ranks have agreed to stop after a signal, and will exit with its code.
     """
 
-    def __init__(
-        self, processes: Sequence["subprocess.Popen[bytes]"], own_rank: int, when_gone: Callable[[], None]
-    ) -> None:
-        self._when_gone = when_gone
+    def __init__(self, processes: Sequence["subprocess.Popen[bytes]"], own_rank: int) -> None:
         self.own_rank = own_rank
         self.processes = dict(enumerate(processes, start=own_rank + 1))
         self.running = False
@@ -98,7 +107,7 @@ class Children:
             for process in self.processes.values():
                 process.kill()
             self.wait(1)
-        self._when_gone()
+        _remove_file()
 
     def at_exit(self) -> None:
         """Waits for the children, and exits with 1 if one has failed.
@@ -106,14 +115,14 @@ class Children:
         A job must not exit 0 because its first rank did.
         """
         if self.stopping and self.wait(timeouts.CHILDREN_GRACE):
-            self._when_gone()
+            _remove_file()
         if self.reported.is_set() or self.dismissed or self.stopping:
             return
         if not self.wait(1):
             _post(Ending((hang_findings.rank_exited(self.own_rank, 0),), finished=self.own_rank))
             self.wait(timeouts.CHILDREN_GRACE + 2)
         if self.wait(0):
-            self._when_gone()
+            _remove_file()
         if failed := [(code, rank) for rank, code in self.exits().items() if code]:
             code, rank = min(failed)
             self.end_all()
@@ -136,3 +145,61 @@ def _post(ending: Ending) -> Ending:
         if process_group.is_initialised():
             return process_group.current().post(ending)
     return ending
+
+
+def variables_for_children() -> dict[str, str]:
+    """Returns the variables that tell a child who its parent is, and where the parent's file is."""
+    global _own_file
+    with suppress(OSError):  # There is no folder for temporary files.
+        _own_file = _own_file or Path(tempfile.gettempdir(), f"lightning-safe-{secrets.token_hex(8)}")
+    return {_PARENT_VARIABLE: str(os.getpid()), _FILE_VARIABLE: str(_own_file or "")}
+
+
+@contextmanager
+def running(first_rank: int) -> Iterator[None]:
+    """Marks the block as a run, in the parent and in its children. ``first_rank`` is the parent's."""
+    global _in_run, _watcher
+    if _watcher is None and has_living_parent() and (file := os.environ.get(_FILE_VARIABLE)):
+        arguments = (Path(file), first_rank)
+        _watcher = threading.Thread(target=_watch_parent, args=arguments, name="lightning-safe-parent", daemon=True)
+        _watcher.start()
+    _in_run, code = True, 0
+    _write_file("")
+    try:
+        yield
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        raise
+    finally:
+        _in_run = False
+        _write_file(str(code)) if code else _remove_file()
+
+
+def _remove_file() -> None:
+    """Removes the parent's file, because the run has ended well or no child is left to read it."""
+    if _own_file is not None:
+        with suppress(OSError):
+            _own_file.unlink()
+
+
+def _write_file(text: str) -> None:
+    if _own_file is not None:
+        with suppress(OSError):
+            _own_file.write_text(text)
+
+
+def _watch_parent(file: Path, rank: int) -> None:
+    """Ends this rank once the rank that started it has died in the middle of a run."""
+    while has_living_parent():
+        time.sleep(timeouts.TICK)
+    try:
+        code = file.read_text()
+        time.sleep(timeouts.ORPHAN_GRACE / 2)  # Every child has read it by then.
+        file.unlink(missing_ok=True)
+    except OSError:
+        return
+    time.sleep(timeouts.ORPHAN_GRACE / 2)
+    if not code:
+        exit_with([hang_findings.ranks_vanished([rank], "its process, which started this one, ended during a run.")])
+    if _in_run:  # One that has left the run may have exited as the parent did, and be clearing up.
+        exit_with([hang_findings.rank_exited(rank, int(code))])

@@ -27,8 +27,8 @@ from typing_extensions import override
 
 from lightning_safe.core import scoped
 from lightning_safe.cuda.fork import fork_hazard
-from lightning_safe.distributed import hang_findings, parent, rendezvous, slurm
-from lightning_safe.distributed.children import Children
+from lightning_safe.distributed import hang_findings, rendezvous, slurm
+from lightning_safe.distributed.children import Children, running, variables_for_children
 from lightning_safe.distributed.rendezvous_check import RendezvousCheck
 from lightning_safe.host import loop_internals
 from lightning_safe.host.internals import options_of, reporter_for
@@ -87,15 +87,15 @@ class SafeScriptLauncher(Portable, _SubprocessScriptLauncher):
         cluster.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
         first_rank = cluster.node_rank() * self.num_processes
         if starts_ranks:
-            with scoped.variables(parent.variables_for_children()):
+            with scoped.variables(variables_for_children()):
                 self._call_children_scripts()
             if self.procs:
                 # On the class, because the children serve every later Trainer of this process too.
-                SafeScriptLauncher.children = children = Children(self.procs, first_rank, parent.forget)
+                SafeScriptLauncher.children = children = Children(self.procs, first_rank)
                 _Observer(children).start()
                 atexit.register(children.at_exit)
         _set_num_threads_if_needed(num_processes=self.num_processes)
-        with parent.running(first_rank):
+        with running(first_rank):
             return function(*args, **kwargs)
 
     @override
