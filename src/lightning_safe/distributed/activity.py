@@ -97,8 +97,8 @@ class Tree:
         self._seconds: dict[int, float] = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError, IndexError):  # It has just ended.
-                fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
-                self._children[int(fields[1])].append(pid := int(folder.name))
+                fields = status_of(pid := int(folder.name))
+                self._children[int(fields[1])].append(pid)
                 self._seconds[pid] = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
     def seconds_of(self, pid: int) -> float:
@@ -109,6 +109,11 @@ class Tree:
         """Returns the CPU time of this process's children, apart from the ranks that Lightning has started."""
         own = {None, os.environ.get("LOCAL_RANK"), _first_local_rank(os.getpid())}
         return sum(self.seconds_of(pid) for pid in self._children[os.getpid()] if _first_local_rank(pid) in own)
+
+
+def status_of(pid: int) -> list[bytes]:
+    """Returns the fields of a process's ``stat`` file that follow its name. The second is its parent."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _first_local_rank(pid: int) -> str | None:

@@ -1,4 +1,4 @@
-"""What goes wrong before the ranks have met: the port, the scheduler's settings, ranks that never come."""
+"""What goes wrong before the ranks have met: the port, SLURM's settings, ranks that never come."""
 
 import errno
 import os
@@ -6,17 +6,23 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
 import torch.distributed as dist
 
+from lightning_safe.core.builtin import BuiltinCheck
+from lightning_safe.core.facts import BuiltinRun, RankFacts
 from lightning_safe.distributed import activity, timeouts
+from lightning_safe.distributed.children import exit_with
 from lightning_safe.distributed.process_group import PREFIX
 from lightning_safe.distributed.store import Peers
-from lightning_safe.findings import Finding, name_ranks
+from lightning_safe.distributed.waiting import wait_until
+from lightning_safe.errors.failure import Failure
+from lightning_safe.findings import Finding, LightningSafeError, name_ranks
 
 _PREFIX = f"{PREFIX}/rendezvous"
 _LOOPBACK = re.compile(r"(?:remote=|connect )\[(127\.[\d.]+|::1)\]")
@@ -28,6 +34,9 @@ _FIXES = {
     "LightningEnvironment": "start the script on every node with the same MASTER_ADDR and MASTER_PORT and its own "
     "NODE_RANK",
 }
+# What SLURM calls the batch script's own shell and the step that holds an allocation open.
+_NOT_A_STEP = {"batch", "extern", "4294967294", "4294967295", "4294967291", "4294967292", "-2", "-5"}
+_SET_BY_SRUN = ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_PORT", "SLURM_LAUNCH_NODE_IPADDR")
 
 
 def port_in_use(port: int) -> Iterator[Finding]:
@@ -75,17 +84,14 @@ def impossible_rank(rendezvous: Rendezvous) -> Iterator[Finding]:
         return
     names = ("NODE_RANK", "GROUP_RANK", "LOCAL_RANK") if rendezvous.launcher == "LightningEnvironment" else ()
     given = [f"{name}={os.environ[name]}" for name in names if os.environ.get(name, "0") != "0"]
+    unset = f"unset {given[0].partition('=')[0]} if it is left over from another job; or else " if given else ""
+    source = f": {' and '.join(given)} in this process" if given else " by the launcher's variables"
     yield Finding(
         "impossible-rank",
         f"this process would be rank {rendezvous.rank}, but the job has {rendezvous.world_size} rank(s) on "
         f"{rendezvous.nodes} node(s), numbered from 0.",
-        evidence=f"confirmed: {' and '.join(given)} in this process."
-        if given
-        else "confirmed by the launcher's variables.",
-        fix=f"unset {given[0].partition('=')[0]} if it is left over from another job; or else "
-        "make num_nodes and devices match what was started."
-        if given
-        else "make num_nodes and devices match what was started.",
+        evidence=f"confirmed{source}.",
+        fix=f"{unset}make num_nodes and devices match what was started.",
     )
 
 
@@ -191,9 +197,8 @@ def _who_is_missing(rendezvous: Rendezvous, seconds: float, peers: Peers | None)
     if peers is None and rendezvous.rank == 0:
         message = f"after {seconds:.0f} s, rank 0 cannot reach itself at {place}. MASTER_ADDR must name its machine."
     elif peers is None:
-        if (
-            rendezvous.local_rank != 0 and rendezvous.rank != 1
-        ):  # With no store to elect one, a fixed rank reports for its node.
+        # With no store to elect one, a fixed rank reports for its node.
+        if rendezvous.local_rank != 0 and rendezvous.rank != 1:
             return None
         message = f"rank {rendezvous.rank} has waited {seconds:.0f} s for rank 0, but nothing answers at {place}."
     elif not peers.claim("ranks-missing"):
@@ -210,3 +215,105 @@ def _who_is_missing(rendezvous: Rendezvous, seconds: float, peers: Peers | None)
         fix=f"{_FIXES.get(rendezvous.launcher, 'see whether every rank was started')}; check num_nodes, the firewall, "
         "and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME.",
     )
+
+
+def slurm_task_count(devices: int, nodes: int, spawns: bool) -> Iterator[Finding]:
+    """Reports a number of SLURM tasks that does not fit the devices and nodes."""
+    if "SLURM_NTASKS" not in os.environ:
+        return
+    tasks, needed = int(os.environ["SLURM_NTASKS"]), devices * nodes
+    if spawns and devices > 1:
+        yield Finding(
+            "slurm-task-count",
+            f"this strategy starts {devices} processes in each SLURM task, and Lightning gives all of them the "
+            "task's rank.",
+            evidence="confirmed: SLURM_NTASKS is set, so Lightning takes the ranks from SLURM.",
+            fix="run one task on each node, and pass plugins=[LightningEnvironment()] so that Lightning numbers the "
+            "processes itself.",
+        )
+    elif tasks != needed:
+        yield Finding(
+            "slurm-task-count",
+            f"SLURM runs {tasks} task(s) (--ntasks), but devices={devices} on {nodes} node(s) needs {needed}. "
+            "Under SLURM, Lightning starts no process itself.",
+            evidence="confirmed by SLURM_NTASKS.",
+            fix=f"submit with --nodes={nodes} --ntasks-per-node={devices}, and start the script with srun; or change "
+            "devices and num_nodes to match.",
+        )
+
+
+@contextmanager
+def looking_for_srun(meeting: Rendezvous, seconds: float) -> Iterator[list[Finding]]:
+    """Gives a finding if no srun has started this task. The store that this may open stays open for the block."""
+    step = os.environ.get("SLURM_STEP_ID", os.environ.get("SLURM_STEPID")) or _step_of_ancestors()
+    if meeting.rank != 0 or any(name in os.environ for name in _SET_BY_SRUN) or (step and step not in _NOT_A_STEP):
+        yield []
+    elif step:
+        yield [_without_srun(meeting, "confirmed: this process belongs to the batch script, and to no job step.")]
+    elif not meeting.is_final:  # The ranks may meet somewhere else.
+        yield []
+    else:
+        # A container may have hidden both, so the other tasks get time to show up. torch's store then shares this one.
+        store = dist.TCPStore(meeting.address, meeting.port, is_master=True, wait_for_workers=False, multi_tenant=True)
+        seconds, keys = min(seconds, timeouts.SRUN), store.num_keys()
+        has_company = wait_until(lambda: store.num_keys() != keys, seconds)
+        evidence = f"likely: no variable shows a job step, and no other task has come in {seconds:g} s."
+        yield [] if has_company else [_without_srun(meeting, evidence)]
+
+
+def _without_srun(meeting: Rendezvous, evidence: str) -> Finding:
+    return Finding(
+        "slurm-without-srun",
+        f"the job has {meeting.world_size} tasks, but this script was not started by srun, so it runs alone.",
+        evidence=evidence,
+        fix="in the batch script, write `srun python ...`. If it does, pass SLURM_STEP_ID into the container.",
+    )
+
+
+def _step_of_ancestors() -> str:
+    """Finds this process's job step.
+
+    Every task descends from a daemon whose title names its step: "slurmstepd: [1234.batch]".
+    """
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid > 1:
+            if match := re.match(rb"slurmstepd: \[\d+\.(\w+)", Path(f"/proc/{pid}/cmdline").read_bytes()):
+                return match[1].decode()
+            pid = int(activity.status_of(pid)[1])
+    return ""
+
+
+class RendezvousCheck(BuiltinCheck):
+    """Stops for a port, a rank or SLURM settings that cannot work, and reports ranks that do not arrive."""
+
+    name = "rendezvous"
+    needs = (RankFacts,)
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return (run.world_size > 1 or run.rank != 0) and run.device.type != "xla"
+
+    def before_rendezvous(self) -> None:
+        meeting, seconds = self.run.rendezvous, self.run.stall_seconds
+        self.run.report.stop(*impossible_rank(meeting))
+        if meeting.launcher == "SLURMEnvironment" and self.run.report.wants("slurm-without-srun"):
+            self.run.report.stop(*self.patches.enter(looking_for_srun(meeting, seconds)))
+        started = self.run.children.processes if self.run.children is not None else {}
+        pids = {rank: process.pid for rank, process in started.items()}
+        self.patches.enter(watching_arrivals(meeting, seconds, self._warn, pids))
+
+    def after_rendezvous(self) -> None:
+        self.patches.remove()
+
+    def explain(self, failure: Failure) -> Iterable[Finding]:
+        in_rendezvous = any(line.function == "init_process_group" for line in failure.lines)
+        if in_rendezvous and "port-in-use" in failure.suspects:
+            return port_in_use(self.run.rendezvous.port)
+        return loopback_across_hosts(self.run.rendezvous, failure.error)
+
+    def _warn(self, finding: Finding) -> None:
+        try:
+            self.run.report.warn_from_this_rank(finding)
+        except LightningSafeError:  # The user has asked to stop on it, and torch's wait cannot be made to raise.
+            exit_with([finding], self.run.children)

@@ -27,9 +27,9 @@ from typing_extensions import override
 
 from lightning_safe.core import scoped
 from lightning_safe.cuda.fork import fork_hazard
-from lightning_safe.distributed import hang_findings, rendezvous, slurm
+from lightning_safe.distributed import hang_findings, rendezvous
 from lightning_safe.distributed.children import Children, running, variables_for_children
-from lightning_safe.distributed.rendezvous_check import RendezvousCheck
+from lightning_safe.distributed.rendezvous import RendezvousCheck
 from lightning_safe.host import loop_internals
 from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.host.namespaces import Portable
@@ -51,7 +51,7 @@ def _check_cluster(
         return
     # A subclass may well count its tasks in another way.
     if type(cluster).__name__ == "SLURMEnvironment":
-        reporter_for(trainer).stop(*slurm.task_count(os.environ, devices, nodes, spawns=starts_ranks))
+        reporter_for(trainer).stop(*rendezvous.slurm_task_count(devices, nodes, spawns=starts_ranks))
     if starts_ranks and cluster.node_rank() == 0 and not dist.is_torchelastic_launched():
         reporter_for(trainer).stop(*rendezvous.port_in_use(cluster.main_port))
 

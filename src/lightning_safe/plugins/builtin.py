@@ -22,7 +22,7 @@ from lightning_safe.distributed.data_split import DataSplit
 from lightning_safe.distributed.metric_names import MetricNames
 from lightning_safe.distributed.nccl_errors import NCCLErrors
 from lightning_safe.distributed.parameters import ParameterShapes, UnusedParameters
-from lightning_safe.distributed.rendezvous_check import RendezvousCheck
+from lightning_safe.distributed.rendezvous import RendezvousCheck
 from lightning_safe.distributed.replica_drift import ReplicaDrift
 from lightning_safe.distributed.stream_shards import StreamShards
 from lightning_safe.distributed.watched_rank import WatchdogCheck
