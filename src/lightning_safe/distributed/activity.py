@@ -1,17 +1,25 @@
-"""Tells a rank that works without getting further, as while it compiles, from one that hangs."""
+"""Finds out what an idle rank is doing, in its own process and in those that it has started.
 
+That tells a rank that works without getting further, as while it compiles, from one that hangs.
+"""
+
+import faulthandler
 import math
 import os
+import re
+import signal
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from pathlib import Path
-from time import monotonic, process_time, thread_time
+from time import monotonic, process_time, sleep, thread_time
 
-from lightning_safe.core import loader_internals, torch_internals
-from lightning_safe.core.frames import Line, stack
+from lightning_safe.core import loader_internals, scoped, torch_internals
+from lightning_safe.core.frames import Line, recorded, stack, user_place
+from lightning_safe.distributed import timeouts
 
 # The share of one core above which a process is computing rather than waiting; less if the cores are overbooked.
 _BUSY, _BUSY_AT_LEAST = 0.1, 0.025
@@ -22,6 +30,9 @@ _COMPILERS = (
     *("torch._inductor.runtime.benchmarking", "torch.utils.cpp_extension", "triton.compiler", "triton.testing"),
     *("numba.core.compiler", "jax._src.compiler"),
 )
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_answers: list[int] = []
+_asking = threading.Lock()
 
 
 class Activity(IntEnum):
@@ -123,3 +134,58 @@ def _first_local_rank(pid: int) -> str | None:
             if entry.startswith(b"LOCAL_RANK="):
                 return os.fsdecode(entry.partition(b"=")[2])
     return None
+
+
+@scoped.shared
+@contextmanager
+def answering_workers() -> Iterator[None]:
+    """Has each worker that is forked meanwhile write its stack on SIGURG, which any other process ignores."""
+    if sys.platform != "linux":  # Elsewhere workers are spawned, and inherit nothing.
+        yield
+        return
+    answers, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # A worker must not wait if the pipe is full.
+
+    def set_up_in_worker(set_up: Callable[[], None]) -> None:
+        set_up()
+        faulthandler.register(signal.SIGURG, sink, all_threads=True)
+
+    _answers.append(answers)
+    try:
+        with scoped.wrapped(*torch_internals.worker_signal_setup(), set_up_in_worker):
+            yield
+    finally:
+        with _asking:
+            os.close(_answers.pop())
+        os.close(sink)
+
+
+def awaited_worker(lines: Iterable[Line]) -> str:
+    """If these calls wait for a worker, says which and where it is."""
+    iterators = (line.frame.f_locals.get("self") for line in lines if line.function == "_next_data")
+    if not (worker := next(filter(None, map(torch_internals.awaited_worker, iterators)), None)):
+        return ""
+    number, process = worker
+    with _asking, suppress(OSError, ValueError, IndexError):  # The worker or the run may end at any moment.
+        if place := _ask_worker(process, _answers[0]):
+            return f"the loader's worker {number}, which is at {place}"
+    return f"the loader's worker {number} (process {process})"
+
+
+def _ask_worker(process: int, answers: int) -> str:
+    """Signals a worker, and returns the user's line in the stack that it writes."""
+    _read(answers)  # What came too late for an earlier question.
+    os.kill(process, signal.SIGURG)
+    deadline, text = monotonic() + timeouts.WORKER, ""
+    while "in _worker_loop" not in text and monotonic() < deadline:
+        sleep(0.02)
+        text += _read(answers)
+    # The frames beyond the worker's loop are those of the fork.
+    calls = text.partition("in _worker_loop")[0].rpartition("most recent call first")[2]
+    frames = [{"filename": file, "line": int(line), "name": name} for file, line, name in _FRAME.findall(calls)]
+    return user_place(recorded(frames))
+
+
+def _read(answers: int) -> str:
+    with suppress(BlockingIOError):
+        return os.read(answers, 2**20).decode(errors="replace")
+    return ""

@@ -32,6 +32,8 @@ CONNECTION = 10.0
 JOIN = 2.0
 # For the idle ranks to say where they are.
 QUERY = 2.0
+# For a loader's worker to say where it is.
+WORKER = 1.0
 # For some rank to say why another has gone.
 NEWS = 2.0
 # Rank 0 keeps the store open until all ranks know why the job ends. One that is in its own code asks after IDLE.

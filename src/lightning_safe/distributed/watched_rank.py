@@ -9,16 +9,8 @@ from lightning_safe.core import loader_internals, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.facts import BuiltinRun, MetricFacts, RankFacts
 from lightning_safe.core.frames import Line
-from lightning_safe.distributed import (
-    between_runs,
-    flight_recorder,
-    hang_findings,
-    parameters,
-    timeouts,
-    watchdog,
-    worker_stacks,
-)
-from lightning_safe.distributed.activity import Activity, Meter
+from lightning_safe.distributed import between_runs, flight_recorder, hang_findings, parameters, timeouts, watchdog
+from lightning_safe.distributed.activity import Activity, Meter, answering_workers, awaited_worker
 from lightning_safe.distributed.children import exit_with
 from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.process_group import GroupState
@@ -99,7 +91,7 @@ class GroupRank(LoneRank):
 
 
 def _describe(lines: list[Line]) -> str:
-    worker = worker_stacks.awaited(lines)
+    worker = awaited_worker(lines)
     return f"waiting for {worker}" if worker else flight_recorder.describe_code(lines)
 
 
@@ -113,7 +105,7 @@ class WatchdogCheck(BuiltinCheck):
         run = self.run
         if run.report.finds("the line of a stalled worker", (*torch_internals.WORKER_NAMES, *loader_internals.NAMES)):
             with run.report.optional("the line of a stalled worker"):
-                run.patches.enter(worker_stacks.answering_workers())
+                run.patches.enter(answering_workers())
         if run.group is not None and run.report.finds(f"the check {self.name}", torch_internals.COLLECTIVE_NAMES):
             self._watch(GroupRank(run, run.group))
             between_runs.stop(run.group)
