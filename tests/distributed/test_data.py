@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 
-from lightning_safe.distributed import stream_shards
-from lightning_safe.distributed.data_split import DataSplit
+from lightning_safe.distributed import data_division
+from lightning_safe.distributed.data_division import DataSplit
 from tests.support import spies
 from tests.support.models import AllStages, Net, Stream, ddp, findings_warned, loader, rank, rows
 
@@ -50,7 +50,7 @@ def test_streams_that_are_not_shown_to_be_the_same(cpu, stream):
 
     def program():
         read = []
-        spies.spy(stream_shards, "checksum_of", lambda *_: read.append(1))
+        spies.spy(data_division, "checksum_of", lambda *_: read.append(1))
         ddp(max_epochs=1).fit(MakesItsOwnData(), map(STREAMS[stream], range(4)))
         return len(read)
 
