@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-from lightning_safe.distributed import replica_drift
+from lightning_safe.distributed import replicas
 from tests.support import spies
 from tests.support.models import Net, Stream, beside_stock, ddp, findings_warned, loader, only_finding, rank, rows
 
@@ -220,7 +220,7 @@ CASES = [
 def test_replicas_that_differ_and_those_that_may(cpu):
     def program():
         texts, compared = [], []
-        spies.spy(replica_drift.ReplicaDrift, "_compare", lambda *_: compared.append(len(texts)))
+        spies.spy(replicas.ReplicaDrift, "_compare", lambda *_: compared.append(len(texts)))
         for model, flags, _ in CASES:
             data = flags.pop("data", loader)()
             with findings_warned() as said:

@@ -137,6 +137,16 @@ class Peers:
         """Posts a value unless the topic has one, and returns the value that stands."""
         return self._swap(f"value/{self.run}/{topic}", "", value)
 
+    def compare(self, topic: str, key: str, details: object) -> tuple[int, str]:
+        """Returns the first rank to give this topic a short key, and that key. Nobody waits.
+
+        That rank's details, which may be large, can then be read as JSON under ``topic/key``.
+        """
+        if self.read(topic) is None:
+            self.post(f"{topic}/{key}", json.dumps(details))
+        rank, first = self.first(topic, f"{self.rank} {key}").split()
+        return int(rank), first
+
     def post(self, topic: str, value: str) -> None:
         self.store.set(f"value/{self.run}/{topic}", value)
 

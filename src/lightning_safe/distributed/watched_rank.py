@@ -9,7 +9,7 @@ from lightning_safe.core import loader_internals, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.facts import BuiltinRun, MetricFacts, RankFacts
 from lightning_safe.core.frames import Line
-from lightning_safe.distributed import between_runs, flight_recorder, hang_findings, parameters, timeouts, watchdog
+from lightning_safe.distributed import between_runs, flight_recorder, hang_findings, replicas, timeouts, watchdog
 from lightning_safe.distributed.activity import Activity, Meter, answering_workers, awaited_worker
 from lightning_safe.distributed.children import exit_with
 from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
@@ -71,7 +71,7 @@ class GroupRank(LoneRank):
     def place(self, waiting: Collective | None) -> Whereabouts:
         run, lines = self._run, self.lines()
         past_backward = any(line.function in ("_broadcast_sigterm_tensor", "_pre_forward") for line in lines)
-        missed = parameters.without_gradient(self._strict_model) if self._strict_model and past_backward else []
+        missed = replicas.without_gradient(self._strict_model) if self._strict_model and past_backward else []
         remark = f"; no gradient for {listed(missed)}" if missed else ""
         origin = flight_recorder.lines_of(waiting, lines)
         received = flight_recorder.signal_in([*origin, *lines]) or ("SIGTERM" if run.received_sigterm() else "")

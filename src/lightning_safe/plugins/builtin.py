@@ -21,9 +21,8 @@ from lightning_safe.cuda.warmup import Warmup
 from lightning_safe.distributed.data_division import DataSplit, StreamShards
 from lightning_safe.distributed.metric_names import MetricNames
 from lightning_safe.distributed.nccl_errors import NCCLErrors
-from lightning_safe.distributed.parameters import ParameterShapes, UnusedParameters
 from lightning_safe.distributed.rendezvous import RendezvousCheck
-from lightning_safe.distributed.replica_drift import ReplicaDrift
+from lightning_safe.distributed.replicas import ParameterShapes, ReplicaDrift, UnusedParameters
 from lightning_safe.distributed.watched_rank import WatchdogCheck
 from lightning_safe.errors.causes import ErrorCause, FailedStep, SampleIndices
 from lightning_safe.errors.empty_loader import EmptyLoader

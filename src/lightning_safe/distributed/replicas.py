@@ -1,20 +1,29 @@
+"""Checks the ranks' copies of the model: their shapes, the gradients that DDP waits for, and their values."""
+
 import json
 import math
+import re
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_safe.core import tensors, torch_internals
-from lightning_safe.core.builtin import TrainingCheck, is_power_of_two
+from lightning_safe.core.builtin import BuiltinCheck, TrainingCheck, is_power_of_two
 from lightning_safe.core.facts import BuiltinRun, LearningFacts, RankFacts
 from lightning_safe.core.tensors import reading
 from lightning_safe.distributed.flight_recorder import operations_started, sizes_sent
-from lightning_safe.distributed.store import digest
-from lightning_safe.findings import Finding
+from lightning_safe.distributed.store import Peers, digest
+from lightning_safe.errors.failure import Failure
+from lightning_safe.findings import Finding, listed
 
 # Replicas that a user averages by hand every few steps are equal at these multiples.
 FIRST_BATCH = 240
@@ -30,6 +39,91 @@ _UNKNOWN = (
     "its gradients are averaged, so something else changes it or them on some ranks only",
     "look for a hook that changes weights or gradients under `if is_global_zero`, or by what only this rank has seen.",
 )
+
+
+def shapes_differ(model: Module, peers: Peers) -> Iterator[Finding]:
+    """Compares the shapes of the parameters with those of the first rank to get here.
+
+    DDP pairs parameters by position, so only their names may differ.
+    """
+    own = [(name, list(weight.shape)) for name, weight in _synchronised(model) if not is_lazy(weight)]
+    key = digest(str([shape for _, shape in own]))
+    first_rank, first_key = peers.compare("shapes", key, own)
+    if first_key == key:
+        return
+    pairs = zip_longest(json.loads(peers.read(f"shapes/{first_key}") or "[]"), own, fillvalue=("", [-1]))
+    differing = next(pair for pair in pairs if pair[0][1] != pair[1][1])
+    yield Finding(
+        "parameters-differ",
+        "the ranks have built different models. The first parameter that differs:",
+        details=tuple(
+            f"rank {rank}: {f'{name} has shape {tuple(shape)}' if name else 'no further parameter'}"
+            for rank, (name, shape) in sorted(zip((first_rank, peers.rank), differing, strict=True))
+        ),
+        evidence="confirmed by comparing the shapes across ranks.",
+        fix="build the model from values that are the same on every rank: count classes or tokens on the whole "
+        "dataset rather than a shard, and seed anything random.",
+    )
+
+
+def without_gradient(model: Module) -> list[str]:
+    """Returns the trainable parameters that a backward pass has missed; none if there has been no backward pass."""
+    trainable = [(name, weight) for name, weight in _synchronised(model) if weight.requires_grad]
+    missed = [name for name, weight in trainable if weight.grad is None]
+    return missed if len(missed) < len(trainable) else []
+
+
+def unused_parameters(model: Module, error: str) -> Finding | None:
+    """Names the parameters that took no part in the loss, from DDP's error or else from their gradients."""
+    trainable = [name for name, weight in _synchronised(model) if weight.requires_grad]
+    indices = re.search(r"indices which did not receive grad for rank \d+:((?: \d+)+)", error)
+    named = [trainable[index] for index in map(int, indices[1].split()) if index < len(trainable)] if indices else []
+    if not (names := named or without_gradient(model)):
+        return None
+    return Finding(
+        "unused-parameters",
+        f"{listed(names)}: took no part in the last step's loss, but DDP waits for the gradient of every parameter.",
+        evidence="confirmed by DDP's own list." if named else "confirmed: they have no gradient, and the others do.",
+        fix="remove them or call .requires_grad_(False) on them; if they are used in some steps only, pass "
+        "SafeDDPStrategy(find_unused_parameters=True).",
+    )
+
+
+def _synchronised(model: Module) -> Iterator[tuple[str, torch.nn.Parameter]]:
+    ignored = torch_internals.names_ignored_by_ddp(model)
+    return ((name, weight) for name, weight in model.named_parameters() if name not in ignored)
+
+
+class ParameterShapes(BuiltinCheck):
+    """Stops ranks that have built different models, before DDP wraps them."""
+
+    name = "parameter-shapes"
+    needs = (RankFacts, *torch_internals.DDP_NAMES)
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.group is not None and run.wraps_whole_model
+
+    def before_setup(self) -> None:
+        self.run.report.stop(*shapes_differ(self.run.model, self.run.peers))
+
+
+class UnusedParameters(BuiltinCheck):
+    """Names the parameters whose gradients DDP has waited for in vain."""
+
+    name = "unused-parameters"
+    needs = (RankFacts, *torch_internals.DDP_NAMES)
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.group is not None and run.layout == "replicated"
+
+    def explain(self, failure: Failure) -> Iterator[Finding]:
+        if "unused-parameters" not in failure.suspects:
+            return
+        # DDP numbers the parameters of the module that it wraps.
+        if finding := unused_parameters(failure.model, str(failure.error) if self.run.wraps_whole_model else ""):
+            yield replace(finding, where=failure.position)
 
 
 class ReplicaDrift(TrainingCheck):
@@ -162,15 +256,12 @@ class ReplicaDrift(TrainingCheck):
     def _first_if_different(self, own: dict[str, Any], progress: object, is_last: bool, has_moved_alone: bool) -> Any:
         """Returns what the first rank to get here has posted, if that differs from this rank's."""
         peers = self.run.peers
-        topic = (
-            f"replicas/{'end' if is_last else 'step'}/{self._progress.batches}"  # The ranks may be in different epochs.
-        )
+        # The ranks may be in different epochs.
+        topic = f"replicas/{'end' if is_last else 'step'}/{self._progress.batches}"
         key = digest(str([checksum for checksum, _ in own.values()]))
-        if peers.read(topic) is None:
-            peers.post(f"{topic}/{key}", json.dumps([self.run.rank, own, progress]))
-        first_rank, first = peers.first(topic, f"{peers.rank} {key}").split()
+        first_rank, first = peers.compare(topic, key, [self.run.rank, own, progress])
         posted = None if first == key else peers.read(f"{topic}/{first}")
-        if first == key and int(first_rank) != peers.rank and has_moved_alone:
+        if first == key and first_rank != peers.rank and has_moved_alone:
             peers.post(_WERE_EQUAL, "")
         if peers.count(topic) == self.run.world_size:
             peers.forget([], [topic, f"{topic}/{first}"], [topic])
