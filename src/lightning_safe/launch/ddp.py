@@ -36,12 +36,6 @@ from lightning_safe.host.namespaces import Portable
 from lightning_safe.launch import spawn
 
 _STOCK_OBSERVER_SECONDS = 5
-# What our subclasses call on their bases.
-_INHERITED = (
-    _SubprocessScriptLauncher._call_children_scripts,  # noqa: SLF001
-    _MultiProcessingLauncher._wrapping_function,  # noqa: SLF001
-    _MultiProcessingLauncher._recover_results_in_main_process,  # noqa: SLF001
-)
 
 
 def _check_cluster(

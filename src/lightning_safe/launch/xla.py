@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from pytorch_lightning import Trainer
 from typing_extensions import override
@@ -88,17 +88,13 @@ def _run_pool(folder: Path, start_method: str) -> None:
         with supervisor.watching(), spawn.without_main_script() if start_method == "spawn" else nullcontext():
             xla_multiprocessing.spawn(_work, args=(folder,), start_method=start_method)
     except BrokenProcessPool as broken:
-        failure = broken
+        # A death comes first: the errors of the others are then only its echoes.
+        if death := supervisor.first_death():
+            raise LightningSafeError(hang_findings.rank_exited(*death)) from broken
+        failure = supervisor.first_error() or broken
     else:
         return
-    _raise_first_failure(supervisor, failure)
-
-
-def _raise_first_failure(supervisor: workers.Supervisor, broken: BrokenProcessPool) -> NoReturn:
-    # A death comes first: the errors of the others are then only its echoes.
-    if death := supervisor.first_death():
-        raise LightningSafeError(hang_findings.rank_exited(*death)) from broken
-    raise supervisor.first_error() or broken
+    raise failure  # Outside the handler, so that the pool's error does not become the context of a worker's.
 
 
 def _work(rank: int, folder: Path) -> None:
