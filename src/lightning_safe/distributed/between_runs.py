@@ -108,7 +108,7 @@ class BetweenRuns(watchdog.WatchedRank):
         ending = Ending((hang_findings.rank_raised(self._rank, summarise(error), user_place(unwound(error))),))
         if echo.is_echo(error) and self._report.wants("rank-failed"):
             heard = self.group.aborted or within(timeouts.POST, lambda: self._connect().ending())
-            ending = heard or Ending((hang_findings.peer_ended(),), finished=-1)
+            ending = heard or hang_findings.PEER_ENDED
             code = flight_recorder.describe_code(unwound(error))
             findings = hang_findings.as_seen_by(self._rank, ending, code)
             if sys.stderr is not None:
@@ -124,7 +124,7 @@ class BetweenRuns(watchdog.WatchedRank):
         except StoreLost as lost:
             if not lost.closed:
                 raise
-        (peers := Peers(MemoryStore(), self._rank, 1)).end(watchdog.STORE_CLOSED)
+        (peers := Peers(MemoryStore(), self._rank, 1)).end(hang_findings.STORE_CLOSED)
         return peers
 
     def _is_destroying(self) -> bool:

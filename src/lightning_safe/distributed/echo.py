@@ -6,7 +6,6 @@ from lightning_safe.core import signatures
 from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.store import Ending, Peers
-from lightning_safe.distributed.watchdog import STORE_CLOSED
 from lightning_safe.findings import summarise
 
 
@@ -46,4 +45,4 @@ def why_a_peer_is_gone(peers: Peers, error: BaseException) -> Ending | None:
         evidence = f"rank {peers.rank} got {summarise(error, limit=160)}"
         return peers.end(Ending((hang_findings.ranks_vanished(missing, evidence),))) if missing else None
     except StoreLost as lost:
-        return STORE_CLOSED if lost.closed else None
+        return hang_findings.STORE_CLOSED if lost.closed else None

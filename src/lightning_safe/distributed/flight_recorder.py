@@ -217,12 +217,12 @@ def describe_code(lines: Sequence[Line]) -> str:
     own = user_line(lines)
     inner = lines[: lines.index(own)] if own else lines
     known = [_KNOWN_FUNCTIONS[line.function] for line in inner if line.function in _KNOWN_FUNCTIONS]
-    metric = next(filter(None, (metric_in(line.frame) for line in inner)), None)
+    metric = next(filter(None, (_metric_in(line.frame) for line in inner)), None)
     words = [metric and f"for the metric {metric!r}", known and f"in {known[-1]}", own and f"at {own}"]
     return " ".join(word for word in words if isinstance(word, str))
 
 
-def metric_in(frame: FrameType) -> str | None:
+def _metric_in(frame: FrameType) -> str | None:
     """Returns the name of the logged metric that a frame is reducing.
 
     Reading a frame's locals keeps them alive, so only the few frames that can hold a metric are read.

@@ -16,6 +16,14 @@ NCCL_ABORTED = (
     "NCCL was aborted to end the wait, so the weights in memory may hold an unreduced step. "
     "No checkpoint is written from them: resume from the last one."
 )
+_PEER_ENDED = Finding("rank-failed", "another rank ended while this one still needed it.", fix=_SAME_CALLS)
+_STORE_CLOSED = Finding(
+    "rank-failed",
+    "rank 0 went away without reporting an error.",
+    evidence="likely: the job's store, on its node, has closed.",
+    fix="read rank 0's own log. If it shows no error, look for a kill in the scheduler's log and in dmesg.",
+)
+PEER_ENDED, STORE_CLOSED = Ending((_PEER_ENDED,), finished=-1), Ending((_STORE_CLOSED,), finished=0)
 
 
 def deadlock(answers: Answers, world_size: int, disputed: Collective) -> Finding | None:
@@ -141,19 +149,6 @@ def collective_failed(rank: int, place: str, timed_out: bool) -> Finding:
         fix="look at the ranks that did not join it. If the wait is expected, pass a longer timeout= to the strategy."
         if timed_out
         else "read the other ranks' logs for one that died; otherwise run with NCCL_DEBUG=WARN to find the link.",
-    )
-
-
-def peer_ended() -> Finding:
-    return Finding("rank-failed", "another rank ended while this one still needed it.", fix=_SAME_CALLS)
-
-
-def store_closed() -> Finding:
-    return Finding(
-        "rank-failed",
-        "rank 0 went away without reporting an error.",
-        evidence="likely: the job's store, on its node, has closed.",
-        fix="read rank 0's own log. If it shows no error, look for a kill in the scheduler's log and in dmesg.",
     )
 
 

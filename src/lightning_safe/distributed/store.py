@@ -169,10 +169,8 @@ class Peers:
     def all_gather(self, topic: str, value: object, seconds: float | None = None) -> dict[int, Any] | None:
         """Returns every rank's value, sent as JSON, or ``None`` if some rank gives none in time."""
         self.add_to(f"{self.run}/{topic}", json.dumps([self.rank, value]))
-        key = f"gathered/{self.run}/{topic}"
-        if self.store.add(key, 1) < self.world_size and not self.wait(
-            lambda: self.store.add(key, 0) >= self.world_size, seconds
-        ):
+        key = f"gathered/{topic}"
+        if self.count(key) < self.world_size and not self.wait(lambda: self.counted(key) >= self.world_size, seconds):
             return None
         return dict(sorted(map(json.loads, self.items_of(f"{self.run}/{topic}"))))
 

@@ -28,7 +28,6 @@ _EAGER_TICKS = 20
 _WORK_SECONDS = 10.0
 # The topic on which a rank tells the others that it is worth the wait.
 WORK = "work"
-STORE_CLOSED = Ending((hang_findings.store_closed(),), finished=0)
 
 
 def stall_seconds(chosen: float | None) -> float:
@@ -171,7 +170,7 @@ class Watchdog:
         except StoreLost as lost:
             # gloo notices by itself that a rank has gone.
             if lost.closed and (waiting := self.state.waiting()) and waiting.is_nccl:
-                self._ends_wait(STORE_CLOSED)
+                self._ends_wait(hang_findings.STORE_CLOSED)
             elif not lost.closed and left <= 0 and self.speaks_for_node:
                 self._report_stall_alone(idle)
         finally:
