@@ -36,6 +36,8 @@ _asking = threading.Lock()
 
 
 class Activity(IntEnum):
+    """Says what a rank does while it gets no further."""
+
     NONE = 0
     # Harms nobody, unless another rank waits for it.
     COMPUTING = 1
@@ -160,7 +162,7 @@ def answering_workers() -> Iterator[None]:
 
 
 def awaited_worker(lines: Iterable[Line]) -> str:
-    """If these calls wait for a worker, says which and where it is."""
+    """Says which of a loader's workers these calls wait for, and where it is; or nothing if they wait for none."""
     iterators = (line.frame.f_locals.get("self") for line in lines if line.function == "_next_data")
     if not (worker := next(filter(None, map(torch_internals.awaited_worker, iterators)), None)):
         return ""

@@ -1,4 +1,4 @@
-"""A connection of our own to the job's store, which fails quietly once the store has gone."""
+"""Connects to the job's store beside torch, and fails quietly once the store has gone."""
 
 import socket
 import threading

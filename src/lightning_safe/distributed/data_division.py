@@ -62,7 +62,7 @@ class DataSplit(BuiltinCheck):
                 )
 
     def _compare_indices(self, topic: str, train: Any, held_out: list[Any]) -> str:
-        """Looks for held-out rows in a training set. Those may differ otherwise, as if each rank draws a subsample."""
+        """Looks for another rank's held-out rows in this training set. Sets that merely differ may be subsamples."""
         for number, part in enumerate(held_out):
             if not isinstance(part, Subset) or not (own := _keys(part, _MOST_HELD_OUT)):
                 continue

@@ -47,6 +47,8 @@ class ExitPlan:
 
 
 class _Hook:
+    """Stands in for ``sys.excepthook``, and carries out the plan of an error that has ended the script."""
+
     def __init__(self, previous: Callable[..., Any]) -> None:
         self.previous = previous
         self.errors = 0

@@ -1,4 +1,4 @@
-"""Where a rank is: the collectives that it has started, and the code that started them."""
+"""Finds out where a rank is: the collectives that it has started, and the code that started them."""
 
 import math
 import os

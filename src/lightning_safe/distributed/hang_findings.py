@@ -1,4 +1,4 @@
-"""Pure rules from what the ranks report to findings."""
+"""Turns what the ranks report into findings, with no side effect."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -53,7 +53,7 @@ def deadlock(answers: Answers, world_size: int, disputed: Collective) -> Finding
 
 
 def _signal_out_of_step(answers: Answers, world_size: int) -> Finding:
-    """Blames the signal. The lines where a signal found the ranks are not at fault, so none is shown."""
+    """Returns the finding for a deadlock that a signal caused. The user's lines are not at fault, so none is shown."""
     name = next(place.signal for place in answers if place.signal)
     ranks = [rank for place, members in answers.items() if place.signal for rank in members]
     return Finding(

@@ -63,7 +63,7 @@ class MetricNames(BuiltinCheck):
         self._compare_objects([metric for metric in metrics if metric.attribute is not None])
 
     def on_epoch_start(self) -> None:
-        """Compares now, as at an epoch's end, with no collective ahead, rank 0 may have exited with the store."""
+        """Compares each group's names. At an epoch's end, rank 0 may already have exited with the store."""
         for group in self._histories:
             self._compare(group)
 

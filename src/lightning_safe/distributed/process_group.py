@@ -142,7 +142,7 @@ def creating_group() -> Iterator[None]:
 
 
 def repeat(name: str, tick: Callable[[], None], is_needed: Callable[[], bool] = lambda: True) -> Callable[[], None]:
-    """Calls ``tick`` from a thread that may outlive a run. Returns the function that stops the thread."""
+    """Calls ``tick`` from a thread for as long as it is needed, also after a run. Returns what stops the thread."""
 
     def tick_if_needed() -> None:
         # The user may destroy the group, and the store may go away, at any moment.

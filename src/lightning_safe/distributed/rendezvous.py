@@ -1,4 +1,4 @@
-"""What goes wrong before the ranks have met: the port, SLURM's settings, ranks that never come."""
+"""Checks what can go wrong before the ranks have met: the port, SLURM's settings, ranks that never come."""
 
 import errno
 import os

@@ -176,7 +176,7 @@ class ReplicaDrift(TrainingCheck):
         )
 
     def on_success(self) -> None:
-        """Compares once more. Only now is it known that no hook averages the replicas at the end."""
+        """Compares the replicas once more. Only now is it known that no hook averages the replicas at the end."""
         self._compare(is_last=True)
 
     def _compare(self, is_last: bool = False) -> None:

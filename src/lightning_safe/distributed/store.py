@@ -1,4 +1,4 @@
-"""What ranks tell each other through the job's store. No rank's share of the work grows with the number of ranks."""
+"""Passes notes between ranks through the job's store. No rank's share of the work grows with the number of ranks."""
 
 import hashlib
 import json

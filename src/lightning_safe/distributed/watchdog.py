@@ -1,4 +1,4 @@
-"""A thread on each rank that does nothing while the rank makes progress, and asks the others when it does not."""
+"""Watches each rank from a thread, which does nothing while the rank gets further, and else asks the other ranks."""
 
 import os
 import sys

@@ -22,6 +22,8 @@ from lightning_safe.findings import Finding, LightningSafeError, summarise
 
 
 class Job(NamedTuple):
+    """Holds the call that each worker is to make."""
+
     launcher: Any
     trainer: Trainer | None
     function: Callable[..., Any]
@@ -30,7 +32,7 @@ class Job(NamedTuple):
 
 
 class Results:
-    """Takes the place of Lightning's queue."""
+    """Carries rank 0's results to the parent in a file, in place of Lightning's queue."""
 
     def __init__(self, folder: Path) -> None:
         self.file = folder / "results"

@@ -33,6 +33,8 @@ _lock = threading.Lock()
 
 
 class SafeXLALauncher(SafeProcessLauncher):
+    """Runs the Trainer's function in torch-xla's pool, which it forks unless a fork would fail."""
+
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         if self.refuses(trainer):

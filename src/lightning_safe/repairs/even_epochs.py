@@ -37,6 +37,8 @@ _MID_ACCUMULATION = "ended its epoch in the middle of an accumulation"
 
 
 class _Batch(enum.IntEnum):
+    """Says which batch of its epoch a rank has, if any."""
+
     NONE = 0
     LAST = 1
     NOT_LAST = 2
