@@ -1,4 +1,4 @@
-"""Where a rank is: the collectives that it has started, and the code that started them."""
+"""Finds out where a rank is: the collectives that it has started, and the code that started them."""
 
 import math
 import os
@@ -36,7 +36,6 @@ _KNOWN_FUNCTIONS = {
 }
 # Lightning's handlers, which make collectives wherever the signal finds a rank.
 _KNOWN_HANDLERS = {"_sigterm_notifier_fn": "SIGTERM", "_slurm_sigusr_handler_fn": "SLURM's requeue signal"}
-_EVALUATION_STEPS = ("_evaluation_step", "_predict_step")
 # The functions from which DDP, logged values, torchmetrics and Lightning's loops start theirs.
 _NOT_OWN = {
     "backward",
@@ -213,21 +212,17 @@ def signal_in(lines: Sequence[Line]) -> str:
     return signal.Signals(numbers[0]).name if numbers else next(iter(known), "")
 
 
-def is_in_evaluation_step(lines: Sequence[Line]) -> bool:
-    return any(line.function in _EVALUATION_STEPS for line in lines)
-
-
 def describe_code(lines: Sequence[Line]) -> str:
     """Describes calls in words, such as "for the metric 'loss' in self.log, at train.py:41 in training_step"."""
     own = user_line(lines)
     inner = lines[: lines.index(own)] if own else lines
     known = [_KNOWN_FUNCTIONS[line.function] for line in inner if line.function in _KNOWN_FUNCTIONS]
-    metric = next(filter(None, (metric_in(line.frame) for line in inner)), None)
+    metric = next(filter(None, (_metric_in(line.frame) for line in inner)), None)
     words = [metric and f"for the metric {metric!r}", known and f"in {known[-1]}", own and f"at {own}"]
     return " ".join(word for word in words if isinstance(word, str))
 
 
-def metric_in(frame: FrameType) -> str | None:
+def _metric_in(frame: FrameType) -> str | None:
     """Returns the name of the logged metric that a frame is reducing.
 
     Reading a frame's locals keeps them alive, so only the few frames that can hold a metric are read.

@@ -1,4 +1,4 @@
-"""What ranks tell each other through the job's store. No rank's share of the work grows with the number of ranks."""
+"""Passes notes between ranks through the job's store. No rank's share of the work grows with the number of ranks."""
 
 import hashlib
 import json
@@ -137,6 +137,16 @@ class Peers:
         """Posts a value unless the topic has one, and returns the value that stands."""
         return self._swap(f"value/{self.run}/{topic}", "", value)
 
+    def compare(self, topic: str, key: str, details: object) -> tuple[int, str]:
+        """Returns the first rank to give this topic a short key, and that key. Nobody waits.
+
+        That rank's details, which may be large, can then be read as JSON under ``topic/key``.
+        """
+        if self.read(topic) is None:
+            self.post(f"{topic}/{key}", json.dumps(details))
+        rank, first = self.first(topic, f"{self.rank} {key}").split()
+        return int(rank), first
+
     def post(self, topic: str, value: str) -> None:
         self.store.set(f"value/{self.run}/{topic}", value)
 
@@ -159,10 +169,8 @@ class Peers:
     def all_gather(self, topic: str, value: object, seconds: float | None = None) -> dict[int, Any] | None:
         """Returns every rank's value, sent as JSON, or ``None`` if some rank gives none in time."""
         self.add_to(f"{self.run}/{topic}", json.dumps([self.rank, value]))
-        key = f"gathered/{self.run}/{topic}"
-        if self.store.add(key, 1) < self.world_size and not self.wait(
-            lambda: self.store.add(key, 0) >= self.world_size, seconds
-        ):
+        key = f"gathered/{topic}"
+        if self.count(key) < self.world_size and not self.wait(lambda: self.counted(key) >= self.world_size, seconds):
             return None
         return dict(sorted(map(json.loads, self.items_of(f"{self.run}/{topic}"))))
 

@@ -27,21 +27,15 @@ from typing_extensions import override
 
 from lightning_safe.core import scoped
 from lightning_safe.cuda.fork import fork_hazard
-from lightning_safe.distributed import hang_findings, parent, rendezvous, slurm
-from lightning_safe.distributed.children import Children
-from lightning_safe.distributed.rendezvous_check import RendezvousCheck
+from lightning_safe.distributed import hang_findings, rendezvous
+from lightning_safe.distributed.children import Children, running, variables_for_children
+from lightning_safe.distributed.rendezvous import RendezvousCheck
 from lightning_safe.host import loop_internals
 from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.host.namespaces import Portable
 from lightning_safe.launch import spawn
 
 _STOCK_OBSERVER_SECONDS = 5
-# What our subclasses call on their bases.
-_INHERITED = (
-    _SubprocessScriptLauncher._call_children_scripts,  # noqa: SLF001
-    _MultiProcessingLauncher._wrapping_function,  # noqa: SLF001
-    _MultiProcessingLauncher._recover_results_in_main_process,  # noqa: SLF001
-)
 
 
 def _check_cluster(
@@ -51,7 +45,7 @@ def _check_cluster(
         return
     # A subclass may well count its tasks in another way.
     if type(cluster).__name__ == "SLURMEnvironment":
-        reporter_for(trainer).stop(*slurm.task_count(os.environ, devices, nodes, spawns=starts_ranks))
+        reporter_for(trainer).stop(*rendezvous.slurm_task_count(devices, nodes, spawns=starts_ranks))
     if starts_ranks and cluster.node_rank() == 0 and not dist.is_torchelastic_launched():
         reporter_for(trainer).stop(*rendezvous.port_in_use(cluster.main_port))
 
@@ -87,15 +81,15 @@ class SafeScriptLauncher(Portable, _SubprocessScriptLauncher):
         cluster.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
         first_rank = cluster.node_rank() * self.num_processes
         if starts_ranks:
-            with scoped.variables(parent.variables_for_children()):
+            with scoped.variables(variables_for_children()):
                 self._call_children_scripts()
             if self.procs:
                 # On the class, because the children serve every later Trainer of this process too.
-                SafeScriptLauncher.children = children = Children(self.procs, first_rank, parent.forget)
+                SafeScriptLauncher.children = children = Children(self.procs, first_rank)
                 _Observer(children).start()
                 atexit.register(children.at_exit)
         _set_num_threads_if_needed(num_processes=self.num_processes)
-        with parent.running(first_rank):
+        with running(first_rank):
             return function(*args, **kwargs)
 
     @override
