@@ -31,11 +31,12 @@ class DataSplit(BuiltinCheck):
 
     name = "data-split"
     needs = (DataFacts,)
+    fit_only = True
     _compared = False
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit" and run.group is not None
+        return run.group is not None
 
     def on_epoch_start(self) -> None:
         """Compares the splits once, without asking a dataset for an item or for its length."""
@@ -114,6 +115,7 @@ class StreamShards(BuiltinCheck):
 
     name = "stream-shards"
     needs = (DataFacts, RankFacts, *torch_internals.COLLECTIVE_NAMES)
+    fit_only = True
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
@@ -124,7 +126,7 @@ class StreamShards(BuiltinCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit" and run.group is not None and run.splits_data
+        return run.group is not None and run.splits_data
 
     def on_epoch_start(self) -> None:
         if self._checksums is not None and all(map(_is_divided, self.run.loaders())):

@@ -146,7 +146,7 @@ class ReplicaDrift(TrainingCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit" and run.group is not None and run.wraps_whole_model
+        return run.group is not None and run.wraps_whole_model
 
     def on_epoch_start(self) -> None:
         if self._operations is None:

@@ -66,6 +66,7 @@ class EvenEpochs(Repair):
 
     name = "even-epochs"
     needs = (TrainerRun, *loop_internals.EPOCH_NAMES, *torch_internals.DDP_NAMES, *torch_internals.COLLECTIVE_NAMES)
+    fit_only = True
 
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
@@ -87,7 +88,7 @@ class EvenEpochs(Repair):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.stage == "fit" and run.group is not None
+        return run.group is not None
 
     def on_connected(self) -> None:
         patches, fit_loop = self.patches, self._trainer.fit_loop
