@@ -220,6 +220,38 @@ class MadeInLine(Net):
         return self.net(x + torch.zeros(4))
 
 
+class MovesTheOthers(Net):
+    MEAN = torch.zeros(4)
+
+    def __init__(self):
+        super().__init__()
+        self.scales = torch.ones(2, 4)
+
+    def forward(self, x):
+        return self.net((x - self.MEAN.to(x.device)) * self.scales[0].cuda() + torch.ones(4).to(x) + torch.zeros(4))
+
+
+class ChangesOnlyTheDtype(AsWeight):
+    def forward(self, x):
+        return self.net(x) * self.class_weights.to(x.dtype)
+
+
+class Masked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mask = torch.ones(4)
+
+    def named_parameters(self):
+        return super().named_parameters()
+
+    def forward(self, x):
+        return x * self.mask
+
+
+def with_its_own_named_parameters():
+    return Net(torch.nn.Sequential(Masked(), torch.nn.Linear(4, 3)))
+
+
 class ForgetsTheLabels(Net):
     def transfer_batch_to_device(self, batch, device, dataloader_idx):
         return batch[0].to(device), batch[1]
@@ -232,6 +264,9 @@ class ForgetsTheLabels(Net):
         (AsWeight, 'register_buffer("class_weights"'),
         (MadeEarlier, "by `noise = torch.randn(4, 4)`"),
         (MadeInLine, "`torch.zeros(4)` makes a tensor on the CPU"),
+        (MovesTheOthers, "`torch.zeros(4)` makes a tensor on the CPU"),
+        (ChangesOnlyTheDtype, 'register_buffer("class_weights"'),
+        (with_its_own_named_parameters, "self.net.0.mask is not registered"),
         (ForgetsTheLabels, "batch[1] was left on the CPU"),
     ],
 )

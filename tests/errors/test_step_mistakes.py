@@ -81,6 +81,19 @@ class Adversarial(Net):
         self.optimizers().step()
 
 
+class Counting(Net):
+    def __init__(self):
+        super().__init__()
+        self.counts = {"seen": torch.zeros(3)}
+
+    def training_step(self, batch, batch_idx):
+        self.counts["seen"][0] += 1
+        scores = self(batch[0]).sigmoid()
+        flat = scores.view(-1)
+        flat[0] = 0  # through a view
+        return scores.sum()
+
+
 class OwnBackward(Net):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
@@ -158,6 +171,7 @@ MISTAKES = {
     "scripted": (lambda: Detached(scripted(nn.Linear(4, 3))), loader, GRAPH, [at("detached")]),
     "block": (InBlock, loader, GRAPH, [at("in a block")]),
     "index": (Shifted, loader, CHANGE, [at("assigned to an index"), "(4, 3)", "!+= 1"]),
+    "beside a counter": (Counting, loader, CHANGE, [at("through a view"), "!+= 1"]),
     "activation": (
         layers(nn.Linear(4, 3), nn.ReLU(True), nn.Linear(3, 3), nn.Sigmoid(), nn.ReLU(True)),
         loader,

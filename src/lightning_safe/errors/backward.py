@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import math
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -43,7 +44,8 @@ def in_place_change(failure: Failure) -> Finding | None:
     shape = tuple(map(int, re.findall(r"\d+", changed[1]))) if changed else None
     operation = (changed and changed[2]) or ""
     step = source.training_step(failure.model)
-    suspects = [*(_in_code(step, operation.lower()) if step else ()), *_in_layers(failure.model, operation.lower())]
+    suspects = [*(_in_code(step, operation.lower(), shape) if step else ())]
+    suspects += _in_layers(failure.model, operation.lower())
     suspects += _optimizer_steps(step, failure, shape) if step else ()
     best = max((suspect.fit for suspect in suspects), default=0)
     chosen = list({suspect.text: suspect for suspect in suspects if suspect.fit == best}.values())
@@ -59,7 +61,7 @@ def in_place_change(failure: Failure) -> Finding | None:
     )
 
 
-def _in_code(step: source.Function, operation: str) -> Iterator[_Suspect]:
+def _in_code(step: source.Function, operation: str, shape: tuple[int, ...] | None) -> Iterator[_Suspect]:
     """Yields the step's changes in place, rated by the operation that the error names.
 
     The error names the operation that made the tensor, or else the one that changed it.
@@ -77,6 +79,8 @@ def _in_code(step: source.Function, operation: str) -> Iterator[_Suspect]:
                 continue  # It starts as a number or a container, as a sum of losses does.
             makers = {_operation_of(function, value) for value in earlier}
             fit = 2 * (operation in makers - {""}) + (operation == how)
+            if isinstance(held, Tensor) and held.numel() < math.prod(shape or ()):
+                fit -= 1  # Too small to hold the changed tensor, unless that was expanded from it.
             yield _Suspect(fit, source.quote(line := function.line(node)), line)
 
 

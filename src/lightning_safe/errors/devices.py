@@ -1,6 +1,7 @@
 """Explains tensors on the wrong device: one left on the CPU, or CUDA tensors in a dataset that has workers."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard
 
@@ -31,7 +32,7 @@ def tensor_on_cpu(failure: Failure) -> Finding | None:
     if "tensor-on-cpu" not in failure.suspects or line is None:
         return None
     nodes = line.syntax()
-    statement = _statement_at(nodes, line.number)
+    statement = _without_the_moved(_statement_at(nodes, line.number))
     variables = {**line.frame.f_globals, **line.frame.f_locals}
     written = {ast.unparse(node): source.value_of(node, variables) for node in statement if isinstance(node, ast.expr)}
     inner = failure.lines[: failure.lines.index(line)]
@@ -125,7 +126,7 @@ def _is_left_behind(value: object) -> TypeGuard[Tensor]:
 
 def _held_by(line: Line) -> Iterator[object]:
     for value in line.frame.f_locals.values():
-        yield from value.parameters(recurse=False) if isinstance(value, Module) else [value]
+        yield from source.parts_of(value).values() if isinstance(value, Module) else [value]
 
 
 def _unregistered(model: Module) -> dict[int, tuple[str, str]]:
@@ -150,6 +151,24 @@ def _statement_at(nodes: list[ast.AST], number: int) -> list[ast.AST]:
         node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= number <= (node.end_lineno or 0)
     ]
     return list(ast.walk(covering[-1])) if covering else []
+
+
+def _without_the_moved(statement: list[ast.AST]) -> list[ast.AST]:
+    """Leaves out what the statement itself sends to a device, as ``self.mean`` in ``self.mean[0].to(x.device)``."""
+    moved = set()
+    for node in statement:
+        method = source.method_of(node)
+        if method in ("cuda", "type_as") or (method == "to" and _names_a_device(node)):
+            while isinstance(node, ast.Call | ast.Attribute | ast.Subscript):
+                node = node.func if isinstance(node, ast.Call) else node.value
+                moved.add(node)
+    return [node for node in statement if node not in moved]
+
+
+def _names_a_device(call: Any) -> bool:
+    """Tells whether a call of ``.to`` is given more than a dtype."""
+    words = map(ast.unparse, [*call.args, *call.keywords])
+    return not all(re.search(r"dtype|^torch\.\w+$|^non_blocking=", word) for word in words)
 
 
 def _assignment(nodes: list[ast.AST], name: str, use: Line) -> Line | None:

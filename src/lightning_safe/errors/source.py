@@ -95,7 +95,7 @@ def value_of(node: ast.AST, variables: Mapping[str, Any]) -> object:
         case ast.Name(name):
             return variables.get(name)
         case ast.Attribute(value, name) if (owner := value_of(value, variables)) is not None:
-            parts = _parts_of(owner) if isinstance(owner, Module) else {}
+            parts = parts_of(owner) if isinstance(owner, Module) else {}
             return parts.get(name, inspect.getattr_static(owner, name, None))
         case ast.Subscript(value, ast.Constant(key)):
             owner = value_of(value, variables)
@@ -115,8 +115,10 @@ def quote(line: Line) -> str:
     return f"{line}: `{line.source.partition('  #')[0]}`"
 
 
-def _parts_of(layer: Module) -> dict[str, object]:
-    return dict([*layer.named_children(), *layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)])
+def parts_of(layer: Module) -> dict[str, object]:
+    """Returns a layer's own children, parameters and buffers, by torch's methods, since the user may override them."""
+    tensors = [*Module.named_parameters(layer, recurse=False), *Module.named_buffers(layer, recurse=False)]
+    return dict([*Module.named_children(layer), *tensors])
 
 
 def _forward_of(layer: Module) -> object:
