@@ -108,6 +108,11 @@ def test_another_librarys_error_is_not_blamed_on_lightning(line):
     assert removed_api(raised.value) is None
 
 
+def test_an_error_that_names_the_attribute_and_no_object_is_not_guessed_at():
+    name = "get_progress_bar_dict"
+    assert removed_api(AttributeError(f"'Settings' object has no attribute '{name}'", name=name)) is None
+
+
 def test_an_old_keyword_of_fit():
     with pytest.raises(TypeError) as raised:
         one_cpu().fit(Net(), train_dataloader=loader())

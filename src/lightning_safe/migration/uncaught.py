@@ -49,8 +49,8 @@ def _names_in_lightning(cls: type) -> list[str]:
 
 
 def lightning_classes(error: BaseException) -> list[str] | None:
-    """Names the classes of Lightning's behind an object that lacks an attribute; ``None`` if there is no object."""
-    if not isinstance(error, AttributeError) or error.obj is None:
+    """Names the classes of Lightning's behind an object that lacks an attribute; ``None`` if only the text is known."""
+    if not isinstance(error, AttributeError) or (error.obj is None and error.name is None):
         return None
     return _names_in_lightning(error.obj if isinstance(error.obj, type) else type(error.obj))
 
