@@ -47,6 +47,21 @@ def test_the_events_and_facts_of_a_run():
     assert (run.model, run.device.type, run.stage, run.layout, run.world_size) == (model, "cpu", "fit", "single", 1)
 
 
+def test_a_name_that_only_our_own_checks_use_means_nothing_on_the_users():
+    stages = []
+
+    class Mine(Check):
+        name = "mine"
+        fit_only = True
+        needs = "a GPU"
+
+        def start(self):
+            stages.append(self.run.stage)
+
+    one_cpu(checks=[Mine]).test(AllStages(), loader(), verbose=False)
+    assert stages == ["test"]
+
+
 @pytest.mark.parametrize("event", ["applies", "__init__", *EVENTS])
 @pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration, BaseException])
 def test_a_check_that_raises_is_dropped_with_one_warning(event, error):

@@ -23,6 +23,10 @@ _STEP_EVENTS = frozenset(get_args(StepEvent))
 _complete: set[tuple[type, type, str]] = set()
 
 
+def _is_fit_only(cls: type[AnyCheck]) -> bool:
+    return issubclass(cls, BuiltinCheck) and cls.fit_only
+
+
 class Dispatcher:
     """Hands the events of one run to its checks, in their order, and counts its progress.
 
@@ -35,7 +39,7 @@ class Dispatcher:
         self, classes: Iterable[type[AnyCheck]], describe: Callable[[], BaseFacts], report: Reporter, is_fit: bool
     ) -> None:
         self.progress = Progress()
-        self._events = {cls: events_of(cls) for cls in classes if is_fit or not getattr(cls, "fit_only", False)}
+        self._events = {cls: events_of(cls) for cls in classes if is_fit or not _is_fit_only(cls)}
         self._unbuilt = dict(self._events)
         self._describe, self._report = describe, report
         self._checks: dict[type[AnyCheck], AnyCheck] = {}  # By class, since a check of the user's may have no hash.
