@@ -3,6 +3,7 @@ import importlib.util
 import os
 import signal
 import sys
+import tempfile
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8")
 os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 os.environ.update(RES_OPTIONS="attempts:0")  # torch's store would ask a name server for the name of each client.
+os.environ.update(LIGHTNING_SAFE_HOME=(RECORDS := tempfile.TemporaryDirectory(prefix="records-")).name)
 if sys.platform == "linux":
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 

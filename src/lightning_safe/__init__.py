@@ -24,6 +24,7 @@ __all__ = [
     "SafeXLAAccelerator",
     "SafeXLAStrategy",
     "move_to_device",
+    "report",
 ]
 
 # Under `lightning-safe run` every process imports this file, so each name is loaded when it is first used.
@@ -37,6 +38,7 @@ _HOMES = {
     "SafeXLAStrategy": "plugins.xla",
     "SafeTrainer": "plugins.trainer",
     "move_to_device": "batches",
+    "report": "plugins.guard",
 }
 
 TYPE_CHECKING = False  # Importing `typing` takes longer than all the rest.
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
     from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, LightningSafeWarning
     from lightning_safe.plugins.accelerators import SafeCUDAAccelerator, SafeXLAAccelerator
     from lightning_safe.plugins.ddp import SafeDDPStrategy
+    from lightning_safe.plugins.guard import report
     from lightning_safe.plugins.trainer import SafeTrainer
     from lightning_safe.plugins.xla import SafeXLAStrategy
 else:

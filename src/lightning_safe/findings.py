@@ -122,3 +122,14 @@ def name_ending(code: int) -> str:
 def in_units(size: float) -> str:
     """Writes a number of bytes in MiB or GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def in_seconds(seconds: float) -> str:
+    """Writes a time in seconds, minutes or hours."""
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from lightning_safe import __version__
 
-_COMMANDS = ("doctor", "explain", "run", "scan")
+_COMMANDS = ("doctor", "explain", "report", "run", "scan")
 
 
 class UsageError(Exception):

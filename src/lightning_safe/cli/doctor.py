@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -18,12 +17,12 @@ from lightning_safe.cli.output import say, say_finding, say_json
 from lightning_safe.core import catalogue
 from lightning_safe.core.signatures import recognise
 from lightning_safe.findings import Finding, name_ending
+from lightning_safe.records.privacy import without_secrets
 
 _SHOWN = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTORCH_CUDA_ALLOC_CONF"),
     *("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "PJRT_DEVICE"),
 )
-_SECRET_NAME = re.compile("TOKEN|SECRET|KEY|PASS|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +49,8 @@ def main(options: argparse.Namespace) -> int:
             backend = "nccl" if len(working) > 1 and not facts["lost_gpus"] and sys.platform == "linux" else "gloo"
             ranks = (["all_reduce", backend, rank, folder, *working] for rank in "01")
             visit.probe(f"two-rank all-reduce ({backend})", *ranks)
-    report = _without_secrets(
+    # Few variables are listed, but a probe's output may hold any.
+    report = without_secrets(
         {
             "ok": not visit.findings,
             "versions": probes.versions(),
@@ -124,25 +124,6 @@ class _Visit:
             evidence=f"likely {entry.id}: {entry.cause}" if known else "",
             fix=entry.fix,
         )
-
-
-def _without_secrets(report: dict[str, Any]) -> dict[str, Any]:
-    """Hides tokens, passwords and the home folder. Few variables are listed, but a probe's output may hold any."""
-    secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= 6]
-    home = os.path.expanduser("~").rstrip(os.sep)
-
-    def clean(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: clean(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [clean(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        for secret in sorted(secrets, key=len, reverse=True):
-            value = value.replace(secret, "[hidden]")
-        return re.sub(r"://[^/@\s]+@", "://[hidden]@", value.replace(home + os.sep, "~" + os.sep) if home else value)
-
-    return dict(clean(report))
 
 
 def _show(report: dict[str, Any]) -> None:

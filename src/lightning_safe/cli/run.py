@@ -3,8 +3,9 @@
 import argparse
 import os
 import sys
+from contextlib import suppress
 
-from lightning_safe.cli import UsageError
+from lightning_safe.cli import UsageError, watcher
 
 # The script waits for every import here, so what only a rare case needs is imported in that case.
 
@@ -29,6 +30,8 @@ def main(options: argparse.Namespace) -> int:
         else:
             command = [_program(words[0]), *words[1:]]
         if os.name == "posix":  # Becoming the script gives it our signals, and gives our caller its exit code.
+            with suppress(OSError):  # There is no folder for temporary files, or no process left.
+                variables |= watcher.start()
             os.execve(command[0], command, variables)
         import subprocess
 

@@ -16,6 +16,7 @@ StepEvent = Literal[
     "on_batch", "before_training_step", "before_backward", "before_optimizer_step", "before_update", "on_batch_end"
 ]
 Event = Literal[
+    "before_run",
     "before_rendezvous",
     "after_rendezvous",
     "on_device",
@@ -76,6 +77,9 @@ class BuiltinCheck(Check[BuiltinRun]):
 
     def wake(self) -> None:
         self.run.checks.sleep(self, 0)
+
+    def before_run(self) -> None:
+        """None of the user's hooks has run yet, and the ranks have not met."""
 
     def before_rendezvous(self) -> None:
         """The default process group is about to be made."""

@@ -41,7 +41,7 @@ class Dispatcher:
         self.progress = Progress()
         self._events = {cls: events_of(cls) for cls in classes if is_fit or not _is_fit_only(cls)}
         self._unbuilt = dict(self._events)
-        self._describe, self._report = describe, report
+        self.describe, self._report = describe, report
         self._checks: dict[type[AnyCheck], AnyCheck] = {}  # By class, since a check of the user's may have no hash.
         self._listeners: dict[Event, list[tuple[AnyCheck, Any]]] = {}
         self._asleep: dict[type[AnyCheck], float] = {}
@@ -52,7 +52,7 @@ class Dispatcher:
         """Builds those that have a method for the event, or all that are left."""
         if not (due := [cls for cls, events in self._unbuilt.items() if event is None or event in events]):
             return
-        run = self._describe()
+        run = self.describe()
         for cls in due:
             del self._unbuilt[cls]
             try:

@@ -107,7 +107,12 @@ def is_installed(module: str) -> bool:
 
 
 def place_in_file(file: str, number: int) -> str:
-    """Returns "file:number", with the path relative to the working directory if the file is inside it."""
+    """Returns "file:number", with the path relative to the working directory if the file is inside it.
+
+    In a notebook it gives the cell in place of the file.
+    """
+    with suppress(AttributeError, KeyError, TypeError):
+        return "{} {}:{}".format(*sys.modules["IPython"].get_ipython().compile.format_code_name(file), number)
     with suppress(OSError):  # The working directory may have been deleted.
         file = file.removeprefix(os.getcwd() + os.sep)
     return f"{file}:{number}"
@@ -139,6 +144,12 @@ def printed(text: str) -> list[Line]:
     found = re.findall(r'(?m)^  File "(.+)", line (\d+), in (.+)$', text)
     calls = [{"filename": file, "line": int(number), "name": name} for file, number, name in reversed(found)]
     return recorded(calls) if calls else []
+
+
+def dumped(text: str) -> list[Line]:
+    """Returns the calls of a stack that faulthandler has written, innermost first."""
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', text)
+    return recorded({"filename": file, "line": int(number), "name": name} for file, number, name in found)
 
 
 def definition(function: Any) -> Line | None:

@@ -1,13 +1,15 @@
 """Delivers findings: as a warning, as an error of ours, or as a note on the user's error."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from lightning_safe.core.frames import is_from_signal_handler, stack, user_line
+from lightning_safe.core import display
+from lightning_safe.core.frames import is_from_signal_handler
 from lightning_safe.core.private import Private, missing
 from lightning_safe.findings import Finding, LightningSafeError, LightningSafeWarning, summarise
+
+Keep = Callable[[Finding, str], None]
 
 
 class Unremarkable(RuntimeError):
@@ -32,22 +34,28 @@ class Reporter:
 
     Args:
         ignore: Ids to silence, beside those in ``LIGHTNING_SAFE_IGNORE``.
-        stop_on: Ids whose warnings are raised instead, beside those in ``LIGHTNING_SAFE_STOP_ON``.
+        stop_on: Ids whose warnings are raised instead, beside those in ``LIGHTNING_SAFE_STOP_ON``; or "all".
         leader: Whether this process is the first rank.
+        keep: Is given each finding, and the topic of a warning, for the log files and the record.
 
     Attributes:
         claim: True on one rank for each topic. Until the ranks share a store, that is the leader.
     """
 
-    def __init__(self, ignore: Iterable[str] = (), stop_on: Iterable[str] = (), leader: bool = True) -> None:
+    def __init__(
+        self, ignore: Iterable[str] = (), stop_on: Iterable[str] = (), leader: bool = True, keep: Keep | None = None
+    ) -> None:
         self.ignored = frozenset(ignore) | split_names(os.environ.get("LIGHTNING_SAFE_IGNORE", ""))
         self.stop_on = frozenset(stop_on) | split_names(os.environ.get("LIGHTNING_SAFE_STOP_ON", ""))
-        self.leader = leader
+        self.leader, self.keep = leader, keep or (lambda finding, topic: None)
         self.claim: Callable[[str], bool] | None = None
         self._said: set[object] = set()
 
     def wants(self, finding_id: str) -> bool:
         return finding_id not in self.ignored
+
+    def stops(self, finding_id: str) -> bool:
+        return not self.stop_on.isdisjoint([finding_id, "all"])
 
     def wanted(self, findings: Iterable[Finding]) -> list[Finding]:
         return [finding for finding in findings if self.wants(finding.id)]
@@ -78,8 +86,9 @@ class Reporter:
 
     def annotate(self, error: BaseException, findings: Iterable[Finding]) -> None:
         """Adds findings to an error as notes, which leaves its type, ``args`` and traceback alone."""
-        for text in map(str, self.wanted(findings)):
-            if text not in getattr(error, "__notes__", ()) and text not in str(error):
+        for finding in self.wanted(findings):
+            self.keep(finding, "")
+            if (text := str(finding)) not in getattr(error, "__notes__", ()) and text not in str(error):
                 error.add_note(text)
 
     def unavailable(self, what: str, evidence: str, fix: str = "") -> None:
@@ -110,14 +119,14 @@ class Reporter:
             self.unavailable(what, summarise(error))
 
     def _warn(self, finding: Finding, topic: object, is_my_turn: Callable[[str], bool]) -> None:
-        if finding.id in self.stop_on:
+        if self.stops(finding.id):
             self.stop(finding)
         if self.wants(finding.id) and topic not in self._said:
             self._said.add(topic)
-            if is_my_turn(f"warning/{topic}"):
-                line = user_line(stack())
-                file, number = (line.file, line.number) if line else ("lightning_safe", 0)
-                warnings.warn_explicit(LightningSafeWarning(finding), LightningSafeWarning, file, number)
+            if (is_mine := is_my_turn(f"warning/{topic}")) or self.leader:
+                self.keep(finding, str(topic))
+            if is_mine:
+                display.warn(finding)
 
     def _is_first(self, topic: str) -> bool:
         try:

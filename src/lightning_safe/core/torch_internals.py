@@ -8,13 +8,14 @@ import functools
 import multiprocessing
 import os
 import pickle
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from multiprocessing.reduction import ForkingPickler
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -364,3 +365,15 @@ def own_attributes(model: Module) -> Iterator[tuple[str, Any]]:
         for name, value in vars(module).items():
             if name not in _NOT_THE_USERS:
                 yield f"{path}.{name}".lstrip("."), value
+
+
+def most_recompiled() -> tuple[int, CodeType | None, str]:
+    """Returns how often ``torch.compile`` has compiled any function again, that function, and what had changed last."""
+    failures = dict(getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {}))
+    counts = {code: len({str(reason).partition(":")[0] for reason in reasons}) for code, reasons in failures.items()}
+    if not counts:
+        return 0, None, ""
+    code = max(counts, key=counts.__getitem__)
+    # The rest of the reason may hold the user's values.
+    name = re.search(r": (?:tensor '|\w+\()*([A-Za-z_][\w.]*)", str(failures[code][-1]))
+    return counts[code], code, name[1] if name else "an input"

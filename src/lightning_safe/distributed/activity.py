@@ -6,7 +6,6 @@ That tells a rank that works without getting further, as while it compiles, from
 import faulthandler
 import math
 import os
-import re
 import signal
 import sys
 import threading
@@ -17,20 +16,23 @@ from enum import IntEnum
 from pathlib import Path
 from time import monotonic, process_time, sleep, thread_time
 
+import psutil
+
 from lightning_safe.core import loader_internals, scoped, torch_internals
-from lightning_safe.core.frames import Line, recorded, stack, user_place
+from lightning_safe.core.frames import Line, dumped, stack, user_place
 from lightning_safe.distributed import timeouts
 
 # The share of one core above which a process is computing rather than waiting; less if the cores are overbooked.
 _BUSY, _BUSY_AT_LEAST = 0.1, 0.025
+# More bytes between two readings than a log or the job's record takes.
+_TRICKLE = 64 * 2**10
 _DEBUGGERS = ("bdb", "pydevd", "_pydevd", "debugpy")
 # Modules that run while code is compiled or tuned, and not while it is used.
-_COMPILERS = (
+COMPILERS = (
     *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.codecache", "torch.jit._recursive"),
     *("torch._inductor.runtime.benchmarking", "torch.utils.cpp_extension", "triton.compiler", "triton.testing"),
     *("numba.core.compiler", "jax._src.compiler"),
 )
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _answers: list[int] = []
 _asking = threading.Lock()
 
@@ -52,7 +54,7 @@ class Meter:
     """
 
     def __init__(self, thread_id: int) -> None:
-        self._thread_id = thread_id
+        self._thread_id, self._bytes = thread_id, 0
         self.restart()
 
     def restart(self) -> None:
@@ -75,7 +77,7 @@ class Meter:
         if lines[0].function == "synchronize" and _is_in(("torch.cuda",), lines[:1]):
             computes = not may_spin
         # A backward pass is compiled on autograd's thread. Only Linux shows whether a compiler's process is at work.
-        compiles = any(_is_in(_COMPILERS, stack(frame)) for frame in torch_internals.frames_of_threads())
+        compiles = any(_is_in(COMPILERS, stack(frame)) for frame in torch_internals.frames_of_threads())
         if compiles and (computes or is_helped or sys.platform != "linux"):
             return Activity.PREPARING
         if (iterator := loader_internals.awaited_iterator(lines)) is not None:
@@ -85,6 +87,15 @@ class Meter:
         if is_waiting:
             return Activity.NONE
         return Activity.PREPARING if is_helped else Activity.COMPUTING if computes and not may_spin else Activity.NONE
+
+    def has_moved_data(self) -> bool:
+        """Tells whether the process has written a file or grown since the last call, as a download makes it do."""
+        process, before = psutil.Process(), self._bytes
+        counters = process.io_counters() if hasattr(process, "io_counters") else None
+        self._bytes = (
+            process.memory_info().rss + getattr(counters, "write_chars", 0) + getattr(counters, "read_bytes", 0)
+        )
+        return self._bytes - before > _TRICKLE
 
     def _who_has_computed(self) -> tuple[bool, bool]:
         """Returns whether this process has computed, and whether its children have."""
@@ -183,8 +194,7 @@ def _ask_worker(process: int, answers: int) -> str:
         text += _read(answers)
     # The frames beyond the worker's loop are those of the fork.
     calls = text.partition("in _worker_loop")[0].rpartition("most recent call first")[2]
-    frames = [{"filename": file, "line": int(line), "name": name} for file, line, name in _FRAME.findall(calls)]
-    return user_place(recorded(frames))
+    return user_place(dumped(calls))
 
 
 def _read(answers: int) -> str:

@@ -21,6 +21,7 @@ from lightning_safe.distributed import hang_findings, process_group, timeouts
 from lightning_safe.distributed.store import Ending
 from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.findings import Finding
+from lightning_safe.records import job
 
 _PARENT_VARIABLE = "LIGHTNING_SAFE_PARENT"
 _FILE_VARIABLE = "LIGHTNING_SAFE_PARENT_FILE"
@@ -36,6 +37,8 @@ def has_living_parent() -> bool:
 
 def exit_with(findings: Iterable[Finding], children: "Children | None" = None) -> NoReturn:
     """Prints the findings and exits with 1 at once. It is for when the main thread cannot be made to raise."""
+    findings = list(findings)
+    within(1, lambda: job.end_at_once(findings))
     if children is not None:
         children.end_all()
     # Either stream may be closed, or a pipe that nobody reads.

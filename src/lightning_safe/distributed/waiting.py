@@ -56,8 +56,8 @@ class Ticker:
     """
 
     def __init__(self, name: str, pause: float, tick: Callable[[], None], *ends_on: type[Exception]) -> None:
-        self.stopped = threading.Event()
-        arguments = pause, tick, ends_on
+        self.stopped, self.pause = threading.Event(), pause
+        arguments = tick, ends_on
         self._thread = threading.Thread(target=self._loop, args=arguments, name=f"lightning-safe-{name}", daemon=True)
 
     def start(self) -> None:
@@ -69,7 +69,7 @@ class Ticker:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(seconds)
 
-    def _loop(self, pause: float, tick: Callable[[], None], ends_on: tuple[type[Exception], ...]) -> None:
+    def _loop(self, tick: Callable[[], None], ends_on: tuple[type[Exception], ...]) -> None:
         with suppress(*ends_on):
-            while not self.stopped.wait(pause):
+            while not self.stopped.wait(self.pause):
                 tick()

@@ -24,11 +24,12 @@ class LoneRank(watchdog.WatchedRank):
 
     Args:
         wake_with: A signal whose handler raises in the watched thread.
+        is_setting_up: Tells whether the run has yet to start. Until then, it may well be downloading its data.
     """
 
-    def __init__(self, run: BuiltinRun, wake_with: int | None = None) -> None:
+    def __init__(self, run: BuiltinRun, wake_with: int | None = None, is_setting_up: Callable[[], bool] = bool) -> None:
         super().__init__()
-        self._run, self._wake_with = run, wake_with
+        self._run, self._wake_with, self._is_setting_up = run, wake_with, is_setting_up
         self._meter = Meter(self.thread_id)
 
     def progress(self) -> object:
@@ -38,7 +39,11 @@ class LoneRank(watchdog.WatchedRank):
         self._meter.restart()
 
     def activity(self) -> Activity:
-        return self._meter.read()
+        activity = self._meter.read()
+        if not self._is_setting_up():
+            return activity
+        is_preparing = self._meter.has_moved_data() or any(line.function == "prepare_data" for line in self.lines())
+        return Activity.PREPARING if is_preparing else activity
 
     def place(self, waiting: Collective | None) -> Whereabouts:
         return Whereabouts(_describe(self.lines()))
@@ -100,6 +105,7 @@ class WatchdogCheck(BuiltinCheck):
 
     name = "watchdog"
     needs = (RankFacts, MetricFacts)
+    _has_started = False
 
     def on_connected(self) -> None:
         run = self.run
@@ -110,18 +116,20 @@ class WatchdogCheck(BuiltinCheck):
             self._watch(GroupRank(run, run.group))
             between_runs.stop(run.group)
             self.patches.on_removal(between_runs.start, run.group, run.report, run.children)
+        elif run.group is None and run.report.wants("stall"):
+            self._watch_alone()
 
     def start(self) -> None:
-        """Begins to watch a rank that is on its own. Until now, it may well have been downloading its data."""
-        if self.run.group is None and "stall" not in self.run.report.stop_on:
+        self._has_started = True
+        if self.run.group is None and not self.run.report.stops("stall"):
             self.sleep()  # Nothing will interrupt it.
-        if self.run.group is not None or not self.run.report.wants("stall"):
-            return
+
+    def _watch_alone(self) -> None:
         wake_with = getattr(signal, "SIGURG", None) if threading.current_thread() is threading.main_thread() else None
-        if wake_with is not None and "stall" in self.run.report.stop_on:
+        if wake_with is not None and self.run.report.stops("stall"):
             previous = signal.signal(wake_with, lambda *_: self.on_success())
             self.patches.on_removal(signal.signal, wake_with, previous or signal.SIG_DFL)
-        self._watch(LoneRank(self.run, wake_with))
+        self._watch(LoneRank(self.run, wake_with, lambda: not self._has_started))
 
     def on_batch(self, batch: object) -> None:
         """Raises if the watchdog has ended a wait, since Lightning's broadcast in each step swallows that error."""

@@ -58,6 +58,7 @@ class Host(Session[TrainerRun]):
             patches.after(strategy, "setup_environment", self._connect)
             patches.before(strategy, "setup", self._before_setup)
             patches.after(strategy, "setup", self._start)
+        self.prepare("before_run")
 
     def handle(self, error: Exception) -> Exception:
         """Returns the error to raise. Whatever goes wrong in here, the user's own still arrives."""

@@ -21,6 +21,7 @@ from lightning_safe.core.patches import Hook, unhooked
 from lightning_safe.core.private import Private
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.core.usercode import inherits
+from lightning_safe.records.journal import Journal
 
 _LOOPS: dict[str | None, Any] = {
     "train": "training",
@@ -50,6 +51,12 @@ REPLAY_NAMES = (
 LOGGED_NAMES = (
     Private(".trainer.trainer", "_logger_connector"),
     Private(".trainer.connectors.logger_connector.logger_connector", "_callback_metrics"),
+)
+TIMING_NAMES = (
+    Private(".trainer.trainer", "_logger_connector"),
+    Private(".loops.fit_loop", "_combined_loader"),
+    Private(".loops.evaluation_loop", "_combined_loader"),
+    Private(".callbacks.model_checkpoint", "_every_n_train_steps"),
 )
 METRIC_NAMES = (
     Private(".loops.training_epoch_loop", "_results"),
@@ -185,10 +192,10 @@ def position(trainer: Trainer) -> Position:
 
 def active_loop(trainer: Trainer) -> Any:
     """Returns the loop that is running, or ``None``."""
-    return trainer.fit_loop if trainer.training else _evaluation_loop(trainer) if trainer.state.stage else None
+    return trainer.fit_loop if trainer.training else evaluation_loop(trainer) if trainer.state.stage else None
 
 
-def _evaluation_loop(trainer: Trainer) -> Any:
+def evaluation_loop(trainer: Trainer) -> Any:
     loops = {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
     return loops.get(getattr(trainer.state.fn, "value", ""), trainer.fit_loop.epoch_loop.val_loop)
 
@@ -196,7 +203,7 @@ def _evaluation_loop(trainer: Trainer) -> Any:
 def evaluation(trainer: Trainer) -> tuple[str, int]:
     """Returns the name of the run's evaluation loop, and how many batches that has begun."""
     name = _LOOPS.get(getattr(trainer.state.fn, "value", None), "validation")
-    return name, _evaluation_loop(trainer).batch_progress.current.ready
+    return name, evaluation_loop(trainer).batch_progress.current.ready
 
 
 def batch_in_progress(lines: Iterable[Line]) -> Iterator[object]:
@@ -278,12 +285,32 @@ def options_of(trainer: Trainer | None) -> Options:
     return getattr(guard_of(trainer), "options", None) or Options()
 
 
+def journal_of(trainer: Trainer | None) -> Journal:
+    return getattr(guard_of(trainer), "journal", None) or Journal(records=False)
+
+
+def is_leader(trainer: Trainer | None) -> bool:
+    """Tells whether this is the first rank. The global rank is not known until the ranks have met."""
+    return trainer is None or not (trainer.local_rank or trainer.node_rank)
+
+
 def reporter_for(trainer: Trainer | None) -> Reporter:
     options = options_of(trainer)
-    # The global rank is not known until the ranks have met.
-    return Reporter(options.ignore, options.stop_on, trainer is None or not (trainer.local_rank or trainer.node_rank))
+    return Reporter(options.ignore, options.stop_on, is_leader(trainer), journal_of(trainer).keep)
 
 
 def is_in_run(trainer: Trainer) -> bool:
     """Tells whether a host is watching this Trainer now."""
     return type(vars(trainer.strategy).get("setup")) is Hook
+
+
+def metric_logging(trainer: Trainer) -> tuple[object, str]:
+    """Returns the owner and the name of the method that hands values to the loggers."""
+    return trainer._logger_connector, "log_metrics"
+
+
+def steps_between_saves(trainer: Trainer) -> int:
+    """Returns the least ``every_n_train_steps`` of the checkpoint callbacks, or 0 if none has one."""
+    return min(
+        filter(None, (vars(saver).get("_every_n_train_steps") for saver in trainer.checkpoint_callbacks)), default=0
+    )

@@ -27,6 +27,7 @@ from lightning_safe.distributed.watched_rank import WatchdogCheck
 from lightning_safe.errors.causes import ErrorCause, FailedStep, SampleIndices
 from lightning_safe.errors.empty_loader import EmptyLoader
 from lightning_safe.findings import ArgumentError, Finding, did_you_mean, listed
+from lightning_safe.host.record_run import RecordRun
 from lightning_safe.host.run import Repair
 from lightning_safe.migration.old_hooks import OldHooks
 from lightning_safe.repairs.even_epochs import EvenEpochs
@@ -58,6 +59,7 @@ REPAIRS: tuple[type[Repair], ...] = (
 )
 # Events reach them in this order, and the first that can explain an error does.
 CHECKS: tuple[type[BuiltinCheck], ...] = (
+    RecordRun,
     OldHooks,
     CheckpointLoading,
     SampleIndices,
@@ -126,6 +128,7 @@ def _misspelt(option: str, source: str, words: frozenset[str]) -> Iterator[Findi
         advice = f"choose from {listed(known, most=len(known))}."
     else:
         kind, known = "a finding id", [*catalogue.entries(), *(name for cls in own for name in (cls.name, *cls.ids))]
+        known += ["all"] * (option == "stop_on")
         advice = "use the id in square brackets at the start of a finding; a check of your own lists its ids in `ids`."
     for word in sorted(words.difference(known)):
         fix = did_you_mean(word, known) or advice

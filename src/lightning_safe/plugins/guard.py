@@ -9,11 +9,14 @@ from lightning_safe.checkpoints.resume.exchange import LastRun
 from lightning_safe.core.frames import hide_our_frames
 from lightning_safe.core.options import Options
 from lightning_safe.core.reporting import Reporter
-from lightning_safe.findings import Finding
+from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
 from lightning_safe.host import internals
 from lightning_safe.host.events import Host
+from lightning_safe.host.record_run import RecordRun
 from lightning_safe.plugins import mixed_packages, xla
 from lightning_safe.plugins.builtin import enabled
+from lightning_safe.records import crashes
+from lightning_safe.records.journal import Journal, Report
 
 
 class Guard:
@@ -21,19 +24,27 @@ class Guard:
     fallback: tuple[str, Finding] | None = None
     last_run: LastRun | None = None
 
-    def __init__(self, trainer: Trainer, options: Options) -> None:
+    def __init__(self, trainer: Trainer, options: Options, journal: Journal) -> None:
         self.trainer = trainer
         self.options = options
+        self.journal = journal
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the findings. Only a rank that is being spawned is told where to send its own."""
+        return vars(self) | {"journal": self.journal.parent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Loads a pickle. Those of 66bbf58 have ``ignore`` in place of the options."""
         self.trainer = state["trainer"]
         self.options = state.get("options") or Options(ignore=state["ignore"])
+        self.journal = Journal(records=False, parent=state.get("journal"))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
         if internals.is_in_run(trainer):  # A run inside a run is watched as part of it.
             return internals.unguarded_run(trainer)(*args, **kwargs)
+        self.journal.records = self.options.is_enabled(RecordRun.name) and internals.is_leader(trainer)
+        crashes.announce()
         host, failed = Host(trainer, enabled(self.options), kwargs), True
         try:
             with host.report.optional("the comparison of Lightning's packages"):
@@ -49,6 +60,8 @@ class Guard:
             failed = False
         except Exception as error:
             cause = host.handle(error)
+            for finding in cause.findings if isinstance(cause, LightningSafeError) else ():
+                self.journal.keep(finding, "")
             hide_our_frames(error)  # Here too, since a worker's error reaches its parent as text.
             if cause is error:
                 raise
@@ -56,6 +69,14 @@ class Guard:
         finally:
             host.close(failed)
         return results
+
+
+def report(trainer: Trainer) -> Report:
+    """Returns the findings of a Trainer's runs so far, and the record of its job."""
+    if not isinstance(guard := internals.guard_of(trainer), Guard):
+        message = f"report() was given a {type(trainer).__name__} that lightning-safe does not watch."
+        raise ArgumentError(Finding("invalid-argument", message, fix="pass a SafeTrainer, or one with a safe plugin."))
+    return guard.journal.report()
 
 
 def _fit_old_default(report: Reporter, trainer: Any) -> None:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import MethodType
 from typing import Any
@@ -16,10 +16,11 @@ from lightning_safe.core.dispatch import lacking
 from lightning_safe.core.frames import hide_our_frames, stack, user_place
 from lightning_safe.core.options import Options
 from lightning_safe.core.patches import Patches
-from lightning_safe.findings import Finding
+from lightning_safe.findings import Finding, LightningSafeError
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.host.namespaces import home_of
+from lightning_safe.host.record_run import RecordRun
 from lightning_safe.host.run import Repair, TrainerRun
 from lightning_safe.migration.uncaught import removed_api
 from lightning_safe.plugins import mixed_packages
@@ -62,14 +63,20 @@ class EntryPoint(MethodWrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         path = self._path_to_resume(args, kwargs)
+        journal, is_outermost = internals.journal_of(self.trainer), not internals.is_in_run(self.trainer)
+        launches = is_outermost and internals.has_process_launcher(self.trainer) and not journal.is_in_worker
         try:
-            result = self.__wrapped__(*args, **kwargs | ({"ckpt_path": path} if path else {}))
+            with journal.launching() if launches else nullcontext():
+                result = self.__wrapped__(*args, **kwargs | ({"ckpt_path": path} if path else {}))
         except BaseException as error:
             with suppress(Exception):  # The user's own error must arrive.
                 if isinstance(error, Exception):
                     self._explain(error, [*args, *kwargs.values()])
             hide_our_frames(error)
             raise
+        finally:
+            if is_outermost and internals.is_leader(self.trainer):
+                journal.list_warnings()
         if path:
             self.resume_path = None
         return result
@@ -90,6 +97,7 @@ class EntryPoint(MethodWrapper):
 
     def _explain(self, error: Exception, given: list[object]) -> None:
         trainer, report = self.trainer, reporter_for(self.trainer)
+        report.annotate(error, error.findings if isinstance(error, LightningSafeError) else ())
         if mixed_packages.annotate(error, [*given, *mixed_packages.parts_of(trainer)], home_of(trainer), report):
             return
         if isinstance(error, TypeError) and (finding := removed_api(error)):
@@ -111,7 +119,7 @@ def wrap_entry_points(trainer: Trainer, resume_path: str | os.PathLike[str] | No
 
 
 class SaveCheckpoint(MethodWrapper):
-    """Makes a save atomic, and adds the place at which a fit has ended."""
+    """Makes a save atomic, adds the place at which a fit has ended, and notes the file in the job's record."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
@@ -126,7 +134,11 @@ class SaveCheckpoint(MethodWrapper):
                         last_run.add_to(checkpoint, trainer)
 
                 last_run.exchange.attach(trainer, patches, add)
-            return self.__wrapped__(*args, **kwargs)
+            result = self.__wrapped__(*args, **kwargs)
+        with suppress(TypeError):  # A subclass may take something other than a path.
+            path = os.fsdecode(args[0] if args else kwargs.get("filepath"))  # type: ignore[arg-type]
+            internals.journal_of(trainer).saved(path, trainer.global_step)
+        return result
 
 
 class ParsePath:
@@ -157,7 +169,7 @@ class ParsePath:
 
 
 def wrap_checkpoint_methods(trainer: Trainer, options: Options) -> None:
-    if options.is_enabled(atomic_save.AtomicSave.name) or options.is_enabled(exact_resume.ExactResume.name):
+    if any(options.is_enabled(cls.name) for cls in (atomic_save.AtomicSave, exact_resume.ExactResume, RecordRun)):
         vars(trainer).setdefault("save_checkpoint", SaveCheckpoint(trainer, "save_checkpoint"))
     if _is_on(last_checkpoint.LastCheckpoint, trainer):
         vars(loop_internals.checkpoint_connector(trainer))[checkpoint_internals.PARSE_PATH] = ParsePath(trainer)

@@ -26,6 +26,7 @@ from lightning_safe.cuda.environment_rules import why_no_gpu
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, refusal
 from lightning_safe.host import internals
 from lightning_safe.host.namespaces import STANDALONE
+from lightning_safe.host.record_run import RecordRun
 from lightning_safe.migration import SAFE_PREFIX, Call, Context, device_kind, resolve
 from lightning_safe.migration.terminate_on_nan import TerminateOnNaN
 from lightning_safe.plugins import methods, mixed_packages, old_code_reads, upgrade
@@ -75,7 +76,9 @@ def _is_safe(part: object) -> bool:
 
 
 def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], namespace: str, options: Options) -> None:
-    reporter = Reporter(options.ignore, options.stop_on, leader=getattr(rank_zero_only, "rank", 0) == 0)
+    is_leader, journal = getattr(rank_zero_only, "rank", 0) == 0, internals.journal_of(trainer)
+    journal.records = is_leader and options.is_enabled(RecordRun.name)
+    reporter = Reporter(options.ignore, options.stop_on, is_leader, journal.keep)
     reporter.warn_from_leader(*misspelt_in_variables())
     call = _resolve(trainer, stock_init, given, namespace)
     problems = reporter.wanted(_problems(call))
@@ -111,7 +114,7 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
     if call.terminate_on_nan:
         options |= Options(checks=(TerminateOnNaN,))
     if reporter.finds("every check", internals.RUN_NAMES, namespace):
-        internals.route_runs_through(trainer, Guard(trainer, options))
+        internals.route_runs_through(trainer, Guard(trainer, options, journal))
         with reporter.optional("the care of checkpoints between runs"):
             methods.wrap_checkpoint_methods(trainer, options)
     with reporter.optional("the safe launcher"):

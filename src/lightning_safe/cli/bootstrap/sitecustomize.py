@@ -15,7 +15,9 @@ except ModuleNotFoundError as error:
         raise
 finally:
     sys.modules.setdefault("sitecustomize", _this)
-    try:  # noqa: SIM105  # Importing contextlib would slow the start of every process.
-        import lightning_safe  # noqa: F401
+    try:
+        from lightning_safe.records import crashes
+
+        crashes.enable()
     except ImportError:  # The script may start a Python from another environment.
         pass

@@ -60,7 +60,7 @@ class Loss(TrainingCheck):
         self._readers: dict[bool, readers.Reader[_Step]] = {}
         self._scales: readers.CUDAReader[None] = readers.CUDAReader()
         self._on_cpu, self._on_cuda = run.device.type == "cpu", run.device.type == "cuda"
-        self._stops = "non-finite-loss" in run.report.stop_on
+        self._stops = run.report.stops("non-finite-loss")
         # On XLA each new reading is a compilation.
         self._can_read_weights = run.layout != "sharded" and run.device.type != "xla"
         self._history = non_finite.LossHistory()

@@ -1,0 +1,173 @@
+"""Times the parts of Lightning's loops, at the places where Lightning tells its profiler of them."""
+
+import functools
+import re
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from pytorch_lightning import Trainer
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_safe.core import scoped, torch_internals
+from lightning_safe.core.frames import definition
+from lightning_safe.core.patches import Patches
+from lightning_safe.core.usercode import inherits
+from lightning_safe.host import internals
+from lightning_safe.timing.clock import Clock, DeviceClock, Span
+
+_UNTIMED = nullcontext()
+# Hooks that are part of a step.
+_IN_STEP = (".optimizer_step", ".optimizer_zero_grad", ".backward", "_clipping", "_to_device", "lr_scheduler_step")
+_HOOK = re.compile(r"\[(Callback|LightningModule|LightningDataModule)\]([\w.<>]*).*\.(\w+)", re.DOTALL)
+_FETCHES = {
+    "train_dataloader_next": "training",
+    "val_next": "validation",
+    "test_next": "test",
+    "predict_next": "prediction",
+}
+
+
+class Spans:
+    """Stands in for ``profiler.profile``, and pickles as that method. It is quicker than the default profiler."""
+
+    def __init__(self, trainer: Trainer, clock: Clock, patches: Patches) -> None:
+        self._trainer, self._clock, self._profiler = trainer, clock, trainer.profiler  # type: ignore[attr-defined]
+        self._thread, self._stock = threading.get_ident(), self._profiler.profile
+        self._saving, self._logging = Span(clock, "checkpoints", "saving"), Span(clock, "logging", "the logger")
+        self._evaluation, self._hooks = Span(clock, "evaluation", "validating"), dict[Span, str]()
+        self._actions: dict[str, Any] = {"run_training_epoch": Span(clock, "step"), "save_checkpoint": self._saving}
+        self._actions["run_training_batch"] = _UNTIMED
+        # For each loop: the span of its fetches, and that of starting its loaders and their first batch.
+        self._loaders: dict[str, tuple[Span, Span]] = {}
+        self._is_starting, self._open = False, dict[str, Span]()
+        patches.before(self._profiler, "start", self._start, with_arguments=True)
+        patches.after(self._profiler, "stop", self._stop, with_arguments=True)
+        self._is_replaced = type(self._profiler).__name__ == "PassThroughProfiler" and "profile" not in vars(
+            self._profiler
+        )
+        if self._is_replaced:
+            patches.enter(scoped.attribute(self._profiler, "profile", self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._profiler, "profile")
+
+    def __call__(self, action_name: str) -> AbstractContextManager[Any]:
+        if is_dynamo_compiling() or threading.get_ident() != self._thread:
+            return self._stock(action_name)  # type: ignore[no-any-return]
+        return self._actions.get(action_name) or self._add(action_name) or self._stock(action_name)  # type: ignore[no-any-return]
+
+    def attach(self, patches: Patches) -> None:
+        """Hooks the parts of the loops that the profiler is not told of."""
+        trainer, stage = self._trainer, self._trainer.state.fn
+        loop, name = internals.evaluation_loop(trainer), internals.evaluation(trainer)[0]
+        timed = [(loop, "run", self._evaluation), (*internals.metric_logging(trainer), self._logging)]
+        for owner, method, span in timed:
+            patches.before(owner, method, span.__enter__)
+            patches.after(owner, method, span.__exit__)
+        starts = [
+            (trainer.fit_loop, "setup_data", "training"),
+            (trainer.fit_loop.epoch_loop, "on_run_start", "training"),
+        ]
+        for owner, method, loaders in [(loop, "reset", name), *starts * (stage == "fit")]:
+            patches.before(owner, method, functools.partial(self._before_start, loaders))
+            patches.after(owner, method, functools.partial(self._after_start, loaders))
+        _hide_from_compiler()
+
+    def _add(self, action: str) -> Any:
+        if not isinstance(action, str) or not action.startswith("["):  # The user's own.
+            return None
+        self._actions[action] = _UNTIMED
+        if action.startswith(("[Callback]", "[Lightning")) and not action.endswith(_IN_STEP):
+            self._actions[action] = span = Span(self._clock, "other")
+            self._hooks[span] = action
+        return self._actions[action]
+
+    def _start(self, action_name: Any = "", *_: Any, **__: Any) -> None:
+        if is_dynamo_compiling() or threading.get_ident() != self._thread or not isinstance(action_name, str):
+            return
+        if action_name.endswith("_next") and (loop := _FETCHES.get(action_name.rpartition("].")[2])) in self._loaders:
+            span, self._is_starting = self._loaders[loop][self._is_starting], False
+            span.facts["starts"] = span.calls and span.facts.get("starts", 0) + 1
+        elif self._is_replaced or (span := self._actions.get(action_name) or self._add(action_name)) in (
+            None,
+            _UNTIMED,
+        ):
+            return
+        self._open[action_name] = span
+        span.__enter__()
+
+    def _stop(self, action_name: Any = "", *_: Any, **__: Any) -> None:
+        if not is_dynamo_compiling() and threading.get_ident() == self._thread and action_name in self._open:
+            self._open.pop(action_name).__exit__()
+
+    def _before_start(self, loop: str) -> None:
+        if loop not in self._loaders:
+            self._loaders[loop] = Span(self._clock, "data", loop), Span(self._clock, "data", loop)
+        self._loaders[loop][1].__enter__()
+
+    def _after_start(self, loop: str) -> None:
+        later, first = self._loaders[loop]
+        first.__exit__()
+        self._is_starting = True
+        if "later_batches" not in first.facts and (loaders := internals.active_loaders(self._trainer)):
+            later.facts |= _facts_of(loaders)
+            first.facts |= later.facts | {"later_batches": later, "starts": 0}
+
+    def identify(self, at_least: float = 0.0) -> None:
+        """Gives the hooks that have taken so many seconds their phase and name. Those that do nothing are left out."""
+        for span, action in list(self._hooks.items()):
+            if span.total() >= at_least and self._hooks.pop(span, "") and (parts := _HOOK.fullmatch(action)):
+                self._identify(span, action, *parts.groups())
+        if self._trainer.state.fn == "fit":
+            self._saving.facts, self._evaluation.facts = self._saving_facts(), self._validation_facts()
+        fix = "raise the Trainer's log_every_n_steps, which is {}, or use a logger that does not wait for its writes."
+        self._logging.facts["fix"] = fix.format(self._trainer.log_every_n_steps)  # type: ignore[attr-defined]
+
+    def _identify(self, span: Span, action: str, kind: str, class_name: str, hook: str) -> None:
+        trainer: Any = self._trainer
+        owners = trainer.callbacks if kind == "Callback" else [trainer.lightning_module, trainer.datamodule]
+        owners = [owner for owner in owners if class_name in (type(owner).__qualname__, type(owner).__name__)]
+        methods = [vars(owner).get(hook) or getattr(type(owner), hook, None) for owner in owners]
+        span.phase, span.name = "hooks", f"{class_name.rpartition('.')[2]}.{hook}"
+        if line := next(filter(None, map(definition, methods)), None):
+            span.facts["definition"] = str(line)
+        if owners and inherits(owners[0], "Checkpoint"):
+            span.phase = "checkpoints"
+        elif owners and inherits(owners[0], "ProgressBar"):
+            span.phase, span.name = "logging", "the progress bar"
+            span.facts["fix"] = "pass callbacks=TQDMProgressBar(refresh_rate=50), or enable_progress_bar=False."
+        elif (
+            owners
+            and all(getattr(method, "__module__", "").endswith((".callback", ".hooks")) for method in methods)
+            and not line
+        ):
+            span.phase, self._actions[action] = "other", _UNTIMED
+
+    def _saving_facts(self) -> dict[str, Any]:
+        steps = internals.steps_between_saves(self._trainer)
+        setting = f"every_n_train_steps, which is {steps}" if steps else "every_n_epochs"
+        return {"fix": f"save less often: raise ModelCheckpoint's {setting}.", "is_by_steps": bool(steps)}
+
+    def _validation_facts(self) -> dict[str, Any]:
+        interval = self._trainer.val_check_interval
+        is_by_steps = not (interval == 1 and isinstance(interval, float))
+        setting = f"val_check_interval, which is {interval}" if is_by_steps else "check_val_every_n_epoch"
+        return {"fix": f"raise the Trainer's {setting}, or lower limit_val_batches.", "is_by_steps": is_by_steps}
+
+
+def _facts_of(loaders: list[Any]) -> dict[str, Any]:
+    """Describes a loop's loader, if it has only one."""
+    if len(loaders) != 1 or not isinstance(loader := loaders[0], DataLoader) or "dataset" not in vars(loader):
+        return {}
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    reader = definition(getattr(type(loader.dataset), "__iter__" if is_stream else "__getitem__", None))
+    facts = {"workers": loader.num_workers, "is_persistent": loader.persistent_workers, "is_stream": is_stream}
+    return facts | {"definition": str(reader or definition(loader.collate_fn) or "")}
+
+
+@functools.cache
+def _hide_from_compiler() -> None:
+    functions = Spans.__call__, Spans._add, Spans._start, Spans._stop, Span.__enter__, Span.__exit__, Clock.switch  # noqa: SLF001
+    torch_internals.never_compile_alone(*functions, Span.__init__, DeviceClock.switch)

@@ -1,0 +1,61 @@
+"""Under `lightning-safe run`, tells of a native crash, and of a program in which nothing was watched.
+
+`run` becomes the program, so a process apart waits for its end. They share a temporary folder. Every Python of the
+program imports this file, which is why it imports so little.
+"""
+
+import atexit
+import faulthandler
+import os
+import sys
+from contextlib import suppress
+
+VARIABLE = "LIGHTNING_SAFE_WATCHER"
+# The files in that folder: Python's stacks after a crash, a line for each watched process, and how the first has ended.
+STACKS, WATCHED, ENDING = "stacks", "watched", "ending"
+
+
+def enable() -> None:
+    """Has this process write its stack if it crashes. The first also says how it has ended."""
+    first, _, folder = os.environ.get(VARIABLE, "").partition(" ")
+    if not faulthandler.is_enabled() and (stacks := _open(STACKS)) is not None:
+        faulthandler.enable(stacks, all_threads=False)
+    if first == str(os.getpid()):
+        atexit.register(_at_exit, os.getpid(), folder)
+
+
+def announce(record: object = "") -> None:
+    """Tells the watcher that a run is watched, and in which record."""
+    if VARIABLE in os.environ:
+        _write(WATCHED, f"{record}\n" if record else "")
+
+
+def uncaught_error() -> BaseException | None:
+    """Returns the error that is ending this process. In a notebook or a debugger, the last one has ended nothing."""
+    return None if hasattr(sys, "ps1") or "pytest" in sys.modules else getattr(sys, "last_value", None)
+
+
+def say_if_unwatched(folder: str) -> None:
+    if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, WATCHED)) and sys.stderr:
+        print("lightning-safe: nothing was watched, as no Lightning Trainer ran on this machine.", file=sys.stderr)
+
+
+def _at_exit(pid: int, folder: str) -> None:
+    if os.getpid() == pid:
+        _write(ENDING, "failed" if uncaught_error() else "finished")
+        if not uncaught_error() and not sys.stderr.closed:
+            say_if_unwatched(folder)
+
+
+def _open(name: str) -> int | None:
+    folder = os.environ.get(VARIABLE, "").partition(" ")[2]
+    try:
+        return os.open(os.path.join(folder, name), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600) if folder else None
+    except OSError:  # The watcher has ended, or is on another machine.
+        return None
+
+
+def _write(name: str, text: str) -> None:
+    if (file := _open(name)) is not None:
+        with suppress(OSError), open(file, "wb") as stream:
+            stream.write(os.fsencode(text))

@@ -1,0 +1,1 @@
+"""Finds out where the time of a run goes, and why."""

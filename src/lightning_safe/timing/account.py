@@ -1,0 +1,142 @@
+"""Sums the spans of a run by phase, and names the line or the setting behind each large share that has a fix."""
+
+import linecache
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lightning_safe.core import torch_internals
+from lightning_safe.core.frames import place_in_file
+from lightning_safe.timing.clock import Clock, Span
+from lightning_safe.timing.pace import Pace
+
+PHASES = ("start-up", "data", "step", "evaluation", "checkpoints", "logging", "hooks", "compiling", "waiting", "other")
+_MOVED = ("compiling", "start-up", "waiting")
+# A cause has taken at least this share of the run, and a second. Evaluation is useful work, and so may take more.
+_LARGE, _MUCH_EVALUATION, _SLOW_RANK = 0.15, 1 / 3, 0.25
+_SYNCHRONISES = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")
+
+
+class Cause(NamedTuple):
+    """Describes time that could be saved.
+
+    Attributes:
+        seconds: The most that the fix can gain.
+        is_routine: It comes back with the steps and its fix keeps the results, so it is hardly meant.
+    """
+
+    seconds: float
+    message: str
+    where: str
+    fix: str
+    is_routine: bool = False
+
+
+class Account:
+    """Holds the times of a run at one moment.
+
+    Attributes:
+        own: The seconds of each span, without compiling, imports, collectives and what a GPU has hidden.
+    """
+
+    def __init__(self, clock: Clock, pace: Pace | None, is_fit: bool) -> None:
+        self._pace, self._is_fit, self._on_gpu = pace, is_fit, clock.device is not None
+        self.elapsed, self.seconds, self.own = clock.elapsed(), dict.fromkeys(PHASES, 0.0), dict[Span, float]()
+        computing = "step" if is_fit else "evaluation"
+        for span in list(clock.spans):
+            own = total = span.total()
+            for kind in _MOVED if span.samples else ():
+                # On a GPU, the first collective after a step also waits for that step.
+                if not (kind == "waiting" and self._on_gpu and span.phase == computing):
+                    self.seconds[kind] += total * span.share(kind)
+                    own -= total * span.share(kind)
+            self.own[span] = own * span.timed_on_device / span.timed_on_host if span.timed_on_host else own
+            self.seconds[span.phase] += self.own[span]
+            self.seconds[computing] += own - self.own[span]
+        unseen = pace.waiting * pace.age() - self.seconds["waiting"] if pace else 0.0
+        self.seconds["waiting"] += (moved := min(max(unseen, 0.0), self.seconds[computing]))
+        self.seconds[computing] -= moved
+
+    def fields(self, before: float) -> dict[str, Any]:
+        """Returns the account as it is recorded. ``before`` is the time of the process before the run."""
+        seconds, hooks, lines = self.seconds | {"start-up": self.seconds["start-up"] + before}, Counter[str](), {}
+        for span, own in sorted(self.own.items(), key=lambda item: item[1]):
+            if span.phase == "hooks" and own >= max(self.elapsed / 200, 0.001):
+                hooks[span.name] += own  # type: ignore[assignment]
+            if self._is_large(own) and (busiest := span.busiest_line())[1] >= 0.5:
+                lines[span.name if span.phase == "hooks" else span.phase] = busiest[0]
+        causes = [{**cause._asdict(), "seconds": round(cause.seconds, 1)} for cause in self.causes()]
+        return {"seconds": _rounded(seconds), "hooks": _rounded(hooks), "lines": lines, "causes": causes}
+
+    def causes(self) -> list[Cause]:
+        """Returns the causes, the largest first."""
+        if self.elapsed < 1:
+            return []
+        found = [cause for span, own in self.own.items() if self._is_large(own) for cause in self._of_span(span, own)]
+        found += [*self._of_phases(), *self._of_compiling()]
+        rank, line, lead = self._pace.slowest if self._pace else (0, "", 0.0)
+        if self._pace and lead >= _SLOW_RANK and (rank or not found):
+            message = f"the other ranks waited for rank {rank}, for {lead:.0%} of the time."
+            fix = "give each rank the same amount of work. If they have that, look at that rank's machine."
+            found.append(Cause(lead * self._pace.age(), message, line, fix))
+        return sorted((cause for cause in found if self._is_large(cause.seconds)), reverse=True)
+
+    def _is_large(self, seconds: float) -> bool:
+        return seconds >= max(_LARGE * self.elapsed, 1.0)
+
+    def _took(self, seconds: float) -> str:
+        return f"took {seconds / self.elapsed:.0%} of the time"
+
+    def _of_span(self, span: Span, own: float) -> Iterator[Cause]:
+        (line, share), facts = span.busiest_line(), span.facts
+        where = line if share >= 0.2 else facts.get("definition", line)
+        if span.phase == "data":
+            yield from self._of_loader(span, own, line if share >= 0.2 else "")
+        elif span.phase in ("hooks", "logging"):
+            fix = facts.get("fix") or "do this work less often, or make that line faster."
+            yield Cause(own, f"{span.name} {self._took(own)}.", where, fix, "batch" in span.name or "fix" in facts)
+        elif span.phase == "step" and self._on_gpu:
+            file, _, number = line.partition(" in ")[0].rpartition(":")
+            if line and (call := _SYNCHRONISES.search(linecache.getline(file, int(number)))):
+                message = f"the step waits for the GPU at {call[1]}(), so that no further work is queued meanwhile."
+                fix = "keep the value on the GPU, as self.log does. The gain is the GPU's idle time, and may be small."
+                yield Cause(own * share, message, line, fix)
+
+    def _of_loader(self, span: Span, own: float, line: str) -> Iterator[Cause]:
+        workers, first = span.facts.get("workers"), span.facts.get("later_batches")
+        if first and workers and not span.facts["is_persistent"] and (starts := span.facts["starts"]) > 1:
+            usual = self.own[first] / max(first.calls, 1)
+            message = f"the {span.name} loader started its workers {starts} times, which {self._took(own)}."
+            fix = "give the DataLoader persistent_workers=True."
+            yield Cause((own / starts - usual) * (starts - 1), message, line, fix, True)
+        elif line or own > self.elapsed / 2:  # Otherwise it is torch's own work, and a worker would cost as much.
+            can_share = workers is not None and not span.facts["is_stream"]
+            fix = "make that line faster, or do its work once before the run."
+            fix += f" Or raise the DataLoader's num_workers, which is {workers}." if can_share else ""
+            message = f"waiting for the {span.name} loader {self._took(own)}."
+            yield Cause(own, message, line or span.facts.get("definition", ""), fix, can_share and not first)
+
+    def _of_phases(self) -> Iterator[Cause]:
+        for span in self.own:
+            if span.phase in ("checkpoints", "evaluation") and span.calls > 2 and "fix" in span.facts:
+                seconds = self.seconds[span.phase]
+                if span.phase == "checkpoints" or seconds > _MUCH_EVALUATION * self.elapsed:
+                    message = f"{span.name} {span.calls} times {self._took(seconds)}."
+                    yield Cause(seconds, message, "", span.facts["fix"], span.facts["is_by_steps"])
+
+    def _of_compiling(self) -> Iterator[Cause]:
+        seconds = self.seconds["compiling"]
+        count, code, changed = torch_internals.most_recompiled() if self._is_large(seconds) else (0, None, "")
+        if code is not None and count > 2:
+            message = (
+                f"compiling {self._took(seconds)}. {code.co_name} was compiled {count + 1} times, as {changed} changed."
+            )
+            fix = "keep it the same in each step, or make it a tensor. For sizes, compile with dynamic=True."
+            yield Cause(
+                seconds * count / (count + 1), message, place_in_file(code.co_filename, code.co_firstlineno), fix
+            )
+
+
+def _rounded(seconds: Any) -> dict[str, float]:
+    return {name: round(value, 3) for name, value in seconds.items()}
