@@ -107,3 +107,22 @@ def test_a_worker_that_is_stuck_is_asked_for_its_line(cpu, ranks):
 
     finding = cpu.run_ranks(program, ranks, **LIMIT)[0].warned_with("stall")
     assert re.search(r"the loader's worker \d, which is at \S*programs.py:\d+ in wait_for", finding)
+
+
+def download_until(event):
+    with open("data.bin", "wb", buffering=0) as file:
+        while not event.wait(0.02):
+            file.write(bytes(2**17))
+
+
+@pytest.mark.parametrize(
+    ("hook", "pause", "is_stall"),
+    [("setup", wait_until, True), ("setup", download_until, False), ("prepare_data", wait_until, False)],
+)
+def test_a_setup_that_waits_is_named_unless_it_downloads(cpu, hook, pause, is_stall):
+    def program():
+        model = type("Model", (Net,), {hook: lambda *_, **__: pause(after_watching_for(2.5))})()
+        one_cpu(max_epochs=1).fit(model, loader())
+
+    outcome = cpu.run(program, **LIMIT)
+    assert "in wait_until" in outcome.warned_with("stall") if is_stall else outcome.healthy() is None

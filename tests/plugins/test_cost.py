@@ -39,8 +39,8 @@ def test_a_quiet_step_makes_few_calls_of_ours(cpu):
     """In a process of its own, since a test of 1.x code leaves its descriptors on the Trainer class."""
     stock, safe = cpu.run(lambda: list(map(calls_in_a_quiet_step, [pl.Trainer, lightning_safe.SafeTrainer]))).healthy()
     ours = {file: count for file, count in safe.items() if file.startswith(OURS)}
-    assert 0 < sum(ours.values()) <= 70, ours
-    assert safe.total() <= stock.total() + 50
+    assert 0 < sum(ours.values()) <= 100, ours
+    assert safe.total() <= stock.total()
 
 
 def fail(*_):

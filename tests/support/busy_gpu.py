@@ -2,8 +2,17 @@
 
 import ctypes
 import threading
+import time
 
 from tests.support.programs import LIMIT
+
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_sleep = _KERNEL(lambda seconds: time.sleep(ctypes.c_double.from_address(seconds).value))
+
+
+def queue_work(seconds):
+    """Gives the GPU work that lasts so long, and returns at once."""
+    ctypes.CDLL(None).enqueue(_sleep, ctypes.byref(ctypes.c_double(seconds)), ctypes.c_size_t(8))
 
 
 class BusyGPU:
@@ -11,7 +20,7 @@ class BusyGPU:
 
     def __init__(self):
         self.waits, self._is_free = 0, threading.Semaphore(0)
-        self._kernel, self._is_busy = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._run), False
+        self._kernel, self._is_busy = _KERNEL(self._run), False
 
     def occupy(self):
         self._is_busy = True

@@ -49,7 +49,7 @@ def _prune() -> None:
                 path.unlink()
 
 
-def append(path: Path | None, kind: str, **fields: Any) -> None:
+def append(path: Path | None, kind: str, /, **fields: Any) -> None:
     """Adds an entry in one write, if the file is there and takes it. A torn last line is ended first."""
     if path is None:
         return

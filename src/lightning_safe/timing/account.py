@@ -86,7 +86,7 @@ class Account:
         return seconds >= max(_LARGE * self.elapsed, 1.0)
 
     def _took(self, seconds: float) -> str:
-        return f"took {seconds / self.elapsed:.0%} of the time"
+        return f"took {seconds / self.elapsed:.0%} of the Trainer's time"
 
     def _of_span(self, span: Span, own: float) -> Iterator[Cause]:
         (line, share), facts = span.busiest_line(), span.facts

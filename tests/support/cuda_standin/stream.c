@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <driver_types.h>
 #include <pthread.h>
+#include <time.h>
 #include <unistd.h>
 
 #define RUNTIME(name) ((int (*)())dlsym(RTLD_NEXT, #name))
@@ -35,10 +36,30 @@ void enqueue(void (*run)(void *), const void *argument, size_t size) {
 static void wait_for(long position) { while (finished < position && !context_error()) usleep(200); }
 void drain(void) { wait_for(queued); }
 
-/* An event holds the position in the queue at which it was recorded. */
+/* An event holds the position in the queue at which it was recorded. One for timing also holds when that was reached. */
 
-int cudaEventCreateWithFlags(long **event) { return use_context() ?: (*event = calloc(1, sizeof(long)), SUCCESS); }
-int cudaEventRecord(long *event) { return use_context() ?: (*event = queued, SUCCESS); }
+enum { POSITION, IS_TIMED, MICROSECONDS, FIELDS };
+
+static void stamp(void *argument) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    (*(long **)argument)[MICROSECONDS] = now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+int cudaEventCreateWithFlags(long **event, unsigned flags) {
+    return use_context() ?: (*event = calloc(FIELDS, sizeof(long)), (*event)[IS_TIMED] = !(flags & cudaEventDisableTiming), SUCCESS);
+}
+
+int cudaEventRecord(long *event) {
+    if (event[IS_TIMED]) finished < queued ? enqueue(stamp, &event, sizeof event) : stamp(&event);
+    return use_context() ?: (event[POSITION] = queued, SUCCESS);
+}
+
+int cudaEventElapsedTime(float *milliseconds, long *start, long *end) {
+    *milliseconds = (end[MICROSECONDS] - start[MICROSECONDS]) / 1000.0;
+    return use_context();
+}
+
 int cudaEventRecordWithFlags(long *event) { return cudaEventRecord(event); }
 int cudaEventQuery(long *event) { return use_context() ?: finished < *event ? cudaErrorNotReady : SUCCESS; }
 int cudaStreamQuery(void) { return use_context() ?: finished < queued ? cudaErrorNotReady : SUCCESS; }
