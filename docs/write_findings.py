@@ -24,7 +24,8 @@ cause was seen in the failing process, and "likely" otherwise.
 
 To silence an id, pass `ignore=["stall"]` to `SafeTrainer` or any safe plugin, or set `LIGHTNING_SAFE_IGNORE=id,id`.
 Silencing a finding that would have stopped the run lets it go on as it would on stock Lightning. To make a
-warning stop the run, or to turn a check off, see [the options](checks.md#options).
+warning stop the run, or to turn a check off, see [the options](checks.md#options). Findings also reach
+[your log files, your code and the job's record](records.md#where-findings-go).
 """
 
 

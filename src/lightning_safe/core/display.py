@@ -68,7 +68,9 @@ def write(text: str) -> None:
 
 def log(finding: Finding, level: int) -> bool:
     """Hands a finding to each of the program's handlers that does not write to the terminal. Tells if there was one."""
-    logger = logging.getLogger("py.warnings" if warnings.showwarning.__module__ == "logging" else "lightning_safe")
+    # Got only now, since configuring logging from a dict turns off the loggers that exist by then.
+    is_captured = getattr(warnings.showwarning, "__module__", "") == "logging"
+    logger = logging.getLogger("py.warnings" if is_captured else "lightning_safe.findings")
     if not logger.isEnabledFor(level) or (level < logging.ERROR and route(finding) == "nowhere"):
         return False
     record = logger.makeRecord(logger.name, level, __file__, 0, str(finding), (), None)

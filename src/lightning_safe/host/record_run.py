@@ -87,8 +87,7 @@ class RecordRun(TrainerCheck):
         journal.is_running, journal.forward = False, None
         if self._peers is not None and journal.records:
             within(timeouts.POST, self._collect)
-        if error is None or internals.is_tuner_exit(error):
-            error = None
+        error = None if error is None or internals.is_tuner_exit(error) else error
         if job := journal.job():
             journal.flush()
             if self._is_written or error:
@@ -113,13 +112,8 @@ class RecordRun(TrainerCheck):
         account = self._account()
         for cause in account.causes():
             if cause.is_routine and cause.seconds > account.elapsed / 2:
-                evidence = (
-                    f"confirmed: up to {in_seconds(cause.seconds)} of {in_seconds(account.elapsed)} can be gained."
-                )
-                self.run.report.warn_from_this_rank(
-                    Finding("slow-run", cause.message, cause.where, evidence, cause.fix)
-                )
-                self._warn_if_slow = lambda seconds: None  # type: ignore[method-assign]
+                evidence = f"confirmed: of {in_seconds(account.elapsed)}, {in_seconds(cause.seconds)} could be gained."
+                self.run.report.warn(Finding("slow-run", cause.message, cause.where, evidence, cause.fix))
 
     def _post(self, finding: Finding, topic: str) -> None:
         if peers := self._peers:
@@ -153,6 +147,7 @@ class RecordRun(TrainerCheck):
                 self._collect()
 
     def _beat(self) -> None:
+        self._spans.identify(at_least=0.001)
         at, span = self.run.position(), self._clock.current
         phase = span.name if span.phase == "hooks" else span.phase
         memory = {"memory": self._memory, "free_memory": psutil.virtual_memory().available}

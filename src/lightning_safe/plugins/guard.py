@@ -1,6 +1,7 @@
 """What makes a Trainer safe: it stays on the Trainer, is pickled with it, and starts a host for each run."""
 
 import functools
+import os
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -37,7 +38,8 @@ class Guard:
         """Loads a pickle. Those of 66bbf58 have ``ignore`` in place of the options."""
         self.trainer = state["trainer"]
         self.options = state.get("options") or Options(ignore=state["ignore"])
-        self.journal = Journal(records=False, parent=state.get("journal"))
+        parent = state.get("journal")
+        self.journal = Journal(records=False, parent=parent if parent and os.path.exists(parent[1] or "") else None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer

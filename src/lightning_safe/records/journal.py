@@ -17,6 +17,9 @@ from lightning_safe.records import files, reader
 from lightning_safe.records.job import Job, current_job
 from lightning_safe.records.privacy import public_fields, without_secrets
 
+# These notes only say where an error was raised. The program may have raised it on purpose, as to prune a trial.
+_PLACES = ("step-failed", "hook-failed")
+
 
 @dataclass(frozen=True)
 class Report:
@@ -72,7 +75,7 @@ class Journal:
 
     def keep(self, finding: Finding, topic: str, is_logged: bool = False, is_recorded: bool = False) -> None:
         """Takes a finding, once for each topic and run. The cause of an error has no topic."""
-        if (key := (self.run, topic or str(finding))) in self._topics:
+        if (key := (self.run, topic or str(finding))) in self._topics or finding.id in _PLACES:
             return
         self._topics.add(key)
         self.findings.append(finding)
