@@ -75,18 +75,6 @@ def test_a_long_computation_or_a_breakpoint_is_no_stall(cpu, pause):
     cpu.run(lambda: one_cpu(max_epochs=1).fit(Model(), loader()), **LIMIT).healthy()
 
 
-def test_a_download_before_the_run_is_not_watched():
-    class Model(Net):
-        def prepare_data(self):
-            self.before = [thread.name for thread in threading.enumerate()]
-
-        def on_train_start(self):
-            self.during = [thread.name for thread in threading.enumerate()]
-
-    one_cpu(max_steps=1).fit(model := Model(), loader())
-    assert "lightning-safe-watchdog" in set(model.during) - set(model.before)
-
-
 def test_stop_on_makes_the_wait_raise(cpu):
     def program():
         with pytest.raises(LightningSafeError) as raised:

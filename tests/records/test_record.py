@@ -3,9 +3,9 @@
 import json
 import os
 import resource
-import shutil
 import signal
 import stat
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -20,11 +20,18 @@ from lightning_safe import Check, Finding, report
 from lightning_safe.cli import main
 from lightning_safe.records import files, privacy, reader
 from tests.support.models import AllStages, Net, loader, one_cpu, place_of, rows, with_value
-from tests.support.programs import ROOT, run_commands, wait_for, write_script
+from tests.support.programs import LIMIT, ROOT, Outcome, environment, run_commands, wait_for, write_script
 
 pytestmark = pytest.mark.compat
 FIXTURE = ROOT / "tests/fixtures/record-format-1.jsonl"
-RUN = "-m", "lightning_safe", "run"
+
+
+def under_run(source, **variables):
+    """Reads the output to its end, which comes when the watcher has ended too."""
+    command = [sys.executable, "-m", "lightning_safe", "run", write_script(source)]
+    streams = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    done = subprocess.run(command, env=environment(**variables), timeout=LIMIT, **streams)
+    return Outcome(done.returncode, done.stdout)
 
 
 @pytest.fixture
@@ -173,7 +180,7 @@ def test_format_1_is_read_whole(show):
     assert (code, job["ending"]["state"], [found["id"] for found in job["findings"]]) == (
         1,
         "finished",
-        ["non-finite-loss"],
+        ["non-finite-loss", "non-finite-checkpoint"],
     )
     [run] = job["runs"]
     assert run["seconds"]["data"] > run["seconds"]["step"] and "num_workers" in run["causes"][0]["fix"]
@@ -251,7 +258,7 @@ def test_a_native_crash_under_run_gives_the_signal_and_the_line(home, show):
                 ctypes.string_at(0)
         pl.Trainer(**QUIET, accelerator="cpu").fit(Model(), loader())
     """
-    [outcome] = run_commands([*RUN, write_script(source)])
+    outcome = under_run(source)
     assert outcome.code == -signal.SIGSEGV and "nothing was watched" not in outcome.output
     assert "SIGSEGV" in (finding := outcome.finding("native-crash")) and "train.py:6 in training_step" in finding
     code, text = show()
@@ -268,7 +275,6 @@ def test_a_native_crash_under_run_gives_the_signal_and_the_line(home, show):
 )
 def test_a_program_without_a_trainer_is_told_so_once_and_a_crash_that_it_survives_is_its_own(source, code, times):
     Path("tmp").mkdir()
-    [outcome] = run_commands([*RUN, write_script(source)], TMPDIR=os.path.abspath("tmp"))
+    outcome = under_run(source, TMPDIR=os.path.abspath("tmp"))
     assert (outcome.code, outcome.ids, outcome.output.count("nothing was watched")) == (code, [], times)
-    assert wait_for(lambda: not os.listdir("tmp"))
-    shutil.rmtree("tmp")
+    assert os.listdir("tmp") == []

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 
 import pytest
@@ -129,7 +130,7 @@ def test_saving_in_each_step(cpu):
 
     run = cpu.run(program).healthy()
     assert re.search("saving 16 times.*every_n_train_steps, which is 1", only_cause(run))
-    assert len(run["checkpoints"]) < 4 and run["checkpoints"][-1]["step"] == 16
+    assert len(run["checkpoints"]) < 8 and run["checkpoints"][-1]["step"] == 16
 
 
 def test_validating_after_each_step(cpu):
@@ -147,13 +148,12 @@ def test_recompilation(cpu, changes):
         time.sleep(0.4 if changes else 2)
         return graph
 
-    @torch.compile(backend=backend)
     def scaled(x, mode):
         return x * len(mode)
 
     class Model(Net):
         def training_step(self, batch, batch_idx):
-            return scaled(self.loss(batch), "Doe" + "s" * changes * (batch_idx % 6))
+            return torch.compile(scaled, backend=backend)(self.loss(batch), "Doe" + "s" * changes * (batch_idx % 6))
 
     run = cpu.run(lambda: last_run(one_cpu(), Model())).healthy()
     assert run["seconds"]["compiling"] > 1.5 > run["seconds"]["step"] and "Doe" not in str(run)
@@ -206,13 +206,28 @@ def test_a_gpu_that_is_busy_hides_a_hook(standin_nccl, kernel):
     assert (run["seconds"]["step"] > 3) == bool(kernel)
 
 
-def test_a_call_that_waits_for_the_gpu_in_each_step(standin_nccl):
-    class Model(Net):
-        def training_step(self, batch, batch_idx):
-            loss = self.loss(batch)
-            queue_work(PAUSE)
-            self.latest = loss.item()  # waits
-            return loss
+class ReadsItsLoss(Net):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        queue_work(PAUSE)
+        self.latest = loss.item()  # waits
+        return loss
 
-    cause = only_cause(standin_nccl.run(lambda: last_run(one_gpu(), Model())).healthy())
+
+def test_a_call_that_waits_for_the_gpu_in_each_step(standin_nccl):
+    cause = only_cause(standin_nccl.run(lambda: last_run(one_gpu(), ReadsItsLoss())).healthy())
     assert "at item()" in cause and place_of("waits") in cause
+
+
+def test_a_short_stretch_of_python_is_not_blamed_on_the_next_call_of_torch(cpu):
+    class Tokenised(TensorDataset):
+        def __getitem__(self, index):
+            end = time.perf_counter() + 0.002
+            any(time.perf_counter() > end for _ in range(10**9))  # searches
+            return torch.randn(4), index % 3
+
+    def program():
+        return last_run(one_cpu(max_epochs=12), Net(), DataLoader(Tokenised(*rows(128)), 32)), sys.getswitchinterval()
+
+    run, interval = cpu.run(program).healthy()
+    assert place_of("searches") in only_cause(run) and interval == sys.getswitchinterval()

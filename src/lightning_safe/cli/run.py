@@ -2,10 +2,13 @@
 
 import argparse
 import os
+import signal
 import sys
+import tempfile
 from contextlib import suppress
 
-from lightning_safe.cli import UsageError, watcher
+from lightning_safe.cli import UsageError
+from lightning_safe.records import crashes
 
 # The script waits for every import here, so what only a rare case needs is imported in that case.
 
@@ -31,13 +34,35 @@ def main(options: argparse.Namespace) -> int:
             command = [_program(words[0]), *words[1:]]
         if os.name == "posix":  # Becoming the script gives it our signals, and gives our caller its exit code.
             with suppress(OSError):  # There is no folder for temporary files, or no process left.
-                variables |= watcher.start()
+                variables |= _start_watcher()
             os.execve(command[0], command, variables)
         import subprocess
 
         return subprocess.call(command, env=variables)
     except OSError as error:
         raise UsageError(f"cannot run {words[0]!r}: {error.strerror}") from None
+
+
+def _start_watcher() -> dict[str, str]:
+    """Starts the watcher of this process, and returns the variable by which the program finds it."""
+    if os.path.isdir(crashes.folder()):  # A `run` further out has one.
+        return {}
+    program, folder = os.getpid(), tempfile.mkdtemp(prefix="lightning-safe-")
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return {crashes.VARIABLE: f"{program} {folder}"}
+    try:
+        os.setsid()
+        if not os.fork():  # The program must not find a child that it has not started.
+            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # A scheduler sends these to a whole job.
+                signal.signal(number, signal.SIG_IGN)
+            os.closerange(0, 2)
+            os.closerange(3, 2**16)
+            from lightning_safe.cli import watcher
+
+            watcher.watch(program, folder)
+    finally:
+        os._exit(0)
 
 
 def _is_for_python(path: str) -> bool:

@@ -1,82 +1,48 @@
 """Waits beside the program that `run` has become, and reports its native crash."""
 
-import os
 import shutil
-import signal
 import sys
-import tempfile
 import time
 from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
 
-from lightning_safe.records import crashes
+import psutil
 
-# As faulthandler calls them.
-_SIGNALS = {
-    "Segmentation fault": "SIGSEGV",
-    "Aborted": "SIGABRT",
-    "Bus error": "SIGBUS",
-    "Floating point exception": "SIGFPE",
-    "Floating-point exception": "SIGFPE",
-    "Illegal instruction": "SIGILL",
-}
+from lightning_safe.core import frames
+from lightning_safe.core.reporting import Reporter
+from lightning_safe.findings import Finding
+from lightning_safe.records import crashes, files, reader
+
+# By the start of faulthandler's name for each.
+_SIGNALS = {"Segm": "SIGSEGV", "Abor": "SIGABRT", "Bus ": "SIGBUS", "Floa": "SIGFPE", "Ille": "SIGILL"}
 
 
-def start() -> dict[str, str]:
-    """Starts the watcher of this process, and returns the variable by which the program finds it."""
-    if os.path.isdir(os.environ.get(crashes.VARIABLE, "").partition(" ")[2]):  # A `run` further out has one.
-        return {}
-    program, folder = os.getpid(), tempfile.mkdtemp(prefix="lightning-safe-")
-    if child := os.fork():
-        os.waitpid(child, 0)
-        return {crashes.VARIABLE: f"{program} {folder}"}
+def watch(program: int, folder: str) -> None:
+    """Returns when the program has ended, or is about to. A scheduler kills what is left of a job at once."""
+
+    def read(name: str) -> str:
+        return file.read_text(errors="surrogateescape") if (file := Path(folder, name)).exists() else ""
+
     try:
-        os.setsid()
-        if not os.fork():  # The program must not find a child that it has not started.
-            _watch(program, folder)
-    finally:
-        os._exit(0)
-
-
-def _watch(program: int, folder: str) -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # A scheduler sends these to a whole job.
-        signal.signal(number, signal.SIG_IGN)
-    os.closerange(0, 2)
-    os.closerange(3, 2**16)
-    import psutil
-
-    with suppress(psutil.Error):
-        process = psutil.Process(program)
-        # Its parent may be reading our stderr to the end before it collects the exit code.
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.05)
-    try:
-        ending, stacks = _read(folder, crashes.ENDING), _read(folder, crashes.STACKS)
+        with suppress(psutil.Error):
+            # Its parent may be reading our stderr to the end before it collects the exit code.
+            process, has_crashed = psutil.Process(program), False
+            while not has_crashed and process.status() != psutil.STATUS_ZOMBIE:
+                has_crashed = bool(read(crashes.FIRST_STACK))
+                time.sleep(0.005 if has_crashed else 0.03)
+        ending, stacks = read(crashes.ENDING), read(crashes.STACKS) + read(crashes.FIRST_STACK)
         if stacks and ending != "finished":
-            _report(stacks, _read(folder, crashes.WATCHED).splitlines())
+            _report(stacks, [path for path in map(Path, read(crashes.WATCHED).splitlines()) if path.exists()])
         elif not ending:
             crashes.say_if_unwatched(folder)
     finally:
         shutil.rmtree(folder)
-        sys.stderr.flush()
 
 
-def _read(folder: str, name: str) -> str:
-    with suppress(FileNotFoundError), open(os.path.join(folder, name), errors="surrogateescape") as file:
-        return file.read()
-    return ""
-
-
-def _report(stacks: str, records: list[str]) -> None:
-    from dataclasses import asdict
-    from pathlib import Path
-
-    from lightning_safe.core import frames
-    from lightning_safe.core.reporting import Reporter
-    from lightning_safe.findings import Finding
-    from lightning_safe.records import files, reader
-
+def _report(stacks: str, records: list[Path]) -> None:
     title, _, stack = stacks.rpartition("Fatal Python error: ")[2].partition("\n")
-    lines, name = frames.dumped(stack), _SIGNALS.get(title, title)
+    lines, name = frames.dumped(stack), _SIGNALS.get(title[:4], title)
     finding = Finding(
         "native-crash",
         f"a process of this job was killed by {name}, in code that is not Python.",
@@ -85,9 +51,9 @@ def _report(stacks: str, records: list[str]) -> None:
         fix="look at the library that this line calls. Reinstall it for this torch and NumPy, and check its inputs.",
     )
     if Reporter().wants(finding.id):
-        jobs = {path: reader.read(path) for path in map(Path, records) if path.exists()}
-        unwell = [path for path, job in jobs.items() if job["ending"]["state"] in ("vanished", "failed")]
+        with suppress(OSError):
+            print("", finding, sep="\n", file=sys.stderr)
+        unwell = [path for path in records if reader.read(path)["ending"]["state"] != "finished"]
         if len(unwell) == 1:  # Among the jobs of a sweep, it could be any.
             files.append(unwell[0], "finding", finding=asdict(finding))
             files.append(unwell[0], "ending", state="crashed", error=name, where=finding.where)
-        print("", finding, sep="\n", file=sys.stderr)

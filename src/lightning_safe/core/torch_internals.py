@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from multiprocessing.reduction import ForkingPickler
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import overrides
 from torch.nn import Module
 
+from lightning_safe.core.frames import place_in_file
 from lightning_safe.core.private import Private
 
 _NOT_THE_USERS = frozenset({*vars(Module()), "_hparams", "_hparams_initial", "_trainer"})
@@ -367,13 +368,14 @@ def own_attributes(model: Module) -> Iterator[tuple[str, Any]]:
                 yield f"{path}.{name}".lstrip("."), value
 
 
-def most_recompiled() -> tuple[int, CodeType | None, str]:
-    """Returns how often ``torch.compile`` has compiled any function again, that function, and what had changed last."""
+def most_recompiled() -> tuple[int, str, str, str] | None:
+    """Returns the most times, above three, that any function was compiled; its name; what changed last; and where."""
     failures = dict(getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {}))
-    counts = {code: len({str(reason).partition(":")[0] for reason in reasons}) for code, reasons in failures.items()}
-    if not counts:
-        return 0, None, ""
-    code = max(counts, key=counts.__getitem__)
-    # The rest of the reason may hold the user's values.
-    name = re.search(r": (?:tensor '|\w+\()*([A-Za-z_][\w.]*)", str(failures[code][-1]))
-    return counts[code], code, name[1] if name else "an input"
+    counts = {code: 1 + len({str(why).partition(":")[0] for why in reasons}) for code, reasons in failures.items()}
+    if (code := max(counts, key=counts.__getitem__, default=None)) is None or counts[code] <= 3:
+        return None
+    reason = str(failures[code][-1])  # The rest of it may hold the user's values.
+    name = re.search(r": (?:tensor '|\w+\()*([A-Za-z_][\w.]*)", reason)
+    line = re.search(rf"# \S*{re.escape(os.path.basename(code.co_filename))}:(\d+) in ", reason)
+    where = place_in_file(code.co_filename, int(line[1]) if line else code.co_firstlineno)
+    return counts[code], code.co_name, name[1] if name else "an input", where

@@ -12,22 +12,25 @@ from contextlib import suppress
 
 VARIABLE = "LIGHTNING_SAFE_WATCHER"
 # The files in that folder: Python's stacks after a crash, a line for each watched process, and how the first has ended.
-STACKS, WATCHED, ENDING = "stacks", "watched", "ending"
+FIRST_STACK, STACKS, WATCHED, ENDING = "first-stack", "stacks", "watched", "ending"
+
+
+def folder() -> str:
+    return os.environ.get(VARIABLE, "").partition(" ")[2]
 
 
 def enable() -> None:
     """Has this process write its stack if it crashes. The first also says how it has ended."""
-    first, _, folder = os.environ.get(VARIABLE, "").partition(" ")
-    if not faulthandler.is_enabled() and (stacks := _open(STACKS)) is not None:
+    is_first = os.environ.get(VARIABLE, "").startswith(f"{os.getpid()} ")
+    if not faulthandler.is_enabled() and (stacks := _open(FIRST_STACK if is_first else STACKS)) is not None:
         faulthandler.enable(stacks, all_threads=False)
-    if first == str(os.getpid()):
-        atexit.register(_at_exit, os.getpid(), folder)
+    if is_first:
+        atexit.register(_at_exit, os.getpid(), folder())
 
 
 def announce(record: object = "") -> None:
     """Tells the watcher that a run is watched, and in which record."""
-    if VARIABLE in os.environ:
-        _write(WATCHED, f"{record}\n" if record else "")
+    _write(WATCHED, f"{record}\n" if record else "")
 
 
 def uncaught_error() -> BaseException | None:
@@ -48,11 +51,9 @@ def _at_exit(pid: int, folder: str) -> None:
 
 
 def _open(name: str) -> int | None:
-    folder = os.environ.get(VARIABLE, "").partition(" ")[2]
-    try:
-        return os.open(os.path.join(folder, name), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600) if folder else None
-    except OSError:  # The watcher has ended, or is on another machine.
-        return None
+    with suppress(OSError):  # The watcher has ended, or is on another machine.
+        return os.open(f"{folder()}/{name}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600) if folder() else None
+    return None
 
 
 def _write(name: str, text: str) -> None:

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lightning_safe.core import torch_internals
-from lightning_safe.core.frames import place_in_file
-from lightning_safe.timing.clock import Clock, Span
+from lightning_safe.timing.clock import LARGE, Clock, Span
 from lightning_safe.timing.pace import Pace
 
 PHASES = ("start-up", "data", "step", "evaluation", "checkpoints", "logging", "hooks", "compiling", "waiting", "other")
 _MOVED = ("compiling", "start-up", "waiting")
-# A cause has taken at least this share of the run, and a second. Evaluation is useful work, and so may take more.
-_LARGE, _MUCH_EVALUATION, _SLOW_RANK = 0.15, 1 / 3, 0.25
+# The shares from which these are causes. Evaluation is useful work, and the comparison of ranks is rough.
+_MUCH_EVALUATION, _SLOW_RANK = 1 / 3, 0.25
 _SYNCHRONISES = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")
 
 
@@ -83,7 +82,7 @@ class Account:
         return sorted((cause for cause in found if self._is_large(cause.seconds)), reverse=True)
 
     def _is_large(self, seconds: float) -> bool:
-        return seconds >= max(_LARGE * self.elapsed, 1.0)
+        return seconds >= max(LARGE * self.elapsed, 1.0)
 
     def _took(self, seconds: float) -> str:
         return f"took {seconds / self.elapsed:.0%} of the Trainer's time"
@@ -127,15 +126,11 @@ class Account:
 
     def _of_compiling(self) -> Iterator[Cause]:
         seconds = self.seconds["compiling"]
-        count, code, changed = torch_internals.most_recompiled() if self._is_large(seconds) else (0, None, "")
-        if code is not None and count > 2:
-            message = (
-                f"compiling {self._took(seconds)}. {code.co_name} was compiled {count + 1} times, as {changed} changed."
-            )
+        if self._is_large(seconds) and (found := torch_internals.most_recompiled()):
+            count, function, changed, where = found
+            message = f"compiling {self._took(seconds)}. {function} was compiled {count} times, as {changed} changed."
             fix = "keep it the same in each step, or make it a tensor. For sizes, compile with dynamic=True."
-            yield Cause(
-                seconds * count / (count + 1), message, place_in_file(code.co_filename, code.co_firstlineno), fix
-            )
+            yield Cause(seconds * (count - 1) / count, message, where, fix)
 
 
 def _rounded(seconds: Any) -> dict[str, float]:

@@ -10,8 +10,8 @@ from lightning_safe.core.tensors import is_capturing
 
 # The phases in which the device is meant to be at work.
 COMPUTING = ("step", "evaluation")
-# A span is looked into only if it has taken this share of the run.
-_LARGE = 0.05
+# The shares of the run from which a span is looked into, and from which it is a cause.
+_NOTABLE, LARGE = 0.05, 0.15
 
 
 class Span:
@@ -42,8 +42,8 @@ class Span:
         """Returns its seconds, with those of the call in progress."""
         return self.seconds + (perf_counter() - self._clock.since if self._clock.current is self else 0.0)
 
-    def is_large(self) -> bool:
-        return self.total() > _LARGE * self._clock.elapsed()
+    def is_notable(self) -> bool:
+        return self.total() > _NOTABLE * self._clock.elapsed()
 
     def share(self, *kinds: str) -> float:
         """Returns the share of its samples that were of these kinds."""
@@ -91,7 +91,7 @@ class DeviceClock:
 
     def switch(self, left: Span, seconds: float, entered: Span) -> None:
         begun, self._begun = self._begun, None
-        is_due = entered.phase not in COMPUTING and (not entered.seconds or entered.is_large())
+        is_due = entered.phase not in COMPUTING and (not entered.seconds or entered.is_notable())
         try:
             if not (begun or is_due) or is_capturing(self._device):
                 return

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import takewhile
-from time import perf_counter
+from time import perf_counter, sleep
 
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.frames import Line, stack, user_place
 from lightning_safe.distributed.activity import COMPILERS
-from lightning_safe.timing.clock import Clock
+from lightning_safe.timing.clock import COMPUTING, LARGE, Clock
 
 # What a stack is doing if a module or a function of these names is in it. The first that fits counts.
 _KINDS = {
@@ -22,13 +22,34 @@ _KINDS = {
 }
 # The frames from which a run and a loader's worker start. Beyond them is the line that called `fit`.
 _ROOTS = ("_run", "_worker_loop")
+_USUAL_SWITCH, _QUICK_SWITCH = 0.005, 0.000_093
 _pipes: list[tuple[int, int]] = []
 _asking = threading.Lock()
 
 
-def _lines_of(thread: int) -> list[Line]:
-    lines = stack(torch_internals.frame_of_thread(thread))
+def _lines_of(thread: int, is_sharp: bool) -> list[Line]:
+    """Returns the calls that a thread is in.
+
+    Python lets another thread in where the running one calls torch, or else after 5 ms. So a shorter stretch of Python
+    would have the next line blamed. A sharp look has Python switch threads sooner, for a moment.
+    """
+    if is_sharp and sys.getswitchinterval() == _USUAL_SWITCH:
+        sys.setswitchinterval(_QUICK_SWITCH)
+        sleep(perf_counter() % _USUAL_SWITCH)
+    try:
+        lines = stack(torch_internals.frame_of_thread(thread))
+    finally:
+        _switch_as_usual()
     return list(takewhile(lambda line: not (line.function in _ROOTS and line.in_framework), lines))
+
+
+def _switch_as_usual() -> None:
+    if abs(sys.getswitchinterval() - _QUICK_SWITCH) < 2e-6:
+        sys.setswitchinterval(_USUAL_SWITCH)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_switch_as_usual)
 
 
 class Sampler:
@@ -43,16 +64,17 @@ class Sampler:
         self._last, self.shared_seconds = perf_counter(), 0.0
 
     def sample(self) -> None:
-        span, now = self._clock.current, perf_counter()
-        seconds, self._last = now - self._last, now
-        if not span.is_large():
+        clock, now = self._clock, perf_counter()
+        seconds, self._last, large = now - self._last, now, max(LARGE * clock.elapsed(), 0.3)
+        is_sharp = any(span.seconds > large and span.phase not in (*COMPUTING, "start-up") for span in clock.spans)
+        lines = _lines_of(self._thread, is_sharp) if is_sharp or clock.current.is_notable() else []
+        if not (span := clock.current).is_notable():
             return
-        lines = _lines_of(self._thread)
         names = [name for line in lines if line.in_framework for name in (line.module, line.function)]
         kind = next((kind for kind, starts in _KINDS.items() if any(name.startswith(starts) for name in names)), "")
         self.shared_seconds += seconds * (kind == "waiting" or "_engine_run_backward" in names)
         place = "" if kind else _ask_a_worker() if "_try_get_data" in names else user_place(lines)
-        if span is self._clock.current:
+        if span is clock.current:
             span.samples[kind, place] = span.samples.get((kind, place), 0.0) + seconds
 
 
@@ -69,7 +91,7 @@ def sampled_workers() -> Iterator[None]:
     def serve(worker: int) -> None:
         with suppress(Exception):
             while os.read(questions, 1):
-                if place := user_place(_lines_of(worker)):
+                if place := user_place(_lines_of(worker, is_sharp=True)):
                     os.write(answer, os.fsencode(place) + b"\0")
 
     def set_up_in_worker(set_up: Callable[[], None]) -> None:
