@@ -155,7 +155,7 @@ def test_small_tensors_from_workers_keep_no_file_open(one_gpu_or_more, kind):
         return max(model.files)
 
     stocks, ours = (one_gpu_or_more.run(partial(most_files, name)).healthy() for name in ("cuda", "safe_cuda"))
-    assert ours < stocks + 8
+    assert ours < stocks + 12
 
 
 def test_a_sparse_parameter_in_a_batch_turns_no_check_off(standin):

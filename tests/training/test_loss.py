@@ -8,6 +8,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.tuner import Tuner
 
 from lightning_safe import LightningSafeError
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.replay import step as replaying
 from lightning_safe.training.nan import loss, readers
 from tests.support.models import (
@@ -190,7 +191,7 @@ def test_nothing_is_read_or_launched_during_a_capture(standin):
     def program():
         torch.cuda.is_current_stream_capturing = lambda: True  # The stand-in cannot capture.
         value = torch.tensor(torch.inf).cuda()
-        check = loss.Loss(SimpleNamespace(device=value.device, layout="single", report=SimpleNamespace(stop_on=())))
+        check = loss.Loss(SimpleNamespace(device=value.device, layout="single", report=Reporter()))
         os.environ["STANDIN_LOG"] = "calls"
         check.before_backward(value)
         return Path("calls").exists()

@@ -102,7 +102,7 @@ def is_lightning(module: str) -> bool:
 def is_installed(module: str) -> bool:
     """Tells whether a module is part of Python, the framework or an installed package, and so not the user's own."""
     variables = vars(sys.modules[module]) if module in sys.modules else {}
-    line = Line(_frame(SimpleNamespace(co_filename=variables.get("__file__") or ""), variables), 0)
+    line = Line(detached(SimpleNamespace(co_filename=variables.get("__file__") or ""), variables), 0)
     return line.installed or line.in_framework or (not line.file and module != "__main__")
 
 
@@ -134,7 +134,7 @@ def recorded(frames: Iterable[dict[str, Any]]) -> list[Line]:
     names = {vars(module).get("__file__"): module.__name__ for module in modules}
 
     def frame(file: str, function: str) -> FrameType:
-        return _frame(SimpleNamespace(co_filename=file, co_name=function), {"__name__": names.get(file, "")})
+        return detached(SimpleNamespace(co_filename=file, co_name=function), {"__name__": names.get(file, "")})
 
     return [Line(frame(entry["filename"], entry["name"]), entry["line"]) for entry in frames]
 
@@ -158,11 +158,12 @@ def definition(function: Any) -> Line | None:
         function = function.__func__
     if not inspect.isfunction(function) or not inspect.isfunction(function := inspect.unwrap(function)):
         return None
-    line = Line(_frame(function.__code__, function.__globals__), function.__code__.co_firstlineno)
+    line = Line(detached(function.__code__, function.__globals__), function.__code__.co_firstlineno)
     return None if line.in_framework else line
 
 
-def _frame(code: object, variables: dict[str, Any]) -> FrameType:
+def detached(code: object, variables: dict[str, Any]) -> FrameType:
+    """Returns what stands for a frame, and holds none of its variables."""
     return cast(FrameType, SimpleNamespace(f_code=code, f_globals=variables, f_locals={}))
 
 

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from multiprocessing.reduction import ForkingPickler
-from types import FrameType
 from typing import Any
 
 import torch
@@ -156,14 +155,6 @@ def dispatch_mode_base() -> Any:
 
 def no_torch_function() -> Any:
     return torch._C._disabled_torch_function_impl
-
-
-def frame_of_thread(identity: int) -> FrameType:
-    return sys._current_frames()[identity]
-
-
-def frames_of_threads() -> list[FrameType]:
-    return list(sys._current_frames().values())
 
 
 def default_store() -> dist.Store:

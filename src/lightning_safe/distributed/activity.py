@@ -19,7 +19,8 @@ from time import monotonic, process_time, sleep, thread_time
 import psutil
 
 from lightning_safe.core import loader_internals, scoped, torch_internals
-from lightning_safe.core.frames import Line, dumped, stack, user_place
+from lightning_safe.core.frames import Line, dumped, user_place
+from lightning_safe.core.thread_internals import stack_of
 from lightning_safe.distributed import timeouts
 
 # The share of one core above which a process is computing rather than waiting; less if the cores are overbooked.
@@ -70,14 +71,14 @@ class Meter:
             may_spin: It may be waiting for another rank's GPU, which takes a whole core.
         """
         computes, is_helped = self._who_has_computed()
-        lines = stack(torch_internals.frame_of_thread(self._thread_id))
+        lines = stack_of(self._thread_id, with_variables=True)
         if _is_in(_DEBUGGERS, lines[:8]):
             return Activity.COMPUTING
         # A host that waits for its GPU is busy if, and only if, no other rank can be holding that GPU up.
         if lines[0].function == "synchronize" and _is_in(("torch.cuda",), lines[:1]):
             computes = not may_spin
         # A backward pass is compiled on autograd's thread. Only Linux shows whether a compiler's process is at work.
-        compiles = any(_is_in(COMPILERS, stack(frame)) for frame in torch_internals.frames_of_threads())
+        compiles = _is_in(COMPILERS, stack_of(None))
         if compiles and (computes or is_helped or sys.platform != "linux"):
             return Activity.PREPARING
         if (iterator := loader_internals.awaited_iterator(lines)) is not None:

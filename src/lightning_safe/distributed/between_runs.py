@@ -128,7 +128,7 @@ class BetweenRuns(watchdog.WatchedRank):
         return peers
 
     def _is_destroying(self) -> bool:
-        frame = torch_internals.frame_of_thread(self.thread_id)
+        frame = self.lines()[0].frame
         is_inside = frame.f_code is dist.destroy_process_group.__code__
         return is_inside and frame.f_locals.get("group") in (None, dist.group.WORLD)
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from lightning_safe.core import torch_internals
-from lightning_safe.core.frames import Line, stack
+from lightning_safe.core.frames import Line
 from lightning_safe.core.reporting import Reporter
+from lightning_safe.core.thread_internals import stack_of
 from lightning_safe.distributed import hang_findings, timeouts
 from lightning_safe.distributed.activity import Activity
 from lightning_safe.distributed.connection import StoreLost
@@ -69,7 +69,7 @@ class WatchedRank(ABC):
 
     def lines(self) -> list[Line]:
         """Returns the calls that the watched thread is in."""
-        return stack(torch_internals.frame_of_thread(self.thread_id))
+        return stack_of(self.thread_id, with_variables=True)
 
     @abstractmethod
     def place(self, waiting: Collective | None) -> Whereabouts: ...

@@ -42,8 +42,8 @@ class Spans:
         # For each loop: the span of its fetches, and that of starting its loaders and their first batch.
         self._loaders: dict[str, tuple[Span, Span]] = {}
         self._is_starting, self._open = False, dict[str, Span]()
-        patches.before(self._profiler, "start", self._start, with_arguments=True)
-        patches.after(self._profiler, "stop", self._stop, with_arguments=True)
+        patches.before(self._profiler, "start", self._on_start, with_arguments=True)
+        patches.after(self._profiler, "stop", self._on_stop, with_arguments=True)
         self._is_replaced = type(self._profiler).__name__ == "PassThroughProfiler" and "profile" not in vars(
             self._profiler
         )
@@ -84,12 +84,12 @@ class Spans:
             self._hooks[span] = action
         return self._actions[action]
 
-    def _start(self, action_name: Any = "", *_: Any, **__: Any) -> None:
+    def _on_start(self, action_name: Any = "", *_: Any, **__: Any) -> None:
         if is_dynamo_compiling() or threading.get_ident() != self._thread or not isinstance(action_name, str):
             return
-        if action_name.endswith("_next") and (loop := _FETCHES.get(action_name.rpartition("].")[2])) in self._loaders:
+        if (loop := _FETCHES.get(action_name.rpartition("].")[2])) in self._loaders:
             span, self._is_starting = self._loaders[loop][self._is_starting], False
-            span.facts["starts"] = span.calls and span.facts.get("starts", 0) + 1
+            span.facts["fetches"] = span.facts.get("fetches", 0) + 1
         elif self._is_replaced or (span := self._actions.get(action_name) or self._add(action_name)) in (
             None,
             _UNTIMED,
@@ -98,7 +98,7 @@ class Spans:
         self._open[action_name] = span
         span.__enter__()
 
-    def _stop(self, action_name: Any = "", *_: Any, **__: Any) -> None:
+    def _on_stop(self, action_name: Any = "", *_: Any, **__: Any) -> None:
         if not is_dynamo_compiling() and threading.get_ident() == self._thread and action_name in self._open:
             self._open.pop(action_name).__exit__()
 
@@ -111,9 +111,8 @@ class Spans:
         later, first = self._loaders[loop]
         first.__exit__()
         self._is_starting = True
-        if "later_batches" not in first.facts and (loaders := internals.active_loaders(self._trainer)):
-            later.facts |= _facts_of(loaders)
-            first.facts |= later.facts | {"later_batches": later, "starts": 0}
+        if "first" not in later.facts and (loaders := internals.active_loaders(self._trainer)):
+            later.facts |= _facts_of(loaders) | {"first": first}
 
     def identify(self, at_least: float = 0.0) -> None:
         """Gives the hooks that have taken so many seconds their phase and name. Those that do nothing are left out."""
@@ -169,5 +168,5 @@ def _facts_of(loaders: list[Any]) -> dict[str, Any]:
 
 @functools.cache
 def _hide_from_compiler() -> None:
-    functions = Spans.__call__, Spans._add, Spans._start, Spans._stop, Span.__enter__, Span.__exit__, Clock.switch  # noqa: SLF001
+    functions = Spans.__call__, Spans._add, Spans._on_start, Spans._on_stop, Span.__enter__, Span.__exit__, Clock.switch  # noqa: SLF001
     torch_internals.never_compile_alone(*functions, Span.__init__, DeviceClock.switch)

@@ -73,6 +73,7 @@ class Account:
         if self.elapsed < 1:
             return []
         found = [cause for span, own in self.own.items() if self._is_large(own) for cause in self._of_span(span, own)]
+        found += [cause for span in self.own if "first" in span.facts for cause in self._of_loader(span)]
         found += [*self._of_phases(), *self._of_compiling()]
         rank, line, lead = self._pace.slowest if self._pace else (0, "", 0.0)
         if self._pace and lead >= _SLOW_RANK and (rank or not found):
@@ -90,9 +91,7 @@ class Account:
     def _of_span(self, span: Span, own: float) -> Iterator[Cause]:
         (line, share), facts = span.busiest_line(), span.facts
         where = line if share >= 0.2 else facts.get("definition", line)
-        if span.phase == "data":
-            yield from self._of_loader(span, own, line if share >= 0.2 else "")
-        elif span.phase in ("hooks", "logging"):
+        if span.phase in ("hooks", "logging"):
             fix = facts.get("fix") or "do this work less often, or make that line faster."
             yield Cause(own, f"{span.name} {self._took(own)}.", where, fix, "batch" in span.name or "fix" in facts)
         elif span.phase == "step" and self._on_gpu:
@@ -102,19 +101,22 @@ class Account:
                 fix = "keep the value on the GPU, as self.log does. The gain is the GPU's idle time, and may be small."
                 yield Cause(own * share, message, line, fix)
 
-    def _of_loader(self, span: Span, own: float, line: str) -> Iterator[Cause]:
-        workers, first = span.facts.get("workers"), span.facts.get("later_batches")
-        if first and workers and not span.facts["is_persistent"] and (starts := span.facts["starts"]) > 1:
-            usual = self.own[first] / max(first.calls, 1)
-            message = f"the {span.name} loader started its workers {starts} times, which {self._took(own)}."
+    def _of_loader(self, span: Span) -> Iterator[Cause]:
+        """Judges a loader, from the span of its fetches and that of its starts, each of which has its first fetch."""
+        facts, first = span.facts, span.facts["first"]
+        workers, starts, own = facts.get("workers"), first.facts.get("fetches", 0), self.own[span] + self.own[first]
+        line, share = max(span, first, key=self.own.__getitem__).busiest_line()
+        line, starting = line * (share >= 0.2), self.own[first] - starts * self.own[span] / max(span.calls, 1)
+        if workers and not facts["is_persistent"] and starts > 1 and starting > own / 2:
+            message = f"the {span.name} loader started its workers {starts} times, which {self._took(starting)}."
             fix = "give the DataLoader persistent_workers=True."
-            yield Cause((own / starts - usual) * (starts - 1), message, line, fix, True)
+            yield Cause(starting * (starts - 1) / starts, message, line, fix, span.calls > 0)
         elif line or own > self.elapsed / 2:  # Otherwise it is torch's own work, and a worker would cost as much.
-            can_share = workers is not None and not span.facts["is_stream"]
+            can_share = workers is not None and not facts["is_stream"] and starting < own / 2
             fix = "make that line faster, or do its work once before the run."
             fix += f" Or raise the DataLoader's num_workers, which is {workers}." if can_share else ""
             message = f"waiting for the {span.name} loader {self._took(own)}."
-            yield Cause(own, message, line or span.facts.get("definition", ""), fix, can_share and not first)
+            yield Cause(own, message, line or facts.get("definition", ""), fix, can_share)
 
     def _of_phases(self) -> Iterator[Cause]:
         for span in self.own:

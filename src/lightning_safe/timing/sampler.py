@@ -10,7 +10,8 @@ from itertools import takewhile
 from time import perf_counter, sleep
 
 from lightning_safe.core import scoped, torch_internals
-from lightning_safe.core.frames import Line, stack, user_place
+from lightning_safe.core.frames import Line, user_place
+from lightning_safe.core.thread_internals import stack_of
 from lightning_safe.distributed.activity import COMPILERS
 from lightning_safe.timing.clock import COMPUTING, LARGE, Clock
 
@@ -37,7 +38,7 @@ def _lines_of(thread: int, is_sharp: bool) -> list[Line]:
         sys.setswitchinterval(_QUICK_SWITCH)
         sleep(perf_counter() % _USUAL_SWITCH)
     try:
-        lines = stack(torch_internals.frame_of_thread(thread))
+        lines = stack_of(thread)
     finally:
         _switch_as_usual()
     return list(takewhile(lambda line: not (line.function in _ROOTS and line.in_framework), lines))
