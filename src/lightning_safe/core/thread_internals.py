@@ -25,7 +25,7 @@ def stack_of(thread: int | None, with_variables: bool = False) -> list[Line]:
     current: Any = map(call, [sys._current_frames])
     innermost = map(itemgetter(thread), current) if thread else chain.from_iterable(map(dict.values, current))
     kept = frames if with_variables else map(attrgetter("f_code", "f_globals"), frames)
-    steps = [
+    steps: list[Any] = [
         partial(collects.extend, map(call, [gc.isenabled])),
         gc.disable,
         partial(frames.extend, chain(innermost, filter(None, map(attrgetter("f_back"), frames)))),
