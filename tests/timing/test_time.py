@@ -1,5 +1,6 @@
 """Where the time went. Each slowdown is a sleep of about two seconds, which is large beside the rest on any machine."""
 
+import bdb
 import re
 import signal
 import sys
@@ -190,6 +191,26 @@ def test_only_routine_work_in_a_long_run_gets_the_warning(cpu, hook, seconds, li
     outcome = cpu.run(program)
     assert hook in only_cause(outcome.value)
     assert outcome.ids == ["slow-run"] * (limit == 1 and "batch" in hook)
+
+
+def in_a_debugger():
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            time.sleep(PAUSE * 2)
+            self.set_continue()
+
+    Debugger().set_trace()
+    return None
+
+
+@pytest.mark.parametrize("pause", [lambda step: time.sleep(2 * (step == 3)), lambda _: in_a_debugger()])
+def test_one_long_pause_or_a_debugger_gets_no_warning(cpu, pause):
+    def program():
+        record_run.LONG_RUN = 1
+        callback = pl.callbacks.LambdaCallback(on_train_batch_end=lambda trainer, *_: pause(trainer.global_step))
+        return sum(last_run(one_cpu(max_epochs=1, callbacks=callback), Net())["seconds"].values())
+
+    assert cpu.run(program).healthy() > 2
 
 
 @pytest.mark.parametrize("kernel", [0, 2 * PAUSE])

@@ -27,7 +27,7 @@ from lightning_safe.distributed import timeouts
 _BUSY, _BUSY_AT_LEAST = 0.1, 0.025
 # More bytes between two readings than a log or the job's record takes.
 _TRICKLE = 64 * 2**10
-_DEBUGGERS = ("bdb", "pydevd", "_pydevd", "debugpy")
+DEBUGGERS = ("bdb", "pydevd", "_pydevd", "debugpy")
 # Modules that run while code is compiled or tuned, and not while it is used.
 COMPILERS = (
     *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.codecache", "torch.jit._recursive"),
@@ -72,7 +72,7 @@ class Meter:
         """
         computes, is_helped = self._who_has_computed()
         lines = stack_of(self._thread_id, with_variables=True)
-        if _is_in(_DEBUGGERS, lines[:8]):
+        if _is_in(DEBUGGERS, lines[:8]):
             return Activity.COMPUTING
         # A host that waits for its GPU is busy if, and only if, no other rank can be holding that GPU up.
         if lines[0].function == "synchronize" and _is_in(("torch.cuda",), lines[:1]):

@@ -109,11 +109,9 @@ class RecordRun(TrainerCheck):
         is_measured = self.run.trainer.strategy.root_device.type == "cpu" or self._clock.device is not None
         if self._clock.elapsed() < seconds or self.run.stage != "fit" or not (is_measured and self._journal.records):
             return
-        account = self._account()
-        for cause in account.causes():
-            if cause.is_routine and cause.seconds > account.elapsed / 2:
-                evidence = f"confirmed: of {in_seconds(account.elapsed)}, {in_seconds(cause.seconds)} could be gained."
-                self.run.report.warn(Finding("slow-run", cause.message, cause.where, evidence, cause.fix))
+        if cause := (account := self._account()).main_cause():
+            evidence = f"confirmed: of {in_seconds(account.elapsed)}, up to {in_seconds(cause.seconds)} can be gained."
+            self.run.report.warn(Finding("slow-run", cause.message, cause.where, evidence, cause.fix))
 
     def _post(self, finding: Finding, topic: str) -> None:
         if peers := self._peers:

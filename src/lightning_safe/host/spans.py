@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_safe.core import scoped, torch_internals
-from lightning_safe.core.frames import definition
+from lightning_safe.core.frames import definition, is_lightning
 from lightning_safe.core.patches import Patches
 from lightning_safe.core.usercode import inherits
 from lightning_safe.host import internals
@@ -21,12 +21,7 @@ _UNTIMED = nullcontext()
 # Hooks that are part of a step.
 _IN_STEP = (".optimizer_step", ".optimizer_zero_grad", ".backward", "_clipping", "_to_device", "lr_scheduler_step")
 _HOOK = re.compile(r"\[(Callback|LightningModule|LightningDataModule)\]([\w.<>]*).*\.(\w+)", re.DOTALL)
-_FETCHES = {
-    "train_dataloader_next": "training",
-    "val_next": "validation",
-    "test_next": "test",
-    "predict_next": "prediction",
-}
+_LOOPS = {"train_dataloader_next": "training", "val_next": "validation", "test_next": "test", "predict_next": "predict"}
 
 
 class Spans:
@@ -44,9 +39,8 @@ class Spans:
         self._is_starting, self._open = False, dict[str, Span]()
         patches.before(self._profiler, "start", self._on_start, with_arguments=True)
         patches.after(self._profiler, "stop", self._on_stop, with_arguments=True)
-        self._is_replaced = type(self._profiler).__name__ == "PassThroughProfiler" and "profile" not in vars(
-            self._profiler
-        )
+        is_idle = type(self._profiler).__name__ == "PassThroughProfiler"
+        self._is_replaced = is_idle and "profile" not in vars(self._profiler)
         if self._is_replaced:
             patches.enter(scoped.attribute(self._profiler, "profile", self))
 
@@ -60,17 +54,13 @@ class Spans:
 
     def attach(self, patches: Patches) -> None:
         """Hooks the parts of the loops that the profiler is not told of."""
-        trainer, stage = self._trainer, self._trainer.state.fn
-        loop, name = internals.evaluation_loop(trainer), internals.evaluation(trainer)[0]
-        timed = [(loop, "run", self._evaluation), (*internals.metric_logging(trainer), self._logging)]
-        for owner, method, span in timed:
+        trainer, fit, loop = self._trainer, self._trainer.fit_loop, internals.evaluation_loop(self._trainer)
+        for owner, method, span in (loop, "run", self._evaluation), (*internals.metric_logging(trainer), self._logging):
             patches.before(owner, method, span.__enter__)
             patches.after(owner, method, span.__exit__)
-        starts = [
-            (trainer.fit_loop, "setup_data", "training"),
-            (trainer.fit_loop.epoch_loop, "on_run_start", "training"),
-        ]
-        for owner, method, loaders in [(loop, "reset", name), *starts * (stage == "fit")]:
+        starts = [(fit, "setup_data", "training"), (fit.epoch_loop, "on_run_start", "training")]
+        name = _LOOPS.get(f"{getattr(trainer.state.fn, 'value', '')}_next", "validation")
+        for owner, method, loaders in [(loop, "reset", name), *starts * (trainer.state.fn == "fit")]:
             patches.before(owner, method, functools.partial(self._before_start, loaders))
             patches.after(owner, method, functools.partial(self._after_start, loaders))
         _hide_from_compiler()
@@ -87,13 +77,10 @@ class Spans:
     def _on_start(self, action_name: Any = "", *_: Any, **__: Any) -> None:
         if is_dynamo_compiling() or threading.get_ident() != self._thread or not isinstance(action_name, str):
             return
-        if (loop := _FETCHES.get(action_name.rpartition("].")[2])) in self._loaders:
+        if (loop := _LOOPS.get(action_name.rpartition("].")[2])) in self._loaders:
             span, self._is_starting = self._loaders[loop][self._is_starting], False
             span.facts["fetches"] = span.facts.get("fetches", 0) + 1
-        elif self._is_replaced or (span := self._actions.get(action_name) or self._add(action_name)) in (
-            None,
-            _UNTIMED,
-        ):
+        elif self._is_replaced or type(span := self._actions.get(action_name) or self._add(action_name)) is not Span:
             return
         self._open[action_name] = span
         span.__enter__()
@@ -137,11 +124,7 @@ class Spans:
         elif owners and inherits(owners[0], "ProgressBar"):
             span.phase, span.name = "logging", "the progress bar"
             span.facts["fix"] = "pass callbacks=TQDMProgressBar(refresh_rate=50), or enable_progress_bar=False."
-        elif (
-            owners
-            and all(getattr(method, "__module__", "").endswith((".callback", ".hooks")) for method in methods)
-            and not line
-        ):
+        elif owners and all(map(_does_nothing, methods)):
             span.phase, self._actions[action] = "other", _UNTIMED
 
     def _saving_facts(self) -> dict[str, Any]:
@@ -154,6 +137,11 @@ class Spans:
         is_by_steps = not (interval == 1 and isinstance(interval, float))
         setting = f"val_check_interval, which is {interval}" if is_by_steps else "check_val_every_n_epoch"
         return {"fix": f"raise the Trainer's {setting}, or lower limit_val_batches.", "is_by_steps": is_by_steps}
+
+
+def _does_nothing(hook: object) -> bool:
+    """Tells whether it is the method of one of Lightning's base classes."""
+    return is_lightning(module := str(getattr(hook, "__module__", ""))) and module.endswith((".callback", ".hooks"))
 
 
 def _facts_of(loaders: list[Any]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lightning_safe.core import torch_internals
-from lightning_safe.timing.clock import LARGE, Clock, Span
+from lightning_safe.timing.clock import COMPUTING, LARGE, Clock, Span
 from lightning_safe.timing.pace import Pace
 
 PHASES = ("start-up", "data", "step", "evaluation", "checkpoints", "logging", "hooks", "compiling", "waiting", "other")
-_MOVED = ("compiling", "start-up", "waiting")
+_MOVED = ("other", "compiling", "start-up", "waiting")
 # The shares from which these are causes. Evaluation is useful work, and the comparison of ranks is rough.
 _MUCH_EVALUATION, _SLOW_RANK = 1 / 3, 0.25
 _SYNCHRONISES = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")
@@ -36,7 +36,7 @@ class Account:
     """Holds the times of a run at one moment.
 
     Attributes:
-        own: The seconds of each span, without compiling, imports, collectives and what a GPU has hidden.
+        own: The seconds of each span, without a debugger, compiling, imports, collectives and what a GPU has hidden.
     """
 
     def __init__(self, clock: Clock, pace: Pace | None, is_fit: bool) -> None:
@@ -65,7 +65,7 @@ class Account:
                 hooks[span.name] += own  # type: ignore[assignment]
             if self._is_large(own) and (busiest := span.busiest_line())[1] >= 0.5:
                 lines[span.name if span.phase == "hooks" else span.phase] = busiest[0]
-        causes = [{**cause._asdict(), "seconds": round(cause.seconds, 1)} for cause in self.causes()]
+        causes = [dict(zip(Cause._fields[:4], (round(c.seconds, 1), *c[1:4]), strict=True)) for c in self.causes()]
         return {"seconds": _rounded(seconds), "hooks": _rounded(hooks), "lines": lines, "causes": causes}
 
     def causes(self) -> list[Cause]:
@@ -81,6 +81,11 @@ class Account:
             fix = "give each rank the same amount of work. If they have that, look at that rank's machine."
             found.append(Cause(lead * self._pace.age(), message, line, fix))
         return sorted((cause for cause in found if self._is_large(cause.seconds)), reverse=True)
+
+    def main_cause(self) -> Cause | None:
+        """Returns a routine cause that has taken over half of the time, even without the run's longest pause."""
+        pause = max(span.longest for span in self.own if span.phase not in (*COMPUTING, "start-up"))
+        return next((c for c in self.causes() if c.is_routine and c.seconds - pause > self.elapsed / 2), None)
 
     def _is_large(self, seconds: float) -> bool:
         return seconds >= max(LARGE * self.elapsed, 1.0)

@@ -18,6 +18,7 @@ class Span:
     """Counts the time in one kind of work. Enter it as a context manager, in the thread that runs the loop.
 
     Attributes:
+        longest: The most seconds that it has taken at one go.
         samples: The seconds for which the sampler has seen each kind of stack, and each of the user's lines.
         timed_on_host, timed_on_device: The same stretches of this span, by the two clocks.
         facts: What the host knows of the work, such as a loader's number of workers.
@@ -25,7 +26,7 @@ class Span:
 
     def __init__(self, clock: "Clock", phase: str, name: str = "") -> None:
         self._clock, self.phase, self.name = clock, phase, name
-        self.seconds = self.timed_on_host = self.timed_on_device = 0.0
+        self.seconds = self.longest = self.timed_on_host = self.timed_on_device = 0.0
         self.calls, self.outer = 0, self
         self.samples: dict[tuple[str, str], float] = {}
         self.facts: dict[str, Any] = {}
@@ -72,6 +73,8 @@ class Clock:
     def switch(self, span: Span) -> None:
         now, left = perf_counter(), self.current
         left.seconds += (seconds := now - self.since)
+        if seconds > left.longest:
+            left.longest = seconds
         self.current, self.since = span, now
         if self.device is not None:
             self.device.switch(left, seconds, span)

@@ -12,11 +12,12 @@ from time import perf_counter, sleep
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.frames import Line, user_place
 from lightning_safe.core.thread_internals import stack_of
-from lightning_safe.distributed.activity import COMPILERS
+from lightning_safe.distributed.activity import COMPILERS, DEBUGGERS
 from lightning_safe.timing.clock import COMPUTING, LARGE, Clock
 
 # What a stack is doing if a module or a function of these names is in it. The first that fits counts.
 _KINDS = {
+    "other": DEBUGGERS,
     "compiling": COMPILERS,
     "start-up": ("importlib._bootstrap", "_frozen_importlib"),
     "waiting": ("torch.distributed.distributed_c10d", "_broadcast_sigterm_tensor", "_pre_forward"),
@@ -71,7 +72,7 @@ class Sampler:
         lines = _lines_of(self._thread, is_sharp) if is_sharp or clock.current.is_notable() else []
         if not (span := clock.current).is_notable():
             return
-        names = [name for line in lines if line.in_framework for name in (line.module, line.function)]
+        names = [line.module for line in lines] + [line.function for line in lines if line.in_framework]
         kind = next((kind for kind, starts in _KINDS.items() if any(name.startswith(starts) for name in names)), "")
         self.shared_seconds += seconds * (kind == "waiting" or "_engine_run_backward" in names)
         place = "" if kind else _ask_a_worker() if "_try_get_data" in names else user_place(lines)
