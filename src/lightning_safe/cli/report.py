@@ -62,7 +62,9 @@ def _show(job: dict[str, Any]) -> None:
         lines.append(f"Its memory was {memory}. The machine had {in_units(last['free_memory'])} left.")
     if saved := job["checkpoint"]:
         note = "" if "://" in saved["path"] or os.path.exists(saved["path"]) else ", which is not there now"
-        lines.append(f"Newest checkpoint: {saved['path']} (step {saved['step']}){note}.")
+        lines.append(
+            f"Newest checkpoint: {saved['path'].removeprefix(os.getcwd() + os.sep)} (step {saved['step']}){note}."
+        )
     for line in [*lines, *["No findings."] * (not job["findings"])]:
         say(one_line(line), indent=2)
     for finding in dict.fromkeys(map(Finding.from_dict, job["findings"])):
