@@ -1,4 +1,4 @@
-"""Reading the stack of a thread that is running."""
+"""Our threads beside the thread that trains."""
 
 import gc
 import threading
@@ -8,7 +8,10 @@ import weakref
 import pytest
 import torch
 
+from lightning_safe.core import interpreter
 from lightning_safe.core.thread_internals import stack_of
+from lightning_safe.distributed.waiting import Ticker
+from tests.support.programs import wait_for
 
 
 class Garbage:
@@ -63,3 +66,23 @@ def test_a_stack_keeps_no_tensor_alive():
 
     tensor, lines = step()
     assert tensor() is None and lines[1].function == "step"
+
+
+def test_a_ticker_sets_off_no_collection_and_leaves_the_programs_threshold(cpu):
+    """A collection finalises the program's objects, and those of Tk abort the process in any thread but their own."""
+
+    def program():
+        threads, ticks = [], []
+        ticker = Ticker("test", 0.001, lambda: ticks.append(len([[] for _ in range(2000)])))
+        ticker.start()
+        assert wait_for(lambda: ticks)
+        gc.callbacks.append(lambda *_: threads.append(threading.current_thread().name))
+        assert wait_for(lambda: len(ticks) > 50)
+        seen = set(threads)
+        ticker.stop()
+        interpreter.put_off_collections()
+        gc.set_threshold(123)
+        interpreter.restore()
+        return seen - {"MainThread"}, gc.get_threshold()[0]
+
+    assert cpu.run(program).healthy() == (set(), 123)

@@ -3,6 +3,8 @@
 import bdb
 import os
 import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -103,9 +105,21 @@ def download_until(event):
             file.write(bytes(2**17))
 
 
+def download_in_a_child(event):
+    source = "import os, time\nwhile os.write(1, bytes(2**17)): time.sleep(0.02)"
+    with subprocess.Popen([sys.executable, "-S", "-c", source], stdout=subprocess.DEVNULL) as child:
+        event.wait()
+        child.kill()
+
+
 @pytest.mark.parametrize(
     ("hook", "pause", "is_stall"),
-    [("setup", wait_until, True), ("setup", download_until, False), ("prepare_data", wait_until, False)],
+    [
+        ("setup", wait_until, True),
+        ("setup", download_until, False),
+        ("setup", download_in_a_child, False),
+        ("prepare_data", wait_until, False),
+    ],
 )
 def test_a_setup_that_waits_is_named_unless_it_downloads(cpu, hook, pause, is_stall):
     def program():

@@ -91,6 +91,28 @@ def test_it_is_printed_once_on_lines_of_its_own_beside_a_progress_bar_and_a_cons
     assert Path("train.log").read_text().count(finding) == 1
 
 
+def test_lightnings_log_file_gets_it_and_a_handler_for_tqdm_does_not(cpu):
+    class TqdmHandler(logging.Handler):
+        def emit(self, record):
+            print(self.format(record))
+
+    def program():
+        logging.getLogger().addHandler(TqdmHandler())
+        logging.getLogger("pytorch_lightning").addHandler(logging.FileHandler("train.log"))
+        one_cpu().fit(Net(), with_a_nan())
+
+    assert cpu.run(program).warned_with(NAN) in Path("train.log").read_text()
+
+
+@pytest.mark.parametrize("disable", ["", "record"])
+def test_a_second_run_has_its_own_findings(disable):
+    trainer = one_cpu(disable=disable, max_epochs=1)
+    for trainer.fit_loop.max_epochs in 1, 2:
+        with findings_warned():
+            trainer.fit(Net(), with_a_nan())
+    assert ids(trainer) == [NAN] * 2
+
+
 def test_a_healthy_run_prints_and_logs_nothing(cpu):
     def program():
         logging.basicConfig(filename="train.log")

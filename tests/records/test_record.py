@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -19,8 +20,9 @@ from hypothesis import strategies as st
 from lightning_safe import Check, Finding, report
 from lightning_safe.cli import main
 from lightning_safe.records import files, privacy, reader
+from lightning_safe.records.journal import Journal
 from tests.support.models import AllStages, Net, loader, one_cpu, place_of, rows, with_value
-from tests.support.programs import LIMIT, ROOT, Outcome, environment, run_commands, wait_for, write_script
+from tests.support.programs import LIMIT, ROOT, Outcome, environment, run_commands, run_script, wait_for, write_script
 
 pytestmark = pytest.mark.compat
 FIXTURE = ROOT / "tests/fixtures/record-format-1.jsonl"
@@ -96,24 +98,60 @@ def test_a_killed_job_has_its_last_step_and_its_growth(cpu, home, show):
     assert job["last_heartbeat"]["memory"] - job["first_heartbeat"]["memory"] > 200 * 2**20
 
 
-@pytest.mark.parametrize("is_caught", [False, True])
-def test_a_failed_job_has_the_type_and_place_of_its_error_but_not_the_text(cpu, home, show, is_caught):
+def test_a_failed_run_has_the_type_and_place_of_its_error_but_not_the_text(cpu, home, show):
     class Model(Net):
         def training_step(self, batch, batch_idx):
             raise ArithmeticError("Jane Doe")  # raises
 
     def program():
-        sys.modules.pop("pytest", None)
         try:
             one_cpu().fit(Model(), loader())
-        except ArithmeticError:
-            if not is_caught:
-                raise
+        except ArithmeticError as error:
+            sys.last_value, sys.last_traceback = error, error.__traceback__  # As pytest and IPython do.
 
     cpu.run(program, **home)
     code, text = show()
     assert code == 1 and "stopped with ArithmeticError at" in text and place_of("raises") in text
-    assert ("The job failed with ArithmeticError" in text) != is_caught and "Jane" not in files.records()[0].read_text()
+    assert "The job has ended." in text and "Jane" not in files.records()[0].read_text()
+
+
+@pytest.mark.slow
+def test_an_error_after_the_last_run_fails_the_job(show):
+    run_script("from tests.support.models import *\none_cpu().fit(Net(), loader())\n1 / 0")
+    code, text = show()
+    assert code == 1 and "The job failed with ZeroDivisionError at train.py:3." in text
+
+
+def test_a_job_that_is_killed_after_a_run_inside_its_fit_has_not_finished(cpu, home, show):
+    class Model(Net):
+        def on_train_epoch_end(self):
+            one_cpu().fit(Net(), loader())
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    cpu.run(lambda: time.sleep(1) or one_cpu().fit(Model(), loader()), **home)
+    code, job = show("--json")
+    assert code == 1 and job["runs"][0]["seconds"]["start-up"] > 1 > job["runs"][1]["seconds"]["start-up"]
+
+
+def test_a_checkpoints_path_has_no_secret_and_is_not_the_tuners(home, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "abcdef123")
+    journal = Journal(records=True)
+    for path in "ftp://me:a/b@host/abcdef123/last.ckpt?signature=1", ".lr_find_1.ckpt":
+        journal.saved(path, 1)
+    assert journal.report().job["checkpoint"]["path"] == "ftp://host/[hidden]/last.ckpt"
+
+
+def test_a_mocked_clock_is_not_read(cpu, home):
+    def program():
+        with mock.patch("time.time", side_effect=AssertionError):
+            return Journal(records=True).job().path.exists()
+
+    assert cpu.run(program, **home).healthy()
+
+
+@pytest.mark.parametrize("words", ["--pw 12345678", "wandb.key 1234", "--token --x1234", "key=1234"])
+def test_a_number_or_an_option_may_be_a_secret_too(words):
+    assert "1234" not in " ".join(privacy.public_words(["train.py", *words.split()]))
 
 
 def test_no_secret_and_no_value_of_the_users_is_stored(cpu, home, show):
@@ -148,6 +186,7 @@ def test_the_keys_of_samples_are_hidden_and_their_indices_kept():
         return privacy.public_fields(Finding("non-finite-loss", text), is_warning=True)["message"]
 
     assert stored("NaN in samples 'Doe' and 'Roe' of Scans.") == "NaN in samples [hidden] of Scans."
+    assert stored("NaN in sample (1, 'Doe') of Scans.") == "NaN in sample [hidden] of Scans."
     assert stored("NaN in sample 9 of Scans.") == "NaN in sample 9 of Scans."
 
 
@@ -205,7 +244,7 @@ def test_the_latest_job_of_this_folder_is_shown_and_any_other_by_its_name(cpu, h
     def job_in(folder, script):
         def program():
             os.chdir(folder)
-            sys.argv = [script]
+            sys.argv = [Path(script)]
             one_cpu().fit(Net(), loader())
 
         Path(folder).mkdir(exist_ok=True)
@@ -270,6 +309,7 @@ def test_a_native_crash_under_run_gives_the_signal_and_the_line(home, show):
     [
         ("import subprocess, sys; subprocess.run([sys.executable, '-c', 'import os; os.abort()'])", 0, 1),
         ("import os\ntry: os.wait()\nexcept ChildProcessError: os._exit(3)", 3, 1),
+        ("import os, sys\nos.wait() if os.fork() else os.abort()\nsys.stderr = None", 0, 1),
         ("1 / 0", 1, 0),
     ],
 )
@@ -278,3 +318,13 @@ def test_a_program_without_a_trainer_is_told_so_once_and_a_crash_that_it_survive
     outcome = under_run(source, TMPDIR=os.path.abspath("tmp"))
     assert (outcome.code, outcome.ids, outcome.output.count("nothing was watched")) == (code, [], times)
     assert os.listdir("tmp") == []
+
+
+def test_a_crash_in_a_thread_of_a_library_gives_the_line_that_waits_for_it():
+    source = """
+        import ctypes
+        libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+        libc.pthread_create(ctypes.byref(thread), None, libc.strlen, None) or libc.pthread_join(thread, None)
+    """
+    finding = under_run(source).finding("native-crash")
+    assert "where: train.py:4" in finding and "likely" in finding

@@ -49,7 +49,8 @@ def _start_watcher() -> dict[str, str]:
         return {}
     program, folder = os.getpid(), tempfile.mkdtemp(prefix="lightning-safe-")
     if child := os.fork():
-        os.waitpid(child, 0)
+        with suppress(ChildProcessError):  # Our caller ignores SIGCHLD.
+            os.waitpid(child, 0)
         return {crashes.VARIABLE: f"{program} {folder}"}
     try:
         os.setsid()

@@ -12,6 +12,8 @@ from lightning_safe.core.frames import stack, user_line
 from lightning_safe.findings import Finding, LightningSafeWarning
 
 Route = Literal["nowhere", "terminal", "warnings"]
+# A log file that gets Lightning's messages is meant for ours too.
+_LIGHTNING = ("pytorch_lightning", "lightning.pytorch")
 
 
 def route(finding: Finding, place: tuple[str, int] = ("lightning_safe", 0)) -> Route:
@@ -73,11 +75,12 @@ def log(finding: Finding, level: int) -> bool:
     logger = logging.getLogger("py.warnings" if is_captured else "lightning_safe.findings")
     if not logger.isEnabledFor(level) or (level < logging.ERROR and route(finding) == "nowhere"):
         return False
-    record = logger.makeRecord(logger.name, level, __file__, 0, str(finding), (), None)
-    handlers = [handler for handler in _handlers(logger) if level >= handler.level and not _is_console(handler)]
-    for handler in handlers if logger.filter(record) else ():
-        with suppress(Exception):  # A handler that cannot open its file raises.
-            handler.handle(record)
+    found = (handler for each in (logger, *map(logging.getLogger, _LIGHTNING)) for handler in _handlers(each))
+    handlers = [handler for handler in dict.fromkeys(found) if level >= handler.level and not _is_console(handler)]
+    if handlers and logger.filter(record := logger.makeRecord(logger.name, level, __file__, 0, str(finding), (), None)):
+        for handler in handlers:
+            with suppress(Exception):  # A handler that cannot open its file raises.
+                handler.handle(record)
     return bool(handlers)
 
 
@@ -88,7 +91,9 @@ def _handlers(logger: logging.Logger | None) -> Iterator[logging.Handler]:
 
 
 def _is_console(handler: logging.Handler) -> bool:
-    """Knows the standard library's handler, absl's and rich's."""
+    """Knows the standard library's handler, absl's, rich's, and those that write through tqdm."""
+    if "tqdm" in type(handler).__name__.lower():
+        return True
     stream = getattr(getattr(handler, "python_handler", handler), "stream", None)
     stream = getattr(getattr(handler, "console", None), "file", stream)
     return any(stream is console for console in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if console)

@@ -90,13 +90,13 @@ class Meter:
         return Activity.PREPARING if is_helped else Activity.COMPUTING if computes and not may_spin else Activity.NONE
 
     def has_moved_data(self) -> bool:
-        """Tells whether the process has written a file or grown since the last call, as a download makes it do."""
-        process, before = psutil.Process(), self._bytes
-        counters = process.io_counters() if hasattr(process, "io_counters") else None
-        self._bytes = (
-            process.memory_info().rss + getattr(counters, "write_chars", 0) + getattr(counters, "read_bytes", 0)
-        )
-        return self._bytes - before > _TRICKLE
+        """Tells whether this process or a child has written a file or grown since the last call, as in a download."""
+        before, self._bytes = self._bytes, 0
+        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+            with suppress(psutil.Error, AttributeError):  # Only Linux has these counts.
+                self._bytes += process.memory_info().rss
+                self._bytes += (counts := process.io_counters()).write_chars + counts.read_bytes
+        return abs(self._bytes - before) > _TRICKLE
 
     def _who_has_computed(self) -> tuple[bool, bool]:
         """Returns whether this process has computed, and whether its children have."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import TypeVar
 
+from lightning_safe.core import interpreter
 from lightning_safe.distributed import timeouts
 
 Result = TypeVar("Result")
@@ -57,6 +58,8 @@ class Ticker:
 
     def __init__(self, name: str, pause: float, tick: Callable[[], None], *ends_on: type[Exception]) -> None:
         self.stopped, self.pause = threading.Event(), pause
+        self._running = threading.Lock()  # Unlike a wait for an event, a wait for this makes no object.
+        self._running.acquire()
         arguments = tick, ends_on
         self._thread = threading.Thread(target=self._loop, args=arguments, name=f"lightning-safe-{name}", daemon=True)
 
@@ -66,10 +69,16 @@ class Ticker:
     def stop(self, seconds: float | None = timeouts.JOIN) -> None:
         """Ends the thread, and waits so long for a call that is under way. ``tick`` itself may call this."""
         self.stopped.set()
+        with suppress(RuntimeError):  # It has been stopped before.
+            self._running.release()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(seconds)
 
     def _loop(self, tick: Callable[[], None], ends_on: tuple[type[Exception], ...]) -> None:
         with suppress(*ends_on):
-            while not self.stopped.wait(self.pause):
-                tick()
+            while not self._running.acquire(True, self.pause):
+                interpreter.put_off_collections()
+                try:
+                    tick()
+                finally:
+                    interpreter.restore()

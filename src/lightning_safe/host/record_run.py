@@ -51,7 +51,8 @@ class RecordRun(TrainerCheck):
     def before_run(self) -> None:
         self._journal.is_running = True
         if job := self._journal.job():
-            self._before, job.runs = max(time() - job.since, 0.0), job.runs + 1
+            self._before = 0.0 if job.open_runs else max(time() - job.since, 0.0)
+            job.runs, job.open_runs = job.runs + 1, job.open_runs + 1
             self._journal.run = f"{os.getpid()}-{job.runs}"
             if job.runs <= _MOST_SHORT_RUNS:
                 self._write_run()
@@ -89,6 +90,7 @@ class RecordRun(TrainerCheck):
             within(timeouts.POST, self._collect)
         error = None if error is None or internals.is_tuner_exit(error) else error
         if job := journal.job():
+            job.open_runs -= 1
             journal.flush()
             if self._is_written or error:
                 self._write_run("stopped" if error else "finished", **describe(error))

@@ -121,6 +121,8 @@ class Spans:
             span.facts["definition"] = str(line)
         if owners and inherits(owners[0], "Checkpoint"):
             span.phase = "checkpoints"
+        elif owners and inherits(owners[0], "BatchSizeFinder", "LearningRateFinder"):
+            span.phase = "start-up"
         elif owners and inherits(owners[0], "ProgressBar"):
             span.phase, span.name = "logging", "the progress bar"
             span.facts["fix"] = "pass callbacks=TQDMProgressBar(refresh_rate=50), or enable_progress_bar=False."

@@ -45,7 +45,7 @@ class Guard:
         trainer = self.trainer
         if internals.is_in_run(trainer):  # A run inside a run is watched as part of it.
             return internals.unguarded_run(trainer)(*args, **kwargs)
-        self.journal.records = self.options.is_enabled(RecordRun.name) and internals.is_leader(trainer)
+        self.journal.begin(records=self.options.is_enabled(RecordRun.name) and internals.is_leader(trainer))
         crashes.announce()
         host, failed = Host(trainer, enabled(self.options), kwargs), True
         try:

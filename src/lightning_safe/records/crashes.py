@@ -12,7 +12,7 @@ from contextlib import suppress
 
 VARIABLE = "LIGHTNING_SAFE_WATCHER"
 # The files in that folder: Python's stacks after a crash, a line for each watched process, and how the first has ended.
-FIRST_STACK, STACKS, WATCHED, ENDING = "first-stack", "stacks", "watched", "ending"
+STACKS, WATCHED, ENDING = "stacks", "watched", "ending"
 
 
 def folder() -> str:
@@ -21,10 +21,9 @@ def folder() -> str:
 
 def enable() -> None:
     """Has this process write its stack if it crashes. The first also says how it has ended."""
-    is_first = os.environ.get(VARIABLE, "").startswith(f"{os.getpid()} ")
-    if not faulthandler.is_enabled() and (stacks := _open(FIRST_STACK if is_first else STACKS)) is not None:
-        faulthandler.enable(stacks, all_threads=False)
-    if is_first:
+    if not faulthandler.is_enabled() and (stacks := _open(STACKS)) is not None:
+        faulthandler.enable(stacks)
+    if os.environ.get(VARIABLE, "").startswith(f"{os.getpid()} "):
         atexit.register(_at_exit, os.getpid(), folder())
 
 
@@ -34,19 +33,21 @@ def announce(record: object = "") -> None:
 
 
 def uncaught_error() -> BaseException | None:
-    """Returns the error that is ending this process. In a notebook or a debugger, the last one has ended nothing."""
-    return None if hasattr(sys, "ps1") or "pytest" in sys.modules else getattr(sys, "last_value", None)
+    """Returns the error that is ending this process. One that a notebook or pytest has caught has ended nothing."""
+    error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    return error if trace and not trace.tb_frame.f_back and not hasattr(sys, "ps1") else None
 
 
 def say_if_unwatched(folder: str) -> None:
-    if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, WATCHED)) and sys.stderr:
-        print("lightning-safe: nothing was watched, as no Lightning Trainer ran on this machine.", file=sys.stderr)
+    if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, WATCHED)):
+        with suppress(OSError):
+            os.write(2, b"lightning-safe: nothing was watched, as no Lightning Trainer ran on this machine.\n")
 
 
 def _at_exit(pid: int, folder: str) -> None:
     if os.getpid() == pid:
         _write(ENDING, "failed" if uncaught_error() else "finished")
-        if not uncaught_error() and not sys.stderr.closed:
+        if not uncaught_error():
             say_if_unwatched(folder)
 
 

@@ -3,11 +3,12 @@
 import os
 import platform
 import sys
-import time
+import time as clocks
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.util import Finalize
 from pathlib import Path
+from time import time
 from typing import Any
 
 import psutil
@@ -34,18 +35,19 @@ _FIRST_FOLDER = _working_folder()
 
 @dataclass
 class Job:
-    """Holds the path of a record, the moment up to which its time is accounted for, and the count of its runs."""
+    """Holds the path of a record, the moment up to which its time is accounted for, and counts of its runs."""
 
     path: Path | None
     since: float
     runs: int = 0
+    open_runs: int = 0
 
 
 def current_job() -> Job:
     key = os.getpid(), os.environ.get("LIGHTNING_SAFE_HOME")
     if key not in _jobs:
-        job = _jobs[key] = Job(None, time.time())
-        with suppress(OSError, psutil.Error, RuntimeError, KeyError):  # The last two mean that there is no home.
+        job = _jobs[key] = Job(None, time())
+        with suppress(Exception):  # The home may be absent, full or read-only, and a test may have mocked `open`.
             job.since, job.path = _process_start(), _create()
             crashes.announce(job.path)
             Finalize(None, _end, (job.path,), exitpriority=0)  # Unlike atexit, it also runs in a pool's worker.
@@ -56,14 +58,14 @@ def _process_start() -> float:
     """Corrects psutil's answer on Linux, where it rests on a boot time in whole seconds."""
     started: float = psutil.Process().create_time()
     if sys.platform == "linux":
-        started += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+        started += time() - clocks.clock_gettime(clocks.CLOCK_BOOTTIME) - psutil.boot_time()
     return started
 
 
 def _create() -> Path:
     versions = {name: getattr(sys.modules[name], "__version__", "") for name in _PACKAGES if sys.modules.get(name)}
     return files.create(
-        command=without_secrets(list(public_words(sys.argv))),
+        command=without_secrets(list(public_words(list(map(str, sys.argv))))),
         folders=list(dict.fromkeys(_working_folder() + _FIRST_FOLDER)),
         versions={"lightning_safe": __version__, "python": platform.python_version(), **versions},
         host=platform.node(),

@@ -55,7 +55,7 @@ class Journal:
         self.forward: Callable[[Finding, str], None] | None = None
         self.findings: list[Finding] = []
         self._job: Job | None = None
-        self._topics: set[tuple[str, str]] = set()
+        self._topics: set[str] = set()
         self._unlisted: list[Finding] = []
         self._launcher: int | None = None
         self._checkpoint, self._next_checkpoint = dict[str, Any](), 0.0
@@ -73,9 +73,14 @@ class Journal:
         if current := self.job():
             files.append(current.path, kind, run=self.run, **fields)
 
+    def begin(self, records: bool) -> None:
+        """Starts a run, which may say again what an earlier one has said."""
+        self.records = records
+        self._topics.clear()
+
     def keep(self, finding: Finding, topic: str, is_logged: bool = False, is_recorded: bool = False) -> None:
         """Takes a finding, once for each topic and run. The cause of an error has no topic."""
-        if (key := (self.run, topic or str(finding))) in self._topics or finding.id in _PLACES:
+        if (key := topic or str(finding)) in self._topics or finding.id in _PLACES:
             return
         self._topics.add(key)
         self.findings.append(finding)
@@ -92,8 +97,10 @@ class Journal:
 
     def saved(self, path: str, step: int) -> None:
         """Notes a checkpoint. Of several that follow each other closely, `flush` writes the last."""
+        if os.path.basename(path).startswith((".lr_find_", ".scale_batch_size_")):  # The Tuner deletes these.
+            return
         with suppress(OSError):  # The working directory may have been deleted.
-            path = re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if "://" in path else os.path.abspath(path)
+            path = re.sub(r"(?<=://).*@|\?.*", "", path) if "://" in path else os.path.abspath(path)
         self._checkpoint = {"path": path, "step": step}
         if time() >= self._next_checkpoint or not self.is_running:
             self.flush()
@@ -102,7 +109,7 @@ class Journal:
         checkpoint, self._checkpoint = self._checkpoint, {}
         if checkpoint:
             self._next_checkpoint = time() + 10
-            self.write("checkpoint", **checkpoint)
+            self.write("checkpoint", **without_secrets(checkpoint, keeps_home=True))
 
     @contextmanager
     def launching(self) -> Iterator[None]:
@@ -111,7 +118,8 @@ class Journal:
             relay = None
             with suppress(OSError):  # There is no folder for temporary files.
                 relay = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="lightning-safe-")).name)
-            current, self.run = self.job(), f"launch {time()}"
+            self.begin(self.records)
+            current, self.run = self.job(), ""
             self.parent, self._launcher = (current, relay), os.getpid()
             try:
                 yield

@@ -14,15 +14,16 @@ _SECRET_NAME = re.compile("TOKEN|SECRET|KEY|PASS|CREDENTIAL|AUTH|COOKIE", re.IGN
 _HIDDEN = "[hidden]"
 _OPTION = re.compile(r"-\w|--[\w.-]+")
 _ASSIGNMENT = re.compile(r"([\w.+~-]+=)([^=].*)", re.DOTALL)
-_HARMLESS = re.compile(r"-?[\d.]{1,8}(e-?\d+)?|true|false|none|null|fit|validate|test|predict", re.IGNORECASE)
+_HARMLESS = re.compile(r"-?(\d{1,5}|\d*\.\d+)(e-?\d+)?|true|false|none|null|fit|validate|test|predict", re.IGNORECASE)
 _ERROR_TEXT = re.compile(r"(?<=Error: ).+|(?<=Exception: ).+", re.DOTALL)
-_SAMPLE_KEYS = re.compile(r"""(\bsamples? )[(\[{b]*['"].*( of \w+)""")
+_SAMPLE_KEYS = re.compile(r"""(\bsamples? )(?=[^ ]*['"(\[{<]).*( of \w+)""")
+_OF_RANKS, _QUOTE_ERRORS = ("deadlock", "stall", "rank-failed"), ("rank-failed", "check-unavailable")
 
 
-def without_secrets(value: Any) -> Any:
+def without_secrets(value: Any, keeps_home: bool = False) -> Any:
     """Hides tokens, passwords and the home folder in all the strings of a JSON value."""
     secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= 6]
-    home = os.path.expanduser("~").rstrip(os.sep)
+    home = "" if keeps_home else os.path.expanduser("~").rstrip(os.sep)
 
     def clean(value: Any) -> Any:
         if isinstance(value, dict):
@@ -45,28 +46,31 @@ def public_words(command: Sequence[str]) -> Iterator[str]:
     """
     yield from command[:1]
     for previous, word in pairwise(command):
-        follows_secret_name = _OPTION.fullmatch(previous) and _SECRET_NAME.search(previous)
-        name, value = (
-            match.groups() if (match := _ASSIGNMENT.fullmatch(word)) and not follows_secret_name else ("", word)
-        )
-        is_harmless = _HARMLESS.fullmatch(value) or os.path.exists(value)
-        is_shown = _OPTION.fullmatch(word) or (
-            is_harmless and not follows_secret_name and not _SECRET_NAME.search(name)
-        )
-        yield word if is_shown else name + _HIDDEN
+        name, value = match.groups() if (match := _ASSIGNMENT.fullmatch(word)) else ("", word)
+        if "=" not in previous and _SECRET_NAME.search(previous) and not os.path.exists(previous):
+            yield _HIDDEN
+        elif _OPTION.fullmatch(word) or (not _SECRET_NAME.search(name) and _is_harmless(value)):
+            yield word
+        else:
+            yield name + _HIDDEN
+
+
+def _is_harmless(value: str) -> bool:
+    return bool(_HARMLESS.fullmatch(value)) or os.path.exists(value)
 
 
 def public_fields(finding: Finding, is_warning: bool) -> dict[str, Any]:
     """Returns what may be stored of a finding.
 
     An error's cause quotes labels and the error's own text, and a check of the user's may quote anything. So of those
-    only the id and the place are kept.
+    only the id and the place are kept. What is said of ranks quotes no data, apart from an error.
     """
 
     def clean(text: str) -> str:
+        text = text.partition(": ")[0] if finding.id in _QUOTE_ERRORS and text is not finding.where else text
         return _SAMPLE_KEYS.sub(rf"\1{_HIDDEN}\2", _ERROR_TEXT.sub(_HIDDEN, text))
 
-    if not (is_warning and finding.id in catalogue.entries()):
+    if not (finding.id in _OF_RANKS or (is_warning and finding.id in catalogue.entries())):
         finding = Finding(str(finding.id), "", str(finding.where))
     fields = asdict(finding)
     return {name: clean(text) if isinstance(text, str) else list(map(clean, text)) for name, text in fields.items()}

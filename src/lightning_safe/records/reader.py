@@ -52,9 +52,9 @@ def read(path: Path) -> dict[str, Any]:
             job["ending"] = entry
     job["runs"] = list(runs.values())
     job["ending"] = job["ending"] or {"state": "running" if _is_running(header, path) else "vanished"}
-    last = job["runs"][-1]["outcome"] if runs else "finished"
-    state = job["ending"]["state"]
-    is_well = state == "running" or (state in ("finished", "vanished") and last == "finished")
+    state, outcomes = job["ending"]["state"], ["finished", *(run["outcome"] for run in job["runs"])]
+    has_finished = outcomes[-1] == "finished" and "running" not in outcomes
+    is_well = state == "running" or (state in ("finished", "vanished") and has_finished)
     return job | {"ok": is_well and not job["findings"]}
 
 

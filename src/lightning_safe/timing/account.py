@@ -98,7 +98,8 @@ class Account:
         where = line if share >= 0.2 else facts.get("definition", line)
         if span.phase in ("hooks", "logging"):
             fix = facts.get("fix") or "do this work less often, or make that line faster."
-            yield Cause(own, f"{span.name} {self._took(own)}.", where, fix, "batch" in span.name or "fix" in facts)
+            is_routine = span.name.endswith(("_batch_start", "_batch_end")) or "fix" in facts
+            yield Cause(own, f"{span.name} {self._took(own)}.", where, fix, is_routine)
         elif span.phase == "step" and self._on_gpu:
             file, _, number = line.partition(" in ")[0].rpartition(":")
             if line and (call := _SYNCHRONISES.search(linecache.getline(file, int(number)))):

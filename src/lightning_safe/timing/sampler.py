@@ -6,10 +6,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from time import perf_counter, sleep
 
-from lightning_safe.core import scoped, torch_internals
+from lightning_safe.core import interpreter, scoped, torch_internals
 from lightning_safe.core.frames import Line, user_place
 from lightning_safe.core.thread_internals import stack_of
 from lightning_safe.distributed.activity import COMPILERS, DEBUGGERS
@@ -24,7 +23,6 @@ _KINDS = {
 }
 # The frames from which a run and a loader's worker start. Beyond them is the line that called `fit`.
 _ROOTS = ("_run", "_worker_loop")
-_USUAL_SWITCH, _QUICK_SWITCH = 0.005, 0.000_093
 _pipes: list[tuple[int, int]] = []
 _asking = threading.Lock()
 
@@ -35,23 +33,12 @@ def _lines_of(thread: int, is_sharp: bool) -> list[Line]:
     Python lets another thread in where the running one calls torch, or else after 5 ms. So a shorter stretch of Python
     would have the next line blamed. A sharp look has Python switch threads sooner, for a moment.
     """
-    if is_sharp and sys.getswitchinterval() == _USUAL_SWITCH:
-        sys.setswitchinterval(_QUICK_SWITCH)
-        sleep(perf_counter() % _USUAL_SWITCH)
-    try:
-        lines = stack_of(thread)
-    finally:
-        _switch_as_usual()
-    return list(takewhile(lambda line: not (line.function in _ROOTS and line.in_framework), lines))
-
-
-def _switch_as_usual() -> None:
-    if abs(sys.getswitchinterval() - _QUICK_SWITCH) < 2e-6:
-        sys.setswitchinterval(_USUAL_SWITCH)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_switch_as_usual)
+    if is_sharp and interpreter.switch_threads_sooner():
+        sleep(perf_counter() % interpreter.USUAL_SWITCH)
+    lines = stack_of(thread)
+    return lines[
+        : next((depth for depth, line in enumerate(lines) if line.function in _ROOTS and line.in_framework), 0)
+    ]
 
 
 class Sampler:
@@ -70,7 +57,7 @@ class Sampler:
         seconds, self._last, large = now - self._last, now, max(LARGE * clock.elapsed(), 0.3)
         is_sharp = any(span.seconds > large and span.phase not in (*COMPUTING, "start-up") for span in clock.spans)
         lines = _lines_of(self._thread, is_sharp) if is_sharp or clock.current.is_notable() else []
-        if not (span := clock.current).is_notable():
+        if not (lines and (span := clock.current).is_notable()):
             return
         names = [line.module for line in lines] + [line.function for line in lines if line.in_framework]
         kind = next((kind for kind, starts in _KINDS.items() if any(name.startswith(starts) for name in names)), "")
@@ -93,7 +80,10 @@ def sampled_workers() -> Iterator[None]:
     def serve(worker: int) -> None:
         with suppress(Exception):
             while os.read(questions, 1):
-                if place := user_place(_lines_of(worker, is_sharp=True)):
+                interpreter.put_off_collections()
+                place = user_place(_lines_of(worker, is_sharp=True))
+                interpreter.restore()
+                if place:
                     os.write(answer, os.fsencode(place) + b"\0")
 
     def set_up_in_worker(set_up: Callable[[], None]) -> None:
