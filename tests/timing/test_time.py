@@ -16,6 +16,7 @@ from lightning_safe.host import record_run
 from lightning_safe.timing import pace
 from tests.support.busy_gpu import queue_work
 from tests.support.models import AllStages, Net, ddp, loader, one_cpu, one_gpu, place_of, rank, rows
+from tests.support.programs import wait_for
 
 pytestmark = pytest.mark.compat
 PAUSE = 2 / 16
@@ -252,3 +253,15 @@ def test_a_short_stretch_of_python_is_not_blamed_on_the_next_call_of_torch(cpu):
 
     run, interval = cpu.run(program).healthy()
     assert place_of("searches") in only_cause(run) and interval == sys.getswitchinterval()
+
+
+def test_a_long_prediction_after_quick_ones_is_sampled_all_the_same(cpu):
+    def program():
+        trainer, model = one_cpu(), AllStages()
+        assert wait_for(
+            lambda: trainer.predict(model, loader(*rows(4))) and trainer._run.journal.seconds_of_last_run < 0.05
+        )
+        trainer.predict(model, DataLoader(Decoded(*rows(64)), 4))
+        return report(trainer).job["runs"][-1]
+
+    assert place_of("decodes") in only_cause(cpu.run(program).healthy())

@@ -30,6 +30,8 @@ from lightning_safe.timing.sampler import Sampler, sampled_workers
 LONG_RUN, LONG_WAIT = 60.0, 600.0
 # A server may call `predict` without end. After so many runs, one that ends well within a second is left out.
 _MOST_SHORT_RUNS = 100
+# After a run as quick as this, a thread would cost too much. The next evaluation starts it only if it lasts longer.
+_QUICK = 0.05
 
 
 class RecordRun(TrainerCheck):
@@ -46,6 +48,7 @@ class RecordRun(TrainerCheck):
         self._peers: Peers | None = None
         self._pace: Pace | None = None
         self._before, self._has_succeeded, self._is_written = 0.0, False, False
+        self._is_put_off = run.stage != "fit" and self._journal.seconds_of_last_run < _QUICK
         self._next_look, self._next_beat, self._next_account, self._memory = 1.0, 0.0, 4.0, 0
 
     def before_run(self) -> None:
@@ -56,6 +59,16 @@ class RecordRun(TrainerCheck):
             self._journal.run = f"{os.getpid()}-{job.runs}"
             if job.runs <= _MOST_SHORT_RUNS:
                 self._write_run()
+        if not self._is_put_off:
+            self._start_sampling()
+
+    def on_batch(self, batch: object) -> None:
+        if self._is_put_off and self._clock.elapsed() > _QUICK:
+            self._start_sampling()
+            self.sleep()
+
+    def _start_sampling(self) -> None:
+        self._is_put_off = False
         self.patches.enter(sampled_workers())
         with suppress(RuntimeError):  # No thread can be started, as in an exit handler.
             self._ticker.start()
@@ -71,7 +84,7 @@ class RecordRun(TrainerCheck):
         if (device := self.run.trainer.strategy.root_device).type == "cuda":
             self._clock.device = DeviceClock(self._clock, device)
         self._pace = Pace(self._peers, self._clock, self._sampler) if self._peers else None
-        self.sleep(until=16)
+        self.sleep(until=0 if self._is_put_off else 16)
 
     def on_batch_end(self) -> None:
         self.sleep(until=next_power_of_two(self.run.progress.batches))
@@ -85,7 +98,7 @@ class RecordRun(TrainerCheck):
     def close(self) -> None:
         self._ticker.stop()
         journal, error = self._journal, None if self._has_succeeded else sys.exception()
-        journal.is_running, journal.forward = False, None
+        journal.is_running, journal.forward, journal.seconds_of_last_run = False, None, self._clock.elapsed()
         if self._peers is not None and journal.records:
             within(timeouts.POST, self._collect)
         error = None if error is None or internals.is_tuner_exit(error) else error

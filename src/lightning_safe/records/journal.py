@@ -1,6 +1,7 @@
 """Keeps the findings of one Trainer, and passes them on to the log files, the record and the parent process."""
 
 import logging
+import math
 import os
 import re
 import tempfile
@@ -54,6 +55,7 @@ class Journal:
         self.records, self.parent, self.run, self.is_running = records, parent, "", False
         self.forward: Callable[[Finding, str], None] | None = None
         self.findings: list[Finding] = []
+        self.seconds_of_last_run = math.inf
         self._job: Job | None = None
         self._topics: set[str] = set()
         self._unlisted: list[Finding] = []
