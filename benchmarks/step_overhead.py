@@ -101,6 +101,7 @@ def fit(model, ranks, steps, safe, sized=True):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
+    os.environ["LIGHTNING_SAFE_IGNORE"] = "slow-run"  # Each run waits for its turn in a hook.
     if safe:
         import lightning_safe  # noqa: F401
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)

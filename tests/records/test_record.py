@@ -24,7 +24,6 @@ from lightning_safe.records.journal import Journal
 from tests.support.models import AllStages, Net, loader, one_cpu, place_of, rows, with_value
 from tests.support.programs import LIMIT, ROOT, Outcome, environment, run_commands, run_script, wait_for, write_script
 
-pytestmark = pytest.mark.compat
 FIXTURE = ROOT / "tests/fixtures/record-format-1.jsonl"
 
 

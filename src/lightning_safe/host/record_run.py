@@ -143,7 +143,7 @@ class RecordRun(TrainerCheck):
         self._sampler.sample()
         if (age := self._clock.elapsed()) < self._next_look:
             return
-        self._next_look, self._ticker.pause = age + 1, min(max(age / 200, 0.05), 0.5)
+        self._next_look, self._ticker.pause = age + 1, min(max(age / 40, 0.05), 1.0)
         is_due = age >= self._next_beat
         if self._journal.records:
             if not self._is_written or age >= self._next_account:
