@@ -1,6 +1,7 @@
 """Where the time went. Each slowdown is a sleep of about two seconds, which is large beside the rest on any machine."""
 
 import bdb
+import ctypes
 import re
 import signal
 import sys
@@ -265,3 +266,16 @@ def test_a_long_prediction_after_quick_ones_is_sampled_all_the_same(cpu):
         return report(trainer).job["runs"][-1]
 
     assert place_of("decodes") in only_cause(cpu.run(program).healthy())
+
+
+def test_a_long_call_that_keeps_other_threads_out_is_named(cpu):
+    class Model(Net):
+        def on_train_batch_end(self, *_):
+            ctypes.PyDLL(None).usleep(int(2e6 * PAUSE))  # holds
+
+        def training_step(self, batch, batch_idx):
+            time.sleep(0.01)
+            return self.loss(batch)
+
+    run = cpu.run(lambda: last_run(one_cpu(), Model())).healthy()
+    assert place_of("holds") in only_cause(run) and run["lines"]

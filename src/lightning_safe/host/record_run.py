@@ -140,7 +140,7 @@ class RecordRun(TrainerCheck):
 
     def _tick(self) -> None:
         """Samples, and once a second looks at what is due. The older the run, the less often each thing is."""
-        self._sampler.sample()
+        self._sampler.sample(self._ticker.pause)
         if (age := self._clock.elapsed()) < self._next_look:
             return
         self._next_look, self._ticker.pause = age + 1, min(max(age / 40, 0.05), 1.0)

@@ -52,10 +52,12 @@ class Sampler:
         self._clock, self._thread = clock, threading.get_ident()
         self._last, self.shared_seconds = perf_counter(), 0.0
 
-    def sample(self) -> None:
+    def sample(self, pause: float) -> None:
+        """Takes one look. One that comes late was held up by a long call, and is taken at once to find that call."""
         clock, now = self._clock, perf_counter()
         seconds, self._last, large = now - self._last, now, max(LARGE * clock.elapsed(), 0.3)
         is_sharp = any(span.seconds > large and span.phase not in (*COMPUTING, "start-up") for span in clock.spans)
+        is_sharp &= seconds < pause + 4 * interpreter.USUAL_SWITCH
         lines = _lines_of(self._thread, is_sharp) if is_sharp or clock.current.is_notable() else []
         if not (lines and (span := clock.current).is_notable()):
             return
