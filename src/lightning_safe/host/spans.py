@@ -32,8 +32,7 @@ class Spans:
         self._thread, self._stock = threading.get_ident(), self._profiler.profile
         self._saving, self._logging = Span(clock, "checkpoints", "saving"), Span(clock, "logging", "the logger")
         self._evaluation, self._hooks = Span(clock, "evaluation", "validating"), dict[Span, str]()
-        self._actions: dict[str, Any] = {"run_training_epoch": Span(clock, "step"), "save_checkpoint": self._saving}
-        self._actions["run_training_batch"] = _UNTIMED
+        self._actions: dict[str, Any] = {"run_training_epoch": Span(clock, "step"), "run_training_batch": _UNTIMED}
         # For each loop: the span of its fetches, and that of starting its loaders and their first batch.
         self._loaders: dict[str, tuple[Span, Span]] = {}
         self._is_starting, self._open = False, dict[str, Span]()
@@ -63,7 +62,12 @@ class Spans:
         for owner, method, loaders in [(loop, "reset", name), *starts * (trainer.state.fn == "fit")]:
             patches.before(owner, method, functools.partial(self._before_start, loaders))
             patches.after(owner, method, functools.partial(self._after_start, loaders))
+        patches.around(trainer, "save_checkpoint", self._save)  # Lightning 2.4 does not profile it.
         _hide_from_compiler()
+
+    def _save(self, save: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._saving if threading.get_ident() == self._thread else _UNTIMED:
+            return save(*args, **kwargs)
 
     def _add(self, action: str) -> Any:
         if not isinstance(action, str) or not action.startswith("["):  # The user's own.
