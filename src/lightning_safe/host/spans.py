@@ -58,7 +58,7 @@ class Spans:
             patches.before(owner, method, span.__enter__)
             patches.after(owner, method, span.__exit__)
         starts = [(fit, "setup_data", "training"), (fit.epoch_loop, "on_run_start", "training")]
-        name = _LOOPS.get(f"{getattr(trainer.state.fn, 'value', '')}_next", "validation")
+        name = next((name for name in _LOOPS.values() if trainer.state.fn == name), "validation")
         for owner, method, loaders in [(loop, "reset", name), *starts * (trainer.state.fn == "fit")]:
             patches.before(owner, method, functools.partial(self._before_start, loaders))
             patches.after(owner, method, functools.partial(self._after_start, loaders))

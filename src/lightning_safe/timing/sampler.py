@@ -23,18 +23,21 @@ _KINDS = {
 }
 # The frames from which a run and a loader's worker start. Beyond them is the line that called `fit`.
 _ROOTS = ("_run", "_worker_loop")
+# A busy machine makes a look late too, but seldom by so many seconds.
+_HELD_UP = 0.05
 _pipes: list[tuple[int, int]] = []
 _asking = threading.Lock()
 
 
-def _lines_of(thread: int, is_sharp: bool) -> list[Line]:
+def _lines_of(thread: int, is_sharp: bool, late: float = 0.0) -> list[Line]:
     """Returns the calls that a thread is in.
 
     Python lets another thread in where the running one calls torch, or else after 5 ms. So a shorter stretch of Python
-    would have the next line blamed. A sharp look has Python switch threads sooner, for a moment.
+    would have the next line blamed. A sharp look has Python switch threads sooner, and waits for a moment that is
+    as random as this thread was late.
     """
     if is_sharp and interpreter.switch_threads_sooner():
-        sleep(perf_counter() % interpreter.USUAL_SWITCH)
+        sleep(perf_counter() % max(late, interpreter.USUAL_SWITCH))
     lines = stack_of(thread)
     return lines[
         : next((depth for depth, line in enumerate(lines) if line.function in _ROOTS and line.in_framework), 0)
@@ -50,15 +53,17 @@ class Sampler:
 
     def __init__(self, clock: Clock) -> None:
         self._clock, self._thread = clock, threading.get_ident()
-        self._last, self.shared_seconds = perf_counter(), 0.0
+        self._last = self._looked = perf_counter()
+        self.shared_seconds = 0.0
 
     def sample(self, pause: float) -> None:
-        """Takes one look. One that comes late was held up by a long call, and is taken at once to find that call."""
+        """Takes one look. One that is very late was held up by a long call, and is taken at once to find that call."""
         clock, now = self._clock, perf_counter()
         seconds, self._last, large = now - self._last, now, max(LARGE * clock.elapsed(), 0.3)
         is_sharp = any(span.seconds > large and span.phase not in (*COMPUTING, "start-up") for span in clock.spans)
-        is_sharp &= seconds < pause + 4 * interpreter.USUAL_SWITCH
-        lines = _lines_of(self._thread, is_sharp) if is_sharp or clock.current.is_notable() else []
+        is_sharp &= (late := now - self._looked - pause) < _HELD_UP
+        lines = _lines_of(self._thread, is_sharp, late) if is_sharp or clock.current.is_notable() else []
+        self._looked = perf_counter()
         if not (lines and (span := clock.current).is_notable()):
             return
         names = [line.module for line in lines] + [line.function for line in lines if line.in_framework]
