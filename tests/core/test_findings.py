@@ -1,6 +1,8 @@
 import pickle
 import re
 import runpy
+import tomllib
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -72,3 +74,10 @@ def test_the_docs_have_the_whole_catalogue():
     page = runpy.run_path(str(ROOT / "docs/write_findings.py"))["page"]()
     assert (ROOT / "docs/findings.md").read_text() == page, "run: python docs/write_findings.py"
     assert all(f"### {name}\n" in page for name in catalogue.entries())
+
+
+def test_no_id_has_two_entries():
+    """The later one would replace the other without a word."""
+    files = Path(catalogue.__file__).parents[1].rglob("*.findings.toml")
+    ids = [name for file in files for topic in tomllib.loads(file.read_text()).values() for name in topic]
+    assert sorted(ids) == sorted(catalogue.entries())
