@@ -24,6 +24,7 @@ __all__ = [
     "SafeXLAAccelerator",
     "SafeXLAStrategy",
     "move_to_device",
+    "predict",
     "report",
 ]
 
@@ -38,6 +39,7 @@ _HOMES = {
     "SafeXLAStrategy": "plugins.xla",
     "SafeTrainer": "plugins.trainer",
     "move_to_device": "batches",
+    "predict": "evaluation.predict",
     "report": "plugins.guard",
 }
 
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from lightning_safe.batches import move_to_device
     from lightning_safe.check import Check, Position, Run
     from lightning_safe.errors.failure import Failure
+    from lightning_safe.evaluation.predict import predict
     from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, LightningSafeWarning
     from lightning_safe.plugins.accelerators import SafeCUDAAccelerator, SafeXLAAccelerator
     from lightning_safe.plugins.ddp import SafeDDPStrategy

@@ -112,6 +112,7 @@ class LearningFacts:
         is_smoke_test: The run is only meant to show that the code runs.
         is_cut_short: The fit has been stopped early, or its epochs are limited to a part of the data.
         clears_gradients_itself: Clearing the gradients is up to the user's code.
+        lacks_return: The host needs the step's loss, and the step's code has no way to return one.
     """
 
     optimizers: Callable[..., list[torch.optim.Optimizer]]
@@ -121,6 +122,7 @@ class LearningFacts:
     is_smoke_test: bool
     is_cut_short: Callable[..., bool]
     clears_gradients_itself: bool
+    lacks_return = False
 
 
 class DataFacts:

@@ -22,6 +22,7 @@ NAMES = (
     ),
     Private("torch.utils.data._utils.fetch", "_MapDatasetFetcher"),
 )
+FETCHER_NAMES = NAMES[1:]
 # Beside those that the workers hold: the batch in progress, and the one that Lightning may have fetched ahead.
 _KEPT = 2
 _drawn: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
@@ -48,6 +49,11 @@ def _record(draw: Any, iterator: Any) -> Any:
         drawn = _drawn[iterator] = deque(maxlen=prefetched + _KEPT)
     drawn.append(index.copy() if type(index) is list else index)  # A sampler may fill the same list again.
     return index
+
+
+def fetch_by_index() -> tuple[type, str]:
+    """Returns the class and the name of the method that loads a batch from a map-style dataset."""
+    return dataloader._utils.fetch._MapDatasetFetcher, "fetch"
 
 
 def is_iterator(value: object) -> bool:

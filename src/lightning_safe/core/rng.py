@@ -53,6 +53,15 @@ def restore(snapshot: Snapshot, generators: Mapping[str, Any]) -> list[str]:
     return sorted(refused)
 
 
+def is_same(state: Any, other: Any) -> bool:
+    """Compares two states of one global generator. NumPy's is the same object for as long as it has not changed."""
+    if isinstance(state, Tensor):
+        return torch.equal(state, other)
+    return state is other or (
+        state == other if type(state) is tuple else repr(to_plain(state)) == repr(to_plain(other))
+    )
+
+
 def digest(generator: Any) -> int:
     return digest_of_state(_state_of(generator))
 

@@ -1,6 +1,7 @@
 """Looks at the user's objects and functions without running them, also where their source is not at hand."""
 
 import dis
+import itertools
 import sys
 from collections.abc import Iterator, MutableSequence
 from types import CodeType, FrameType, FunctionType
@@ -35,6 +36,17 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
 def plain_function(member: Any) -> Any:
     """Returns the function inside a static method or a class method, and any other value as it is."""
     return member.__func__ if type(member) is staticmethod or type(member) is classmethod else member
+
+
+def returns_only_none(function: Any) -> bool:
+    """Tells whether every way out of a function gives ``None``."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return False
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        gives_none = before.opname == "LOAD_CONST" and before.argval is None and not step.is_jump_target
+        if (step.opname == "RETURN_VALUE" and not gives_none) or (step.opname == "RETURN_CONST" and step.argval):
+            return False
+    return True
 
 
 def names_in(function: FunctionType) -> set[str]:

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.batches.shapes import is_array, is_dense_on_cpu
 from lightning_safe.core import tensors, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck
 from lightning_safe.core.facts import BuiltinRun, DataFacts, RankFacts
+from lightning_safe.core.samples import name_of
 from lightning_safe.distributed.flight_recorder import operations_started, sizes_sent
 from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding
@@ -87,7 +88,47 @@ class DataSplit(BuiltinCheck):
         return "" if is_same else "their training sets differ, and with the validation sets they make the same data."
 
 
-def _keys(subset: Subset[Any], most: int) -> list[Any]:
+class DataOverlap(BuiltinCheck):
+    """Warns if training and validation have some of their samples of one dataset in common."""
+
+    name = "data-overlap"
+    needs = (DataFacts,)
+    fit_only = True
+    _compared = False
+
+    def on_epoch_start(self) -> None:
+        """Lets a validation pass that has only training samples, as that is a way to score the training set."""
+        if self._compared or not (loaders := self.run.validation_loaders()):
+            return
+        self._compared = True
+        for source, held_out in filter(None, (_rows(loader, _MOST_HELD_OUT) for loader in loaders)):
+            trained = [rows for loader in self.run.loaders() if (rows := _rows(loader, _MOST_TRAINED, source))]
+            is_cut = any(len(keys) == _MOST_TRAINED for _, keys in trained)
+            shared = set(held_out).intersection(key for _, keys in trained for key in keys)
+            if 0 < len(shared) < len(set(held_out)) and not is_cut:
+                self.run.report.warn(
+                    Finding(
+                        "split-overlaps",
+                        f"training and validation overlap: of {len(held_out)} validation samples, {len(shared)} are "
+                        "also trained on.",
+                        evidence=f"confirmed: both have the sample {next(iter(shared))!r} of one {name_of(source)}.",
+                        fix="take both from one split, such as one call of random_split.",
+                    )
+                )
+
+
+def _rows(loader: object, most: int, of: object = None) -> tuple[object, list[Any]] | None:
+    """Returns the dataset of which a loader takes a part, and that part's first indices."""
+    dataset, sampler = getattr(loader, "dataset", None), getattr(loader, "sampler", None)
+    keys = _keys(sampler, most) if type(sampler) is SubsetRandomSampler else None
+    while type(dataset) is Subset:
+        outer = _keys(dataset, most if keys is None else _MOST_TRAINED)
+        keys = outer if keys is None else [outer[key] for key in keys if type(key) is int and key < len(outer)]
+        dataset = dataset.dataset
+    return (dataset, keys) if keys and (of is None or dataset is of) else None
+
+
+def _keys(subset: Any, most: int) -> list[Any]:
     """Returns a subset's first indices, if they are plain numbers or strings in a plain container."""
     indices: Any = subset.indices
     if type(indices) in (list, tuple, range):

@@ -63,6 +63,7 @@ class Peers:
         interrupted: Why this rank's watchdog has aborted its collectives, if it has.
         interrupted_at: The code that had started the collective in which it waited.
         is_catching_up: The rank is skipping the batches before a resumed one, which is no stall.
+        evaluates_apart: Only some ranks are due to run the validation that follows.
         signal: The signal to stop that this rank has received or heard of, or 0.
         obstacle_to_saving: Says why this rank could not resume from a checkpoint saved now, if it could not.
         leave: Answers that signal at once, without a save: it requeues the job if asked to, and raises. It is there
@@ -76,7 +77,7 @@ class Peers:
         self.run = run
         self.interrupted: Ending | None = None
         self.interrupted_at = ""
-        self.is_catching_up = False
+        self.is_catching_up = self.evaluates_apart = False
         self.signal: int = 0
         self.obstacle_to_saving: Callable[[], str | None] = str
         self.leave: Callable[[], NoReturn] | None = None
@@ -239,6 +240,11 @@ class Peers:
         while (theirs := Collective(**json.loads(posted))).number < mine.number:
             posted = self._swap(key, posted, text)
         return theirs.number == mine.number and theirs.operation != mine.operation and (theirs.pending or mine.pending)
+
+    def is_awaited(self, group: str, number: int) -> bool:
+        """Tells whether an idle rank has posted that it waits in this collective."""
+        posted = self._read(f"call/{group}/{number % _SLOTS}")
+        return posted is not None and Collective(**json.loads(posted)).number == number
 
     def latest_query(self) -> int:
         return self.store.add("query", 0)

@@ -3,7 +3,7 @@
 import functools
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -121,8 +121,12 @@ def sigterm_handler_before_run(trainer: Trainer) -> Any:
     return trainer._signal_connector._original_handlers.get(signal.SIGTERM)
 
 
-def no_distributed_sampler(trainer: Trainer) -> AbstractContextManager[None]:
-    return scoped.attribute(trainer._accelerator_connector, "use_distributed_sampler", False)
+@contextmanager
+def no_distributed_sampler(trainer: Trainer) -> Iterator[bool]:
+    """Keeps Lightning from dividing loaders in the block, and gives whether it would have."""
+    divides = trainer._accelerator_connector.use_distributed_sampler
+    with scoped.attribute(trainer._accelerator_connector, "use_distributed_sampler", False):
+        yield divides
 
 
 def builds_ddp_itself(strategy_class: Any) -> bool:

@@ -16,7 +16,7 @@ from lightning_safe.core.builtin import BuiltinCheck, Needs, TrainingCheck
 from lightning_safe.core.facts import BuiltinRun, DataFacts, Length, MetricFacts, RankFacts, ReplayFacts
 from lightning_safe.core.private import Private, missing
 from lightning_safe.core.samples import Samples
-from lightning_safe.core.usercode import inherits
+from lightning_safe.core.usercode import inherits, returns_only_none
 from lightning_safe.cuda.recent_batches import RecentBatches
 from lightning_safe.distributed import process_group, watchdog
 from lightning_safe.distributed.children import Children
@@ -26,7 +26,7 @@ from lightning_safe.host.replay_step import replay_step, step_in_a_fork
 from lightning_safe.replay.step import SECONDS, RecordedStep, Replay, analyse_step
 
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
-_SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
+SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
 Fact = TypeVar("Fact")
 
 
@@ -118,7 +118,7 @@ class TrainerRun(BuiltinRun):
     def layout(self) -> Layout:
         if self.world_size == 1:
             return "single"
-        return "sharded" if inherits(self.strategy, *_SHARDING) else "replicated"
+        return "sharded" if inherits(self.strategy, *SHARDING) else "replicated"
 
     @_fact
     def rank(self) -> int:
@@ -203,6 +203,10 @@ class TrainerRun(BuiltinRun):
     @_fact
     def clears_gradients_itself(self) -> bool:
         return not (self.model.automatic_optimization and internals.is_stock(self.model.optimizer_zero_grad))
+
+    @_fact
+    def lacks_return(self) -> bool:
+        return self.model.automatic_optimization and returns_only_none(self.model.training_step)
 
     @_fact
     def wrapper(self) -> DistributedDataParallel | None:

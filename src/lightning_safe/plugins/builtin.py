@@ -18,7 +18,7 @@ from lightning_safe.core.options import VARIABLES, Names, Options
 from lightning_safe.core.reporting import split_names
 from lightning_safe.cuda.errors import GPUErrors
 from lightning_safe.cuda.warmup import Warmup
-from lightning_safe.distributed.data_division import DataSplit, StreamShards
+from lightning_safe.distributed.data_division import DataOverlap, DataSplit, StreamShards
 from lightning_safe.distributed.metric_names import MetricNames
 from lightning_safe.distributed.nccl_errors import NCCLErrors
 from lightning_safe.distributed.rendezvous import RendezvousCheck
@@ -26,6 +26,9 @@ from lightning_safe.distributed.replicas import ParameterShapes, ReplicaDrift, U
 from lightning_safe.distributed.watched_rank import WatchdogCheck
 from lightning_safe.errors.causes import ErrorCause, FailedStep, SampleIndices
 from lightning_safe.errors.empty_loader import EmptyLoader
+from lightning_safe.evaluation.exact_metrics import ExactMetrics
+from lightning_safe.evaluation.metric_use import MetricUse
+from lightning_safe.evaluation.model_choice import ModelChoice
 from lightning_safe.findings import ArgumentError, Finding, did_you_mean, listed
 from lightning_safe.host.record_run import RecordRun
 from lightning_safe.host.run import Repair
@@ -41,6 +44,7 @@ from lightning_safe.training.schedules import Schedules
 from lightning_safe.training.stale_gradients import StaleGradients
 from lightning_safe.training.untrained_layers import ModelStructure, UntrainedLayers
 from lightning_safe.training.weight_changes import WeightChanges
+from lightning_safe.training.worker_generators import WorkerGenerators
 from lightning_safe.training.worker_shards import WorkerShards
 from lightning_safe.xla import topology
 from lightning_safe.xla.recompiles import XLACompilations
@@ -51,6 +55,7 @@ REPAIRS: tuple[type[Repair], ...] = (
     MoveObjects,
     EvenEpochs,
     MetricOrder,
+    ExactMetrics,
     AtomicSave,
     KeepGoodCheckpoint,
     LastCheckpoint,
@@ -87,6 +92,10 @@ CHECKS: tuple[type[BuiltinCheck], ...] = (
     LossMistakes,
     ReplicaDrift,
     WorkerShards,
+    WorkerGenerators,
+    DataOverlap,
+    MetricUse,
+    ModelChoice,
     XLAPrecisionCheck,
     XLACompilations,
     FailedStep,

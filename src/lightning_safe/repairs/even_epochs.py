@@ -292,7 +292,7 @@ class EvenEpochs(Repair):
                     self._note(f"changed its {name}", furthest[0])
         if 0 < len(validating) < len(places):
             self._validation = self._trial("validation", validating)
-        self._places = places
+        self._places, self.run.peers.evaluates_apart = places, self._validation is not None and not self._reason
         if validates and not self._reason:
             if self._validation is not None:
                 self._validation.start()
@@ -315,7 +315,7 @@ class EvenEpochs(Repair):
             else:
                 self._hear(trial)
                 self._epoch_end = None
-        self._places = {}
+        self._places, self.run.peers.evaluates_apart = {}, False
         if self._uncut and self._loop.batch_progress.current.completed >= self._trainer.num_training_batches:
             self._warn_of_cut()
 

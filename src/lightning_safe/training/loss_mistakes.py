@@ -30,7 +30,7 @@ _NOTE = "lightning_safe"
 
 
 class LossMistakes(TrainingCheck):
-    """Warns of a softmax before cross-entropy, and of a column that the loss broadcasts against a row."""
+    """Warns of a loss whose input has the wrong activation, or is a column that it broadcasts against a row."""
 
     name = "loss-mistakes"
     needs = (LearningFacts, *torch_internals.FUNCTION_MODE_NAMES)
@@ -86,6 +86,8 @@ def mistakes(loss: Tensor) -> Iterator[Finding]:
     """Yields the mistakes in a loss. A broadcast, and any line, show only in a graph that was made under `Notes`."""
     for node, finding in _activated_twice(loss):
         yield replace(finding, where=node.metadata.get(_NOTE, ""))
+    if node := _not_logarithms(loss):
+        yield _needs_logarithms(operation(node), node.metadata.get(_NOTE, ""))
     for node in suspect_distances(loss):
         if _NOTE in node.metadata:
             yield node.metadata[_NOTE]
@@ -104,6 +106,19 @@ def _activated_twice(loss: Tensor) -> Iterator[tuple[Any, Finding]]:
             yield given, _twice("softmax", "cross-entropy")
         if (name, operation(given)) == ("BinaryCrossEntropyWithLogits", "Sigmoid"):
             yield given, _twice("sigmoid", "binary cross-entropy with logits")
+
+
+def _not_logarithms(loss: Tensor) -> Any:
+    """Returns the node that gives ``nll_loss`` other values. As part of a larger loss, it may only pick them out."""
+    node = loss.grad_fn
+    while operation(node) in ("Div", "Mean") and len(children(node)) == 1:
+        [node] = children(node)
+    if operation(node) not in ("NllLoss", "NllLoss2D"):
+        return None
+    [node] = children(node)
+    while operation(node) in _RESHAPES:
+        [node] = children(node)
+    return node if operation(node) in ("Softmax", "Sigmoid", "Addmm") else None
 
 
 def _is_same_axis(one: Any, other: Any, keeps_order: bool) -> bool:
@@ -185,6 +200,17 @@ def _twice(activation: str, loss: str) -> Finding:
         "and the gradients are weak.",
         evidence="confirmed by the graph of the loss.",
         fix=f"give the loss the raw scores, and apply {activation} only where you need probabilities.",
+    )
+
+
+def _needs_logarithms(given: str, place: str) -> Finding:
+    layer = "linear layer" if given == "Addmm" else given.lower()
+    return Finding(
+        "wrong-loss-input",
+        f"nll_loss takes log-probabilities, but is given the output of a {layer}.",
+        where=place,
+        evidence="confirmed by the graph of the loss.",
+        fix="apply log_softmax to the raw scores, or give them to cross_entropy.",
     )
 
 

@@ -7,17 +7,19 @@ from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
 from lightning_safe.core import torch_internals
-from lightning_safe.core.builtin import TrainingCheck, is_power_of_two
+from lightning_safe.core.builtin import TrainingCheck, is_power_of_two, next_power_of_two
 from lightning_safe.core.facts import BuiltinRun, LearningFacts, Length
 from lightning_safe.findings import Finding
 from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_overdue
 
 # Up to these lengths, a schedule and a warm-up may well count epochs.
 MOST_EPOCHS, MOST_EPOCHS_OF_WARM_UP = 1000, 100
+# Of its highest value, a rate this small trains nothing.
+COLLAPSED = 1e-4
 
 
 class Schedules(TrainingCheck):
-    """Warns of a learning-rate schedule that counts steps, but is not stepped with its optimizer."""
+    """Warns of a learning-rate schedule that is stepped too seldom or never, or that has collapsed."""
 
     name = "schedules"
     needs = (LearningFacts, *torch_internals.SCHEDULE_NAMES)
@@ -27,6 +29,8 @@ class Schedules(TrainingCheck):
         self._progress = run.progress
         # By id, the count that each followed scheduler began with.
         self._first_counts: dict[int, float] = {}
+        # By id, each scheduler's highest rate, and the count of batches since which it has been far below that.
+        self._peaks: dict[int, tuple[float, float]] = {}
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -36,11 +40,14 @@ class Schedules(TrainingCheck):
         if self._progress.epochs == 1:
             by_epoch = [scheduler for scheduler, is_per_step in self.run.schedules() if not is_per_step]
             self._first_counts = {id(part): part.last_epoch for part in by_epoch if hasattr(part, "last_epoch")}
+            self._read_rates()
             self.wake()
 
     def before_update(self, optimizer: Optimizer) -> None:
+        if is_power_of_two(self._progress.batches):
+            self._read_rates()
         if not self._first_counts:
-            return self.sleep()
+            return self.sleep(until=next_power_of_two(self._progress.batches) if self._peaks else math.inf)
         count = self._progress.updates[id(optimizer)]
         if is_power_of_two(count):
             for scheduler in self._followed():
@@ -53,6 +60,19 @@ class Schedules(TrainingCheck):
         """Judges at the end, since a program may begin to step its scheduler after a warm-up of any length."""
         if is_conclusive(self.run, max(self._progress.updates.values(), default=0)):
             self._judge()
+            self._read_rates(is_over=True)
+
+    def _read_rates(self, is_over: bool = False) -> None:
+        """Follows each schedule's rate. One that waits for a plateau falls when there is nothing left to learn."""
+        batches = self._progress.batches
+        for scheduler, _ in self.run.schedules():
+            rates = [group.get("lr") for group in getattr(getattr(scheduler, "optimizer", None), "param_groups", ())]
+            if rates and all(type(rate) in (int, float) for rate in rates) and not hasattr(scheduler, "patience"):
+                rate, (peak, since) = max(rates), self._peaks.get(id(scheduler), (0, math.inf))
+                since = min(since, batches) if 0 < rate < COLLAPSED * peak else math.inf
+                self._peaks[id(scheduler)] = max(peak, rate), since
+                if 2 * since <= batches and (is_over or is_overdue(self.run, batches - int(since))):
+                    self.run.report.warn(_collapsed(scheduler, peak, rate, int(since), batches))
 
     def _judge(self) -> None:
         for scheduler in self._followed():
@@ -65,6 +85,8 @@ class Schedules(TrainingCheck):
                 length = length._replace(epochs=min(length.epochs, self._progress.epochs * length.steps / updates))
             if horizon := next(_horizons_in_steps(scheduler, length, self.run.world_size), None):
                 self.run.report.warn(self._finding(scheduler, horizon, stepped, updates))
+            elif not stepped and self._progress.epochs > 2 and type(scheduler).step.__module__.startswith("torch."):
+                self.run.report.warn(_not_stepped(scheduler, self._progress.epochs))
 
     def _followed(self) -> list[Any]:
         return [scheduler for scheduler, _ in self.run.schedules() if id(scheduler) in self._first_counts]
@@ -78,6 +100,24 @@ class Schedules(TrainingCheck):
             fix='return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}} from '
             "configure_optimizers. Under manual optimisation, call scheduler.step() after each step.",
         )
+
+
+def _not_stepped(scheduler: object, epochs: int) -> Finding:
+    return Finding(
+        "schedule-not-stepped",
+        f"the schedule {type(scheduler).__name__} has not been stepped in {epochs} epochs, so the learning rate has "
+        "not changed.",
+        fix="under manual optimisation, call self.lr_schedulers().step() yourself, after each epoch or step.",
+    )
+
+
+def _collapsed(scheduler: object, peak: float, rate: float, since: int, batches: int) -> Finding:
+    return Finding(
+        "schedule-collapsed",
+        f"the schedule {type(scheduler).__name__} has collapsed: the learning rate has fallen from {peak:.3g} to "
+        f"{rate:.3g}, and has been too small to train since batch {since} of {batches}.",
+        fix='if the schedule counts epochs, give it "interval": "epoch". Otherwise let it fall more slowly.',
+    )
 
 
 def _is_overruled(scheduler: Any) -> bool:

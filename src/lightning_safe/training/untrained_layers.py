@@ -3,7 +3,7 @@
 import ast
 import gc
 import linecache
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import islice
 from types import CodeType
 from typing import Any, NamedTuple
@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
-from lightning_safe.core import graphs, tensors, torch_internals
+from lightning_safe.core import graphs, scoped, tensors, torch_internals
 from lightning_safe.core.builtin import BuiltinCheck, TrainingCheck, is_power_of_two, next_power_of_two
 from lightning_safe.core.facts import BuiltinRun, LearningFacts
 from lightning_safe.core.frames import stack, user_line
@@ -184,7 +186,7 @@ class UntrainedLayers(TrainingCheck):
         for cut in sorted(self._cuts or (), key=lambda cut: cut.place):
             names = self._unchanged({name: idle[name] for name in idle if name in cut.behind}, weights)
             if names and not cut.may_be_meant():
-                self.run.report.warn(_no_gradient(names, self._batches - idle[names[0]].since, cut.place))
+                self.run.report.warn(_no_gradient(names, self._batches - idle[names[0]].since, cut))
         self._trained |= {name: suspect.id for name, suspect in (orphans | idle).items()}
 
     def _unchanged(self, suspects: dict[str, _Suspect], weights: dict[str, Tensor]) -> list[str]:
@@ -210,15 +212,18 @@ class UntrainedLayers(TrainingCheck):
         )
 
 
-def _no_gradient(names: list[str], batches: int, place: str) -> Finding:
+def _no_gradient(names: list[str], batches: int, cut: "Cut") -> Finding:
+    reason = "The layer's output is cut from the graph before the next layer gets it."
+    fix = "remove the .detach(), .data or torch.tensor(...) at this line"
+    if cut.is_checkpoint:
+        reason = "It runs under reentrant activation checkpointing, which builds no graph if no input needs a gradient."
+        fix = "pass use_reentrant=False to checkpoint, or call enable_input_require_grads() on a Hugging Face model"
     return Finding(
         "no-gradient",
-        f"{listed(names, most=4)}: in the optimizer, but given no gradient in {batches} batches. The layer's output is "
-        "cut from the graph before the next layer gets it.",
-        where=place,
+        f"{listed(names, most=4)}: in the optimizer, but given no gradient in {batches} batches. {reason}",
+        where=cut.place,
         evidence="confirmed by watching a step, and the weights have not changed.",
-        fix="remove the .detach(), .data or torch.tensor(...) at this line. If the layer is meant to be frozen, call "
-        ".requires_grad_(False) on it.",
+        fix=f"{fix}. If the layer is meant to be frozen, call .requires_grad_(False) on it.",
     )
 
 
@@ -237,6 +242,7 @@ class Cut(NamedTuple):
     place: str
     behind: frozenset[str]
     calls: tuple[tuple[CodeType, int], ...]
+    is_checkpoint: bool = False
 
     def may_be_meant(self) -> bool:
         """Tells whether it is under a condition, and so may be an option, or a stage that this run did not get past."""
@@ -257,6 +263,23 @@ class Cuts(Observer):
         self._idle = idle
         self._marks = Marks()
         self._nodes_left = _MOST_NODES
+
+    def start(self, at_layers: Container[int] | None = None) -> None:
+        super().start(at_layers)
+        if self._first_layers:
+            self._hooks.enter_context(scoped.wrapped(CheckpointFunction, "apply", self._checkpoint))
+
+    def _checkpoint(self, apply: Callable[..., Any], *args: Any) -> Any:
+        """Notes the idle layers in a block whose reentrant checkpoint has no input that needs a gradient."""
+        has_graph = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        if has_graph or not (torch.is_grad_enabled() and self._is_own_call()):
+            return apply(*args)
+        layers: list[Module] = []
+        with register_module_forward_pre_hook(lambda layer, _: layers.append(layer)):
+            result = apply(*args)
+        names = (self._idle.get(id(weight)) for layer in layers for weight in layer.parameters(recurse=False))
+        self.feeding.add(Cut(self.here(), frozenset(filter(None, names)), (), is_checkpoint=True))
+        return result
 
     def see(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
         if not torch.is_grad_enabled():

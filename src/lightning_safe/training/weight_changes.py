@@ -18,6 +18,7 @@ from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_o
 
 # Programs hold every weight still on purpose for a while: to calibrate, to fill a buffer, or to accumulate.
 PATIENT_EPOCHS, PATIENT_BATCHES = 10, 1000
+FEWEST_STILL_EPOCHS = 3
 
 
 class WeightChanges(TrainingCheck):
@@ -41,6 +42,8 @@ class WeightChanges(TrainingCheck):
         self._first_batch = 0
         self._has_begun = self._has_learnt = self._has_graph = self._is_due = False
         self._scale: float | None = None
+        # Once the model learns, one weight that has changed stands for all: its id, and its latest checksum.
+        self._witness: tuple[int, Tensor] | None = None
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -55,7 +58,7 @@ class WeightChanges(TrainingCheck):
         if self._before and self._batches >= self._next_look:
             self._next_look = 2 * self._batches
             self._judge(is_over=False)
-        if self._has_learnt and not self._before and not _has_rate(self.run.optimizers()):
+        if self._has_learnt and not self._before and (not _has_rate(self.run.optimizers()) or self._stands_still()):
             self._remember()
 
     def before_training_step(self, args: Sequence[Any]) -> None:
@@ -103,6 +106,17 @@ class WeightChanges(TrainingCheck):
     def close(self) -> None:
         self._before, self._between = {}, {}
         self._unhook()
+
+    def _stands_still(self) -> bool:
+        """Tells whether the witness has not changed since the last look. The looks get rarer as the run goes on."""
+        if self._witness is None or self._batches < self._next_look:
+            return False
+        (key, before), weight = self._witness, self._weights().get(self._witness[0])
+        self._next_look = self._batches + max(FEWEST_BATCHES, self.run.progress.batches // 4)
+        if weight is None or not tensors.is_plain(weight):
+            return True
+        self._witness = key, tensors.checksum(weight)
+        return not tensors.has_changed(weight, before)
 
     def _sleep_until_next_look(self) -> None:
         """Skips to the step before the next power of two. Once all that an update needs has been seen, none counts."""
@@ -155,9 +169,13 @@ class WeightChanges(TrainingCheck):
         now, before, between, self._between = self._weights(), self._before, self._between, {}
         seen = [(key, checksum) for key, checksum in (*before.items(), *between.items()) if key in now]
         is_late = self._epochs >= PATIENT_EPOCHS and self._batches >= PATIENT_BATCHES
-        if now.keys() != before.keys() or any(tensors.has_changed(now[key], checksum) for key, checksum in seen):
-            self._before, self._has_learnt = {}, True
-        elif (is_over or is_late or is_overdue(self.run, self._batches)) and (cause := self._cause(is_over)):
+        is_sure = is_over or (not self._backwards and self.run.lacks_return)
+        changed = next((key for key, checksum in seen if tensors.has_changed(now[key], checksum)), None)
+        if now.keys() != before.keys() or changed is not None:
+            self._before, self._has_learnt, self._next_look = {}, True, self._batches + FEWEST_BATCHES
+            witnesses = _checksums([now[changed]] if changed is not None else [])
+            self._witness = next(iter(witnesses.items()), None)
+        elif (is_sure or is_late or is_overdue(self.run, self._batches)) and (cause := self._cause(is_sure)):
             self._before, self._has_learnt = {}, False
             message = f"no weight has changed in {self._epochs} epoch(s), or {self._batches} batches: {cause[0]}."
             evidence = "confirmed by a checksum of every parameter."
@@ -170,7 +188,13 @@ class WeightChanges(TrainingCheck):
                 "give the schedule the run's true length, such as trainer.estimated_stepping_batches, or stop earlier."
             )
             has_ended = self._epochs > 1 and self._updates and not self._with_rate
-            return ("the learning rate has fallen to 0 and stayed there", fix) if has_ended else None
+            if has_ended:
+                return "the learning rate has fallen to 0 and stayed there", fix
+            # A run may end with a few epochs of calibration, or with nothing left to learn.
+            is_long = self._epochs >= FEWEST_STILL_EPOCHS and 4 * self._batches >= self.run.progress.batches
+            gradients = [weight.grad for weight in self._weights().values() if weight.grad is not None]
+            if not is_long or (self._with_gradients and not (gradients and tensors.are_zero(gradients))):
+                return None
         if not self._backwards and not self._with_gradients:
             fix = "return the loss from training_step; under manual optimisation, call self.manual_backward(loss)."
             return ("no backward pass has run", fix) if is_over and not _fits_buffers(self.run.model) else None

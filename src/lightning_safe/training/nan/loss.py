@@ -26,6 +26,7 @@ from lightning_safe.training.nan.readers import GradientProbes
 # So many bad losses in a row train nothing, even if each step is skipped.
 LONGEST_SKIP = 20
 MOST_REPLAYS = 3
+LARGE_WEIGHT = 100.0
 SMALLEST_SCALE, UPDATES_PER_SCALE = 2.0**-20, 64
 _ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit\w+|finite|invalid values|between 0 and 1)\b", re.IGNORECASE)
 
@@ -51,7 +52,7 @@ class _Step(NamedTuple):
 
 
 class Loss(TrainingCheck):
-    """Warns of a NaN or an infinity that spoils the weights or keeps coming, and says where it began."""
+    """Warns of a loss that explodes, and says where a NaN or infinity began that spoils the weights or recurs."""
 
     name = "loss"
 
@@ -240,8 +241,9 @@ class Loss(TrainingCheck):
     def _read(self, value: float, step: _Step) -> None:
         at = step.at
         if math.isfinite(abs(value)):
-            self._history.add(at.step, value.real)
             self._row = []
+            if self._history.add(at.step, value.real):
+                self._look_for_divergence()
             return
         suspect = self._suspect_of(step, value)
         if self._suspect is None or (self._suspect.value is None and self._suspect.at == at):
@@ -250,6 +252,22 @@ class Loss(TrainingCheck):
         self._row.append(replace(suspect, step=None) if self._row else suspect)
         if self._stops or len(self._row) >= LONGEST_SKIP:
             self._say_row()
+
+    def _look_for_divergence(self) -> None:
+        """Asks the weights too, since a term that is switched on later can also make the loss that large."""
+        weights = [
+            w.detach() for w in self.run.model.parameters() if w.requires_grad and tensors.is_plain(w) and w.numel()
+        ]
+        largest = max(tensors.numbers([weight.abs().max() for weight in weights if self._can_read_weights]), default=0)
+        if LARGE_WEIGHT < largest < math.inf:
+            self.run.report.warn(
+                Finding(
+                    "loss-diverged",
+                    f"the run has diverged: {self._history.growth(self.run.optimizers())}.",
+                    evidence=f"confirmed: it has stayed there, and a weight has reached {largest:.3g}.",
+                    fix="lower the learning rate, and scale the inputs and targets to about 1.",
+                )
+            )
 
     def _judge(self) -> None:
         """Reports a suspect that has left NaN in the weights, and forgets it once the optimizer has had its turn."""

@@ -1,6 +1,7 @@
 """Describes where a NaN or an infinity began, and finds the causes that show without a replay."""
 
 import enum
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from lightning_safe.findings import Finding, listed
 _GENERAL_FIX = "Trainer(detect_anomaly=True) names the operation. A lower learning rate often helps."
 _GROWTH = 1e3
 _LARGE_LOSS = 1e4
+_LONGEST_SPIKE = 16
 
 
 class OriginKind(enum.IntEnum):
@@ -158,11 +160,15 @@ class LossHistory:
     def __init__(self) -> None:
         self._first: tuple[int, float] | None = None
         self.last: tuple[int, float] | None = None
+        self._ceiling, self._above = math.inf, 0
 
-    def add(self, step: int, value: float) -> None:
+    def add(self, step: int, value: float) -> bool:
+        """Returns whether the loss has now been far above its first value for too long to be a spike."""
         self.last = step, value
         if self._first is None or not self._first[1]:
-            self._first = self.last
+            self._first, self._ceiling = self.last, max(_LARGE_LOSS, _GROWTH * abs(value))
+        self._above = self._above + 1 if value > self._ceiling else 0
+        return self._above > 0 and self._above % _LONGEST_SPIKE == 0
 
     def growth(self, optimizers: Iterable[Optimizer]) -> str:
         """Says how much the loss has grown, if the run has diverged; otherwise returns ""."""

@@ -1,0 +1,245 @@
+"""Has a validation or a test on several ranks report the numbers of one device."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler
+
+from lightning_safe.batches.checksum import checksum_of
+from lightning_safe.core import rng, scoped, tensors, torch_internals
+from lightning_safe.core.facts import BuiltinRun, MetricFacts
+from lightning_safe.core.reporting import must_arrive
+from lightning_safe.evaluation import internals, totals
+from lightning_safe.evaluation.evidence import Evidence
+from lightning_safe.evaluation.shares import Division, Share, sampler_of
+from lightning_safe.findings import Finding, summarise
+from lightning_safe.host.internals import evaluation_loop
+from lightning_safe.host.run import Repair, TrainerRun
+
+Step = Callable[[Any], None]
+# Figures that rightly differ between ranks.
+_OF_THE_MACHINE = re.compile(r"time|second|duration|speed|throughput|latency|mem|gpu|rank", re.IGNORECASE)
+_EVALUATIONS_COMPARED = 4
+_TORCH_NAMES = (*torch_internals.COLLECTIVE_NAMES, *torch_internals.VERSION_NAMES)
+
+
+class ExactMetrics(Repair):
+    """In validation and test, counts each sample once and gives every rank the values of one device."""
+
+    name = "exact-metrics"
+    needs = (TrainerRun, MetricFacts, *internals.EXACT_NAMES, *_TORCH_NAMES)
+
+    def __init__(self, run: TrainerRun) -> None:
+        super().__init__(run)
+        assert run.group is not None
+        self._loop, self._meetings = evaluation_loop(run.trainer), totals.Meetings(run.peers, run.group)
+        self._stage = "test" if run.stage == "test" else "validation"
+        self._is_on, self._loader = False, 0
+        self._shares: dict[int, Share] = {}
+        self._marks: dict[int, object] = {}  # For each loader, what tells this rank's data from the others'.
+        self._padded: Share | None = None  # One whose repeated samples have been evaluated.
+
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return run.group is not None and run.stage != "predict" and run.reduces_in_group
+
+    @functools.cached_property
+    def _seen(self) -> Evidence:
+        return Evidence(self.run, self._stage)
+
+    def on_connected(self) -> None:
+        patches, loop = self.patches, self._loop
+        patches.around(*internals.sampler_choice(self.run.trainer), self._without_advice)
+        patches.before(loop, "reset", self._begin)
+        # A hook that goes through the loader itself gets stock's batches.
+        patches.before(loop, "on_run_start", lambda: self._stand_in(False))
+        patches.after(loop, "on_run_start", lambda: self._stand_in(True))
+        patches.before(loop, "on_run_end", self._end_batches)
+        patches.on_removal(self._end_batches)
+        patches.around(loop, internals.STEP, self._step)
+        patches.around(loop, internals.LOADER_END, self._end_loader)
+        patches.before(loop, internals.END, self._warn_of_inexact_values)
+
+    def _without_advice(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Hides Lightning's advice to evaluate on one device, where it no longer holds."""
+        if self.run.stage == "fit" or not self.guarded(lambda: not self._seen.obstacle):
+            return proceed(*args, **kwargs)
+        with scoped.silenced_warnings():
+            return proceed(*args, **kwargs)
+
+    def _stand_in(self, is_on: bool) -> None:
+        for share in self._shares.values():
+            share.stand_in(is_on)
+
+    def _begin(self) -> None:
+        trainer, counts = self.run.trainer, internals.batch_counts(self._loop)
+        self._is_on, self._padded = not (self._meetings.is_off or self.run.peers.evaluates_apart), None
+        if not self._is_on:
+            return
+        self._meetings.begin_evaluation()
+        # The sanity check's values are not used. It shows what the step does, on stock's batches.
+        is_stock = self._seen.obstacle or trainer.sanity_checking
+        division = Division.STOCK if is_stock else Division.TRIMMED if self._seen.draws else Division.DEALT
+        step = getattr(self.run.model, f"{self._stage}_step")
+        loaders = (
+            [] if "dataloader_iter" in inspect.signature(step).parameters else internals.loaders_in_turn(self._loop)
+        )
+        limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
+        for number, loader in enumerate(loaders):
+            if type(sampler := sampler_of(loader)) is DistributedSampler or internals.is_lightnings(sampler):
+                same = (share for share in self._shares.values() if share.loader is loader)
+                share = self._shares[number] = next(same, None) or Share(loader, division, self._seen.random_state)
+                if type(limit) is float and limit == 1:
+                    counts[number] += share.steps - share.stock_steps
+                    self._padded = share if not share.size and share.repeated else self._padded
+        self._stand_in(True)
+
+    def _end_batches(self) -> None:
+        self._stand_in(False)
+        counts = internals.batch_counts(self._loop)
+        while self._shares:
+            number, share = self._shares.popitem()
+            counts[number] = min(counts[number], share.stock_steps)
+
+    def _step(self, proceed: Callable[..., Any], batch: Any, index: int, loader: int, *args: Any) -> Any:
+        share = self._shares.get(loader)
+        is_last = share is not None and index == share.steps - 1
+        if not self._is_on or (index > 1 and not is_last):
+            return proceed(batch, index, loader, *args)
+
+        def step(batch: Any) -> None:
+            after = self.guarded(self._seen.watch_step) if self._seen.steps_seen < 2 else None
+            proceed(batch, index, loader, *args)
+            self.guarded(after or bool)
+
+        random = self.guarded(self._before_step, batch, loader, share if is_last or not index else None)
+        if share is None or random is None or not is_last:
+            step(batch)
+        elif share.differs_at_end:
+            self._changed_last_step(step, batch, share, random)
+        else:
+            self._last_step(step, batch, share, *share.last)
+        self._seen.draws |= bool(random and self.guarded(self._seen.has_drawn, random))
+        return None
+
+    def _before_step(self, batch: object, loader: int, share: Share | None) -> rng.Snapshot:
+        """Returns the random state; from before the batch was loaded, if this process has only just loaded it."""
+        self._loader = loader
+        if loader not in self._marks:
+            sampler = sampler_of([*internals.loaders_in_turn(self._loop), None][loader])
+            self._marks[loader] = sampler.rank if sampler is not None else (checksum_of(batch) or [None])[0]
+        if share is None or share.loader.num_workers or internals.fetches_ahead(self._loop):
+            return self._seen.random_state()
+        return share.random or self._seen.random_state()
+
+    def _tally(self) -> internals.Tally:
+        return internals.Tally(self._loop, self._seen.metrics())
+
+    def _last_step(self, step: Step, batch: Any, share: Share, counted: int, size: int) -> None:
+        """Runs a batch of which only the first samples count, as far as the step's results can be divided."""
+        tally = self.guarded(self._tally) if counted < size and not self._seen.gathers else None
+        step(batch)
+        if tally is not None and not self._seen.gathers:
+            self.guarded(tally.weigh, counted, size) if counted else self.guarded(tally.take_back)
+        if share.repeated and (share.division is Division.STOCK or self._seen.obstacle):
+            self._padded = share
+
+    def _changed_last_step(self, step: Step, batch: Any, share: Share, random: rng.Snapshot) -> None:
+        """Runs a last batch that is not stock's, and then stock's too if the change has shown on any rank.
+
+        After an error, stock's batch counts instead. After random draws, it only moves the generators as on stock.
+        """
+        seen, tally, has_run = self._seen, self.guarded(self._tally), False
+        if tally is None:
+            return step(batch)
+        try:
+            if not seen.obstacle:
+                step(batch)
+                has_run = True
+        except Exception as error:
+            if must_arrive(error) or share.last[1] == share.stock_last[1]:
+                raise
+            seen.obstacle = f"the step fails on a batch of {share.last[1]} with {summarise(error)}"
+        for stock in () if has_run else share.load_stock_last():  # The other ranks may wait in its collectives.
+            tally.rewind()
+            step(stock)
+        own = [seen.obstacle, seen.has_drawn(random)]
+        agreed = self.guarded(self._meetings.meet, own, lambda notes: [*map(max, zip(*notes, strict=True))])
+        seen.obstacle, has_drawn = agreed or ("", False)
+        if seen.obstacle or not share.last[0]:
+            self.guarded(tally.take_back)
+        if seen.obstacle or has_drawn:
+            rng.restore(random, rng.global_generators(self.run.device))
+            for stock in share.load_stock_last():
+                tally.rewind()
+                counted, size = share.stock_last
+                self._last_step(step, stock, share, counted if seen.obstacle else 0, size)
+        return None
+
+    def _end_loader(self, proceed: Callable[[], None]) -> None:
+        lacking = self.guarded(self._add_up) if self._is_on else None
+        proceed()
+        for logged, value in lacking if lacking and not self.run.trainer.sanity_checking else ():
+            self.guarded(internals.add_value, self._loop, logged, torch.tensor(value, device=self.run.device))
+
+    def _add_up(self) -> list[tuple[totals.Logged, float]]:
+        """Gives each value of the loader's steps its result, and returns those that this rank has not logged."""
+        seen, own = self._seen, internals.logged_in_steps(self._loop)
+        metrics = [metric for metric in seen.metrics() if metric.sync_on_compute and not seen.gathers]
+        mark = None if seen.gathers else self._marks.get(self._loader)
+        note = [mark, own, internals.list_lengths(metrics), seen.obstacle, seen.draws]
+        if (agreed := self._meetings.meet(note, functools.partial(totals.combine, seen.knows_rank))) is None:
+            return []
+        values, lengths, seen.obstacle, seen.draws = agreed
+        internals.pad_lists(metrics, lengths)
+        for key in values.keys() & own.keys():
+            internals.set_value(self._loop, key, values[key][1])
+        lacking = (values[key] for key in values if key not in own and not seen.knows_rank)
+        return [(totals.Logged(*logged), value) for logged, value in lacking]
+
+    def _warn_of_inexact_values(self) -> None:
+        if not self._is_on or self.run.trainer.sanity_checking:
+            return
+        seen, items = self._seen, internals.items_of(self._loop).values()
+        by_hand = [item for item in items if item.is_tensor and item.meta.fx.endswith("epoch_end")]
+        # A repeated sample that is a batch by itself has been taken back, but a hook may have kept its result.
+        if (share := self._padded) and (by_hand or (items and (seen.gathers or share.stock_last[1] != 1))):
+            self.run.report.warn(_samples_repeated(share, self._stage, seen.obstacle))
+        if seen.effect and not seen.gathers and self._meetings.evaluations <= _EVALUATIONS_COMPARED:
+            for item in by_hand:
+                if internals.is_of_all_ranks(item) and not (
+                    item.meta.sync.should or _OF_THE_MACHINE.search(item.meta.name)
+                ):
+                    self._compare(item.meta.name, tensors.numbers([item.compute()])[0])
+
+    def _compare(self, name: str, value: float) -> None:
+        """Warns of a figure that differs between ranks with different data. The later of two ranks finds that."""
+        own = [str(self._marks), f"{value:.5g}"]
+        first = json.loads(self.run.peers.first(f"by hand/{self._meetings.evaluations}/{name}", json.dumps(own)))
+        if first[0] != own[0] and first[1] != own[1] and not self._seen.communicates_at_end():
+            self.run.report.warn(
+                Finding(
+                    "metric-of-one-rank",
+                    f"{name!r} is computed by hand from one rank's share of the {self._stage} samples.",
+                    where=self._seen.effect,
+                    evidence=f"confirmed: one rank has logged {first[1]}, and another {own[1]}.",
+                    fix="log it in the step, or use a torchmetrics object, or collect the ranks' outputs with "
+                    "self.all_gather first.",
+                )
+            )
+
+
+def _samples_repeated(share: Share, stage: str, obstacle: str) -> Finding:
+    return Finding(
+        "samples-repeated",
+        f"{share.repeated} of the {share.samples} {stage} samples count(s) twice: the sampler repeats samples to give "
+        f"{share.sampler.num_replicas} ranks equal shares.",
+        evidence=f"the batches are left as they are, since {obstacle or 'the loader has its own batch sampler'}.",
+        fix="use only self.log and torchmetrics in the step, or a number of samples that the ranks divide. If your "
+        'code drops the repeats, pass ignore="samples-repeated".',
+    )

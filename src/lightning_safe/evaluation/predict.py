@@ -1,0 +1,192 @@
+"""Predicts on any number of ranks, and returns what one device would."""
+
+import copy
+import io
+import math
+import pickle
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch.distributed as dist
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_safe.batches.checksum import checksum_of
+from lightning_safe.core import scoped
+from lightning_safe.core.patches import Patches
+from lightning_safe.core.private import missing
+from lightning_safe.core.usercode import inherits
+from lightning_safe.evaluation import internals
+from lightning_safe.evaluation.shares import sampler_of
+from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
+from lightning_safe.host.internals import has_process_launcher, no_distributed_sampler
+from lightning_safe.host.namespaces import home_of
+from lightning_safe.host.run import SHARDING
+
+
+def predict(
+    trainer: Trainer, model: LightningModule | None = None, dataloaders: Any = None, **arguments: Any
+) -> list[Any] | None:
+    """Returns what ``trainer.predict`` gives on one device: one output for each batch, in order.
+
+    The result is on rank 0, or in the parent of forked or spawned ranks. The other ranks get ``None``.
+
+    Args:
+        arguments: Those of ``trainer.predict``, such as ``datamodule`` and ``ckpt_path``.
+    """
+    has_workers = has_process_launcher(trainer)
+    if trainer.strategy.launcher is None and trainer.world_size == 1:
+        return trainer.predict(model, dataloaders, **arguments)
+    if inherits(trainer.strategy, "XLAStrategy"):
+        fix = "use one device, or trainer.predict with a BasePredictionWriter."
+        raise ArgumentError(Finding("invalid-argument", "predict() cannot collect from several XLA devices.", fix=fix))
+    if gone := missing(internals.PREDICTION_NAMES, home_of(trainer)):
+        fix = "upgrade lightning-safe, or predict on one device."
+        raise LightningSafeError(Finding("check-unavailable", "predict() cannot run.", evidence=gone, fix=fix))
+    with tempfile.TemporaryDirectory() as folder, no_distributed_sampler(trainer) as divides:
+        collector = _Collector(Path(folder, "outputs") if has_workers else None, divides)
+        trainer.callbacks.append(collector)  # type: ignore[attr-defined]
+        try:
+            trainer.predict(model, dataloaders, **{**arguments, "return_predictions": False})
+        finally:
+            collector.patches.remove()
+            trainer.callbacks[:] = [one for one in trainer.callbacks if one is not collector]  # type: ignore[attr-defined]
+        outputs = collector.result()
+    return None if not outputs else outputs[0] if len(outputs) == 1 else outputs
+
+
+class _Collector(Callback):
+    """Deals one device's batches to the ranks in turn, and brings their outputs to rank 0.
+
+    It is a callback so that it reaches spawned ranks.
+
+    Args:
+        file: Takes the outputs on to the parent. Lightning's own way hangs on a large result.
+        divides: The Trainer was asked to divide the loaders. If not, the user's may be divided already.
+    """
+
+    def __init__(self, file: Path | None, divides: bool) -> None:
+        self.patches, self._file, self._divides = Patches(), file, divides
+        self._outputs: list[list[Any]] = []
+        self._counts: dict[int, int] = {}  # How many batches each dealt loader has in all.
+        self._marks: dict[int, int | None] = {}
+
+    def result(self) -> list[list[Any]]:
+        if self._file is not None and self._file.exists():
+            with self._file.open("rb") as file:
+                self._outputs = [[] for _ in range(pickle.load(file))]
+                while file.peek(1):
+                    self._outputs[pickle.load(file)].append(pickle.load(file))
+        return self._outputs
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._trainer, loop = trainer, trainer.predict_loop
+        sampling = trainer.distributed_sampler_kwargs or {}  # Under tensor parallelism, several ranks have one share.
+        self._share, self._shares = sampling.get("rank", 0), sampling.get("num_replicas", 1)
+        internals.keep_predictions(loop)
+        self.patches.around(trainer.strategy, "process_dataloader", self._undivided)
+        self.patches.after(loop, "setup_data", self._deal)
+        self.patches.around(loop, internals.STEP_ARGUMENTS, self._with_index_of_one_device)
+        self.patches.before(trainer.strategy, "batch_to_device", self._mark, with_arguments=True)
+        self.patches.after(loop, "run", self._collect)
+        self._dealt: list[bool] = []
+
+    def _undivided(self, proceed: Callable[[Any], Any], loader: Any) -> Any:
+        """Takes a DistributedSampler of the user's out of Lightning's copy of the loader."""
+        is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        if (sampler := sampler_of(loader)) is not None:
+            owner, name = internals.index_source(loader)
+            (whole := copy.copy(sampler)).num_replicas, whole.rank = 1, 0
+            whole.num_samples = whole.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+            vars(owner if name == "sampler" else getattr(owner, name))["sampler"] = whole
+        self._dealt.append(is_indexed and (self._divides or sampler is not None))
+        return proceed(loader)
+
+    def _deal(self) -> None:
+        loop, strategy = self._trainer.predict_loop, self._trainer.strategy
+        for number, loader in enumerate(internals.prediction_loaders(loop)):
+            if number < len(self._dealt) and self._dealt[number]:
+                owner, name = internals.index_source(loader)
+                count = None if math.isinf(count := loop.max_batches[number]) else int(count)
+                # Rank 0's order holds, since a sampler may shuffle.
+                own = list(map(copy.copy, islice(getattr(owner, name), count))) if strategy.is_global_zero else None
+                batches: Any = strategy.broadcast(own)
+                own, self._counts[number] = batches[self._share :: self._shares], len(batches)
+                if inherits(strategy, *SHARDING):  # Each step needs every rank.
+                    own += batches[: math.ceil(len(batches) / self._shares) - len(own)]
+                self.patches.enter(scoped.attribute(owner, name, own))
+                # Lightning would skip the hooks of a rank that it knows to have no batch.
+                loop.max_batches[number] = len(own) or (math.inf if batches else 0)
+
+    def _with_index_of_one_device(self, proceed: Callable[..., Any], keywords: dict[str, Any], *args: Any) -> Any:
+        if keywords.get("dataloader_idx", 0) in self._counts:
+            (keywords := keywords.copy())["batch_idx"] = keywords["batch_idx"] * self._shares + self._share
+        return proceed(keywords, *args)
+
+    def _mark(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> None:
+        if dataloader_idx not in self._marks and dataloader_idx not in self._counts:
+            checksum = checksum_of(batch)
+            self._marks[dataloader_idx] = checksum.value if checksum else zlib.crc32(_dumps(batch))
+
+    def _collect(self) -> None:
+        own, rank = internals.take_predictions(self._trainer.predict_loop), dist.get_rank()
+        marks = [self._share if number in self._counts else self._marks.get(number) for number in range(len(own))]
+        notes: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(notes, list(zip(marks, map(len, own), strict=True)))
+        loaders = max(map(len, notes))
+        arriving = ((number, output) for number in range(loaders) for output in self._in_order(number, own, notes))
+        if rank == 0 and self._file is not None:
+            with self._file.open("wb") as file:
+                pickle.dump(loaders, file)
+                file.writelines(part for number, output in arriving for part in (pickle.dumps(number), _dumps(output)))
+        else:
+            self._outputs = [[] for _ in range(loaders * (rank == 0))]
+            for number, output in arriving:
+                self._outputs[number].append(output)
+
+    def _in_order(self, number: int, own: list[list[Any]], notes: list[Any]) -> Iterator[Any]:
+        """Yields a loader's outputs on rank 0. They travel one by one, and the sender lets go of each."""
+        sources: dict[Any, tuple[int, int]] = {}  # Of ranks that have had the same data, the first.
+        for rank, note in enumerate(notes):
+            if number < len(note):
+                sources.setdefault(
+                    tuple(note[number]) if number not in self._counts else note[number][0], (rank, note[number][1])
+                )
+        turns = sorted((index, rank) for rank, count in sources.values() for index in range(count))
+        for index, source in turns[: self._counts.get(number)]:
+            parcel = [None]
+            if source == dist.get_rank():
+                output, own[number][index] = own[number][index], None
+                if source == 0:
+                    yield output
+                else:
+                    dist.send_object_list([_dumps(output)], 0)
+            elif dist.get_rank() == 0:
+                dist.recv_object_list(parcel, source)
+                yield pickle.loads(parcel.pop())  # type: ignore[arg-type]
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Sends a class of the script as the receiver's own class of that name, where cloudpickle would send a copy."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and value.__base__ is not None:
+            return _own_class, (value.__base__, value.__qualname__, cloudpickle.dumps(value))
+        return reduced
+
+
+def _own_class(base: type, name: str, copied: bytes) -> Any:
+    classes: list[type] = type.__subclasses__(base)
+    found = [cls for cls in classes if cls.__qualname__ == name]
+    return found[-1] if found else pickle.loads(copied)
+
+
+def _dumps(value: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()

@@ -1,0 +1,100 @@
+"""Finds a dataset's own random generator, of which each forked worker gets a copy."""
+
+import mmap
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from lightning_safe.batches.search import LONGEST_SEARCHED
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, shape_of
+from lightning_safe.core import loader_internals, rng, scoped, torch_internals
+from lightning_safe.core.builtin import TrainingCheck
+from lightning_safe.core.facts import DataFacts
+from lightning_safe.core.patches import Patches
+from lightning_safe.findings import Finding
+
+_SLOTS, _SLOT_BYTES, _MOST_PARTS = 64, 256, 500
+_EPOCHS_WATCHED, _FIRST_LOOK = 2, 64
+
+
+class WorkerGenerators(TrainingCheck):
+    """Warns if a loader's workers draw the same numbers from copies of the dataset's own generator."""
+
+    name = "worker-generators"
+    needs = (DataFacts, *torch_internals.WORKER_NAMES, *loader_internals.FETCHER_NAMES)
+
+    def on_connected(self) -> None:
+        """Starts before the set-up, which may start the workers. Each writes what it has seen to shared memory."""
+        self._notes: mmap.mmap | None = mmap.mmap(-1, _SLOTS * _SLOT_BYTES)
+        self.patches.enter(scoped.wrapped(*torch_internals.worker_signal_setup(), self._in_worker))
+
+    def on_batch_end(self) -> None:
+        if self.run.progress.batches == _FIRST_LOOK:
+            self._judge()
+        self.sleep(until=_FIRST_LOOK) if self.run.progress.batches < _FIRST_LOOK else self.sleep()
+
+    def on_epoch_end(self) -> None:
+        self._judge()
+        if self.run.progress.epochs == _EPOCHS_WATCHED:
+            self.patches.remove()
+            self._notes = None
+
+    def _in_worker(self, set_up: Callable[[], None]) -> None:
+        set_up()
+        notes, once = self._notes, Patches()
+
+        def first_fetch(fetch: Callable[..., Any], fetcher: Any, *args: Any) -> Any:
+            once.remove()
+            before = _states(fetcher.dataset)
+            batch = fetch(fetcher, *args)
+            after = _states(fetcher.dataset) if before else {}
+            if notes is not None and (path := next((p for p in before if after.get(p, before[p]) != before[p]), None)):
+                note, start = (
+                    f"{id(fetcher.dataset)} {before[path]}-{after[path]} {path}",
+                    os.getpid() % _SLOTS * _SLOT_BYTES,
+                )
+                notes[start : start + _SLOT_BYTES] = note.encode()[:_SLOT_BYTES].ljust(_SLOT_BYTES, b"\0")
+            return batch
+
+        once.enter(scoped.wrapped(*loader_internals.fetch_by_index(), first_fetch))
+
+    def _judge(self) -> None:
+        """Warns if two workers have begun in the same state, and their first batches have left them in the same one."""
+        if self._notes is None:
+            return
+        datasets = {str(id(getattr(loader, "dataset", None))) for loader in self.run.loaders()}
+        for note, count in Counter(filter(None, self._notes[:].split(b"\0"))).items():
+            dataset, _, path = note.decode(errors="replace").split(" ", 2)
+            if count > 1 and dataset in datasets:
+                self.run.report.warn(
+                    Finding(
+                        "same-draws-in-workers",
+                        f"each loader worker has a copy of the generator {path}, so they all draw the same numbers, "
+                        "and new workers draw them again in each epoch.",
+                        evidence=f"confirmed: {count} workers had the same state before and after their first batch.",
+                        fix="draw from torch's global generator, which each worker seeds anew; or make your own in "
+                        "worker_init_fn, from torch.initial_seed().",
+                    )
+                )
+
+
+def _states(dataset: object) -> dict[str, int]:
+    """Returns a checksum of each generator near the top of a dataset, by its path."""
+    pending, states = [(type(dataset).__name__, dataset)], {}
+    with suppress(Exception):  # An error here would end the worker.
+        for path, value in islice(pending, _MOST_PARTS):
+            kind = shape_of(value).kind
+            if rng.is_generator(value):
+                states[path] = rng.digest(value)
+            elif kind is Kind.BUILTIN and len(contents(value)) <= LONGEST_SEARCHED:
+                pending += [(f"{path}[...]", item) for item in contents(value) if type(item) not in SCALARS]
+            elif isinstance(value, Dataset) or kind in (Kind.OBJECT, Kind.INDEXABLE, Kind.DATACLASS, Kind.MODULE):
+                pending += [
+                    (f"{path}.{name}", part) for name, part in attributes(value).items() if type(part) not in SCALARS
+                ]
+    return states
