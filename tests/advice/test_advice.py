@@ -6,7 +6,7 @@ import re
 import pytest
 
 from lightning_safe.core import catalogue
-from tests.advice import checkpoints, devices, learning, non_finite, ranks, setting_up, slow  # noqa: F401  (fill the table)
+from tests.advice import checkpoints, devices, learning, non_finite, numbers, ranks, setting_up, slow  # noqa: F401
 from tests.advice.table import ROWS
 from tests.support.models import findings_warned
 from tests.support.programs import Outcome

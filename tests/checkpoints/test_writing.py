@@ -4,6 +4,7 @@ import contextlib
 import copy
 import errno
 import fcntl
+import functools
 import inspect
 import io
 import os
@@ -390,7 +391,7 @@ class Elsewhere(ModelCheckpoint):
 )
 def test_a_folder_that_is_never_written_is_no_fault(saver, options, flags):
     Path("runs").touch()
-    for build in (pl.Trainer, SafeTrainer):
+    for build in (pl.Trainer, functools.partial(SafeTrainer, ignore="checkpoint-never-due")):
         trainer = build(max_epochs=2, accelerator="cpu", callbacks=[saver("runs/saved", **options)], **flags)
         trainer.fit(Net(), loader())
         assert trainer.state.finished

@@ -209,7 +209,7 @@ def every_event_of(names):
 
 OF_RANKS = {
     *("even-epochs", "metric-order", "metric-names", "parameter-shapes", "data-split", "stream-shards"),
-    *("replica-drift", "unused-parameters", "rendezvous"),
+    *("replica-drift", "unused-parameters", "rendezvous", "exact-metrics"),
 }
 OF_GPUS, OF_TPUS = {"warmup", "gpu-errors", "nccl-errors"}, {"xla-precision", "xla-compilations"}
 

@@ -14,6 +14,8 @@ from tests.support.models import Net, loader, rank, weights
 
 # A progress bar is drawn by the clock. What it shows is compared through progress_bar_metrics.
 _BY_THE_CLOCK = re.compile(r"it/s|s/it|\d+%\||━")
+# With us, a test on several ranks is exact. Its sums are in another order, which changes a number's last digits.
+_ADVICE, _LAST_DIGITS = "recommended to use `Trainer(devices=1", re.compile(r"(?<=\d\.\d{5})\d{5,}")
 
 
 # Colours, names that are drawn, and the time in a line that torch logs.
@@ -49,12 +51,15 @@ def run(program, ranks, safe, hardware):
     trainer.strategy.barrier()
     assert ("lightning_safe" in sys.modules) == safe
     text = _NEVER_THE_SAME.sub("", log.read_text()).replace("SafeDDP", "DDP")
+    text = re.sub(" +", " ", _LAST_DIGITS.sub("", text)) if ranks > 1 else text
+    lines = [line for line in text.splitlines() if line.strip() and _ADVICE not in line]
+    metrics = repr([trainer.callback_metrics, trainer.progress_bar_metrics, trainer.logged_metrics, results])
     return looked, {
         "weights": weights(trainer.lightning_module),
-        "metrics": repr([trainer.callback_metrics, trainer.progress_bar_metrics, trainer.logged_metrics, results]),
+        "metrics": _LAST_DIGITS.sub("", metrics) if ranks > 1 else metrics,
         "random state": torch.get_rng_state().tolist(),
         "collectives": collectives(),
-        "output": [line for line in text.splitlines() if line.strip() and not _BY_THE_CLOCK.search(line)],
+        "output": [line for line in lines if not _BY_THE_CLOCK.search(line)],
     }
 
 

@@ -357,7 +357,8 @@ def test_what_runs_on_stock_is_left_as_it_is(cpu, data):
                 results.append((fit_by_steps(make, model, data([4, 6]), **flags), model.lengths))
             assert results[0] == results[1], (name, results)
 
-    assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [None, None]
+    outcomes = cpu.run_ranks(program, LIGHTNING_SAFE_IGNORE="checkpoint-never-due")
+    assert [outcome.healthy() for outcome in outcomes] == [None, None]
 
 
 NEED_THE_OTHERS_LATER = {

@@ -24,7 +24,7 @@ from lightning_safe.core.usercode import names_in, plain_function
 # A call with one of these in its name, as in `self.logger.log_image`, keeps nothing that the program reads again.
 _HARMLESS = {"log", "log_dict", "logger", "experiment", "super", "warn", "empty_cache", "flatten_parameters", "eval"}
 _GROWS = {"append", "extend", "add", "insert", "setdefault"}
-_LOOKS_UP = {"get", "items", "values", "setdefault"}
+_LOOKS_UP = {"getattr", "get", "items", "values", "setdefault"}
 
 
 class Reading(NamedTuple):
@@ -113,6 +113,9 @@ def read(hooks: Iterable[Any], owners: list[Any]) -> Reading:
             add(variables, True)
             meet(reachable(value for value in variables.values() if id(value) not in seen))
             seen.update(map(id, variables.values()))
+        if is_strict and is_own(module):  # A helper's `update` is not meant where only metrics are updated.
+            paths = (_path(node, True) for node in _syntax(function.__code__) if isinstance(node, ast.Attribute))
+            used -= {"update"} - {path[-1] for path in paths if layers.isdisjoint(path)}
         followed = {name: members[name] for name in used if is_own(module) and name in members}
         pending += [(callee, is_strict and strict) for callees in followed.values() for callee, strict in callees]
         own = {name for name, callees in followed.items() if all(s and is_own(f.__module__) for f, s in callees)}
@@ -137,11 +140,13 @@ def _effects(code: CodeType, followed: set[str], layers: set[str]) -> Iterator[s
         yield place_in_file(code.co_filename, code.co_firstlineno)
     given = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self", "trainer", "pl_module"}
     local = given | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    unknown = {"getattr"}  # What that gives may well be a metric.
     for node in nodes:  # Another name for something outside is outside too.
         if isinstance(node, ast.Assign | ast.For):
             source, target = (node.iter, node.target) if isinstance(node, ast.For) else (node.value, node.targets[0])
-            if (path := _path(source)) and path[0] not in local and layers.isdisjoint(path) and "getattr" not in path:
-                local -= {part.id for part in ast.walk(target) if isinstance(part, ast.Name)}
+            if (path := _path(source)) and path[0] not in local and layers.isdisjoint(path):
+                local -= (aliases := {part.id for part in ast.walk(target) if isinstance(part, ast.Name)})
+                unknown |= aliases if "getattr" in path else set()
     counters = {id(n.target) for n in nodes if isinstance(n, ast.AugAssign) and isinstance(n.value, ast.Constant)}
     unused = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:
@@ -153,7 +158,7 @@ def _effects(code: CodeType, followed: set[str], layers: set[str]) -> Iterator[s
             if name in _GROWS and len(path) > 1 and name not in followed and (name != "add" or id(node) in unused):
                 has_effect = not is_local or path[0] in given
             elif id(node) in unused and name not in followed and name not in layers and _HARMLESS.isdisjoint(path):
-                is_metric = is_local or "getattr" in path or not layers.isdisjoint(path)
+                is_metric = is_local or path[0] in unknown or not layers.isdisjoint(path)
                 is_update = is_metric and (name in ("update", "getattr") or len(path) == 1)
                 has_effect = not (is_update or (is_local and (name.endswith("_") or name in ("pop", "sort"))))
         if has_effect:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from lightning_safe.batches.checksum import checksum_of
+from lightning_safe.checkpoints.resume import stored
 from lightning_safe.core import rng, scoped, tensors, torch_internals
 from lightning_safe.core.facts import BuiltinRun, MetricFacts
 from lightning_safe.core.reporting import must_arrive
@@ -18,6 +19,7 @@ from lightning_safe.evaluation import internals, totals
 from lightning_safe.evaluation.evidence import Evidence
 from lightning_safe.evaluation.shares import Division, Share, sampler_of
 from lightning_safe.findings import Finding, summarise
+from lightning_safe.host import loop_internals
 from lightning_safe.host.internals import evaluation_loop
 from lightning_safe.host.run import Repair, TrainerRun
 
@@ -32,7 +34,7 @@ class ExactMetrics(Repair):
     """In validation and test, counts each sample once and gives every rank the values of one device."""
 
     name = "exact-metrics"
-    needs = (TrainerRun, MetricFacts, *internals.EXACT_NAMES, *_TORCH_NAMES)
+    needs = (TrainerRun, MetricFacts, *internals.EXACT_NAMES, *loop_internals.CONNECTOR_NAMES, *_TORCH_NAMES)
 
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
@@ -64,6 +66,24 @@ class ExactMetrics(Repair):
         patches.around(loop, internals.STEP, self._step)
         patches.around(loop, internals.LOADER_END, self._end_loader)
         patches.before(loop, internals.END, self._warn_of_inexact_values)
+        if self.run.stage == "fit":
+            connector = loop_internals.checkpoint_connector(self.run.trainer)
+            patches.around(connector, "dump_checkpoint", self._save_evidence)
+            patches.before(connector, "restore_training_state", self._restore_evidence)
+
+    def _save_evidence(self, proceed: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Adds to a checkpoint what the steps have shown, since the resumed run must divide its batches alike."""
+        checkpoint, seen = proceed(*args, **kwargs), vars(self).get("_seen")
+        if seen and (seen.draws or seen.obstacle) and isinstance(entry := checkpoint.get(stored.KEY), dict):
+            entry["evaluation"] = [seen.draws, seen.gathers, bool(seen.obstacle)]
+        return checkpoint
+
+    def _restore_evidence(self) -> None:
+        entry = loop_internals.loaded_checkpoint(self.run.trainer).get(stored.KEY)
+        if isinstance(entry, dict) and "evaluation" in entry:
+            seen, (draws, gathers, has_obstacle) = self._seen, entry["evaluation"]
+            seen.draws, seen.gathers = draws, seen.gathers or gathers
+            seen.obstacle = seen.obstacle or "the run had to keep them before it was resumed" * has_obstacle
 
     def _without_advice(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Hides Lightning's advice to evaluate on one device, where it no longer holds."""

@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
 from lightning_safe.core import tensors
@@ -34,7 +34,6 @@ EXACT_NAMES = (
     Private(".trainer.connectors.data_connector", "_resolve_sampler"),
     Private(".trainer.connectors.logger_connector.logger_connector", "_callback_metrics _logged_metrics"),
     Private(".trainer.connectors.logger_connector.result", "_forked_name"),
-    Private("lightning_fabric.utilities.distributed", "_sampler_list"),
     Private("torch.utils.data.dataloader", "_iterator"),
     Private("torch.nn.modules.module", "_forward_hooks _forward_pre_hooks"),
 )
@@ -69,11 +68,6 @@ def fetches_ahead(loop: Any) -> bool:
 def is_lightnings(sampler: object) -> bool:
     """Tells whether it is Lightning's wrapper, which divides a sampler of the user's."""
     return type(sampler).__name__ == "DistributedSamplerWrapper" and is_framework(type(sampler).__module__)
-
-
-def samples_drawn(sampler: Any, order: list[Any]) -> int:
-    """Returns how many samples a distributed sampler has, from the padded order that it has just given."""
-    return len(set(order) if type(sampler) is DistributedSampler else sampler.dataset._sampler_list)
 
 
 def one_shot_copy(loader: DataLoader[Any]) -> DataLoader[Any]:

@@ -41,8 +41,8 @@ class ModelChoice(TrainerCheck):
 
     def start(self) -> None:
         trainer = self.run.trainer
-        self._savers = [one for one in trainer.checkpoint_callbacks if inherits(one, "ModelCheckpoint")]
-        callbacks: list[Any] = [*self._savers, *trainer.early_stopping_callbacks]
+        savers: list[Any] = [one for one in trainer.checkpoint_callbacks if inherits(one, "ModelCheckpoint")]
+        callbacks: list[Any] = [*savers, *trainer.early_stopping_callbacks]
         plateaus = [(config.scheduler, config.monitor) for config in trainer.lr_scheduler_configs]
         self._watchers: defaultdict[str, list[Any]] = defaultdict(list)
         for watcher, monitor in [*((one, vars(one).get("monitor")) for one in callbacks), *plateaus]:
@@ -56,13 +56,19 @@ class ModelChoice(TrainerCheck):
             if is_of_another and not self._is_resumed and math.isfinite(best := _best_of(callback)):
                 self._stale.append((callback, best))
             _models[callback] = weakref.ref(self.run.model)
+        self._rare = [
+            every for saver in savers if saver.save_top_k and max(every := internals.save_intervals(saver)) > 1
+        ]
+        self._has_saved = False
+        if self._rare:
+            self.patches.after(trainer, "save_checkpoint", lambda: setattr(self, "_has_saved", True))
         if self._watchers:
             self.patches.after(trainer.fit_loop, "on_advance_end", self._look)
             self.patches.after(trainer.fit_loop.epoch_loop.val_loop, "on_run_end", self._look)
 
     def on_success(self) -> None:
         trainer, warn = self.run.trainer, self.run.report.warn
-        if not self.run.progress.batches:
+        if not self.run.progress.epochs:
             is_over = (
                 0 < trainer.max_steps <= trainer.global_step or 0 < (trainer.max_epochs or 0) <= trainer.current_epoch
             )
@@ -75,13 +81,8 @@ class ModelChoice(TrainerCheck):
             self._judge(name, is_over=True)
         if stale := [(type(one).__name__, best) for one, best in self._stale if _best_of(one) == best]:
             warn(_reused(stale))
-        intervals = [internals.save_intervals(saver) for saver in self._savers if saver.save_top_k]  # type: ignore[attr-defined]
-        has_saved = any(
-            vars(saver).get("best_model_path") or vars(saver).get("last_model_path") for saver in self._savers
-        )
-        is_alone = len(self._savers) == len(trainer.checkpoint_callbacks)
-        if intervals and is_alone and not has_saved and is_conclusive(self.run, self.run.progress.batches):
-            steps, epochs = intervals[0]
+        if self._rare and not self._has_saved and is_conclusive(self.run, self.run.progress.batches):
+            steps, epochs = self._rare[0]
             if steps > trainer.global_step or epochs > max(trainer.current_epoch, 1):
                 warn(_never_saved(steps, epochs, trainer.global_step, trainer.current_epoch))
         return None

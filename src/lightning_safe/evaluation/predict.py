@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from lightning_safe.core.patches import Patches
 from lightning_safe.core.private import missing
 from lightning_safe.core.usercode import inherits
 from lightning_safe.evaluation import internals
-from lightning_safe.evaluation.shares import sampler_of
+from lightning_safe.evaluation.shares import sampler_of, undivided
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
 from lightning_safe.host.internals import has_process_launcher, no_distributed_sampler
 from lightning_safe.host.namespaces import home_of
@@ -93,7 +94,7 @@ class _Collector(Callback):
         self.patches.after(loop, "setup_data", self._deal)
         self.patches.around(loop, internals.STEP_ARGUMENTS, self._with_index_of_one_device)
         self.patches.before(trainer.strategy, "batch_to_device", self._mark, with_arguments=True)
-        self.patches.after(loop, "run", self._collect)
+        self.patches.around(loop, "run", self._collect)
         self._dealt: list[bool] = []
 
     def _undivided(self, proceed: Callable[[Any], Any], loader: Any) -> Any:
@@ -101,8 +102,7 @@ class _Collector(Callback):
         is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         if (sampler := sampler_of(loader)) is not None:
             owner, name = internals.index_source(loader)
-            (whole := copy.copy(sampler)).num_replicas, whole.rank = 1, 0
-            whole.num_samples = whole.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+            whole = undivided(sampler, sampler.dataset, len(sampler.dataset))  # type: ignore[arg-type]
             vars(owner if name == "sampler" else getattr(owner, name))["sampler"] = whole
         self._dealt.append(is_indexed and (self._divides or sampler is not None))
         return proceed(loader)
@@ -133,7 +133,8 @@ class _Collector(Callback):
             checksum = checksum_of(batch)
             self._marks[dataloader_idx] = checksum.value if checksum else zlib.crc32(_dumps(batch))
 
-    def _collect(self) -> None:
+    def _collect(self, run: Callable[[], object]) -> None:
+        run()
         own, rank = internals.take_predictions(self._trainer.predict_loop), dist.get_rank()
         marks = [self._share if number in self._counts else self._marks.get(number) for number in range(len(own))]
         notes: list[Any] = [None] * dist.get_world_size()
@@ -175,6 +176,8 @@ class _Pickler(cloudpickle.Pickler):
     """Sends a class of the script as the receiver's own class of that name, where cloudpickle would send a copy."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value:
+            return NotImplemented
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and value.__base__ is not None:
             return _own_class, (value.__base__, value.__qualname__, cloudpickle.dumps(value))

@@ -3,6 +3,7 @@
 import copy
 import enum
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -26,6 +27,14 @@ def sampler_of(loader: object) -> DistributedSampler[Any] | None:
     return sampler if isinstance(loader, DataLoader) and isinstance(sampler, DistributedSampler) else None
 
 
+def undivided(sampler: Any, dataset: Any, count: int) -> Any:
+    """Returns a copy of a DistributedSampler that gives the samples of all ranks, padded to ``count``."""
+    vars(whole := copy.copy(sampler)).update(
+        dataset=dataset, num_replicas=1, rank=0, num_samples=count, total_size=count
+    )
+    return whole
+
+
 class Share:
     """Stands in for a loader's DistributedSampler during one evaluation.
 
@@ -46,18 +55,15 @@ class Share:
         self.drops_last = self.can_change and getattr(self.batches, "drop_last", False)
         is_fixed = not self.can_change or (self.drops_last and division is Division.TRIMMED)
         self.division = Division.STOCK if is_fixed else division
-        # Where it can, it learns the length from the indices: a `__len__` of the user's may draw random numbers.
-        self._samples = 0 if self.can_change and not self.drops_last else len(self.sampler.dataset)
+        # The only call of the user's `__len__`, which may draw random numbers. It replaces the sampler's own.
+        self._length = len(self.sampler.dataset)
+        self.samples: int = min(self._length, self.sampler.total_size)
         self.stock_steps = (math.floor if self.drops_last else math.ceil)(len(self.sampler) / (self.size or 1))
         self.steps, self.random = self.stock_steps, None
         if self.drops_last and self.division is Division.DEALT:
-            self.steps = math.ceil(min(self._samples, self.sampler.total_size) // self.size / self.sampler.num_replicas)
+            self.steps = math.ceil(self.samples // self.size / self.sampler.num_replicas)
         self._stock_indices: list[Any] = []
         self.last = self.stock_last
-
-    @property
-    def samples(self) -> int:
-        return int(min(self._samples, self.sampler.total_size))
 
     @property
     def repeated(self) -> int:
@@ -82,14 +88,18 @@ class Share:
         if self.can_change:
             vars(self.batches)["sampler"] = self if is_on else self.sampler
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.sampler,), 0)
+
     def __len__(self) -> int:
         return self.steps * self.size if self.drops_last else len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
         rank, ranks, size = self.sampler.rank, self.sampler.num_replicas, self.size
-        (whole := copy.copy(self.sampler)).num_replicas, whole.rank, whole.num_samples = 1, 0, self.sampler.total_size
-        order = list(whole)
-        self._samples = self._samples or internals.samples_drawn(self.sampler, order)
+        order = list(DistributedSampler.__iter__(undivided(self.sampler, range(self._length), self.sampler.total_size)))
+        if type(self.sampler) is not DistributedSampler:  # Its dataset is the list that the user's sampler gives.
+            self.sampler.dataset.reset()
+            order = [self.sampler.dataset[position] for position in order]
         own, start, end = order[rank::ranks], (self.steps - 1) * size, self.samples
         self._stock_indices, self.last = own[start : start + self.stock_last[1]], self.stock_last
         if self.division is Division.DEALT:

@@ -1,6 +1,5 @@
 """Finds a dataset's own random generator, of which each forked worker gets a copy."""
 
-import mmap
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -14,11 +13,11 @@ from lightning_safe.batches.search import LONGEST_SEARCHED
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, shape_of
 from lightning_safe.core import loader_internals, rng, scoped, torch_internals
 from lightning_safe.core.builtin import TrainingCheck
-from lightning_safe.core.facts import DataFacts
+from lightning_safe.core.facts import BuiltinRun, DataFacts
 from lightning_safe.core.patches import Patches
 from lightning_safe.findings import Finding
 
-_SLOTS, _SLOT_BYTES, _MOST_PARTS = 64, 256, 500
+_MOST_PARTS = 500
 _EPOCHS_WATCHED, _FIRST_LOOK = 2, 64
 
 
@@ -28,9 +27,17 @@ class WorkerGenerators(TrainingCheck):
     name = "worker-generators"
     needs = (DataFacts, *torch_internals.WORKER_NAMES, *loader_internals.FETCHER_NAMES)
 
+    @classmethod
+    def applies(cls, run: BuiltinRun) -> bool:
+        return hasattr(os, "fork")
+
     def on_connected(self) -> None:
-        """Starts before the set-up, which may start the workers. Each writes what it has seen to shared memory."""
-        self._notes: mmap.mmap | None = mmap.mmap(-1, _SLOTS * _SLOT_BYTES)
+        """Starts before the set-up, which may start the workers. Each writes what it has seen to a pipe."""
+        self._source, self._sink = os.pipe()
+        self._notes: Counter[str] | None = Counter()
+        for end in self._source, self._sink:
+            self.patches.on_removal(os.close, end)
+            os.set_blocking(end, False)
         self.patches.enter(scoped.wrapped(*torch_internals.worker_signal_setup(), self._in_worker))
 
     def on_batch_end(self) -> None:
@@ -46,19 +53,16 @@ class WorkerGenerators(TrainingCheck):
 
     def _in_worker(self, set_up: Callable[[], None]) -> None:
         set_up()
-        notes, once = self._notes, Patches()
+        once = Patches()
 
         def first_fetch(fetch: Callable[..., Any], fetcher: Any, *args: Any) -> Any:
             once.remove()
             before = _states(fetcher.dataset)
             batch = fetch(fetcher, *args)
             after = _states(fetcher.dataset) if before else {}
-            if notes is not None and (path := next((p for p in before if after.get(p, before[p]) != before[p]), None)):
-                note, start = (
-                    f"{id(fetcher.dataset)} {before[path]}-{after[path]} {path}",
-                    os.getpid() % _SLOTS * _SLOT_BYTES,
-                )
-                notes[start : start + _SLOT_BYTES] = note.encode()[:_SLOT_BYTES].ljust(_SLOT_BYTES, b"\0")
+            if path := next((path for path in before if after.get(path, before[path]) != before[path]), None):
+                with suppress(OSError, UnicodeError):
+                    os.write(self._sink, f"{id(fetcher.dataset)} {before[path]}-{after[path]} {path[:200]}\n".encode())
             return batch
 
         once.enter(scoped.wrapped(*loader_internals.fetch_by_index(), first_fetch))
@@ -68,8 +72,10 @@ class WorkerGenerators(TrainingCheck):
         if self._notes is None:
             return
         datasets = {str(id(getattr(loader, "dataset", None))) for loader in self.run.loaders()}
-        for note, count in Counter(filter(None, self._notes[:].split(b"\0"))).items():
-            dataset, _, path = note.decode(errors="replace").split(" ", 2)
+        with suppress(BlockingIOError):
+            self._notes.update(os.read(self._source, 2**20).decode().splitlines())
+        for note, count in self._notes.items():
+            dataset, _, path = note.split(" ", 2)
             if count > 1 and dataset in datasets:
                 self.run.report.warn(
                     Finding(
