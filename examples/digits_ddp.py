@@ -13,7 +13,7 @@ def digits(batch_size=32):
     """Training and test loaders of 8 x 8 images, flattened."""
     pixels, labels = load_digits(return_X_y=True)
     dataset = TensorDataset(torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels))
-    train, test = random_split(dataset, [1437, 360], generator=torch.Generator().manual_seed(0))
+    train, test = random_split(dataset, [1436, 361], generator=torch.Generator().manual_seed(0))
     return DataLoader(train, batch_size=batch_size, shuffle=True, drop_last=True), DataLoader(test, batch_size=45)
 
 
@@ -29,7 +29,7 @@ class Classifier(pl.LightningModule):
 
     def test_step(self, batch):
         pixels, labels = batch
-        self.log("accuracy", (self.net(pixels).argmax(1) == labels).float().mean(), sync_dist=True)
+        self.log("accuracy", (self.net(pixels).argmax(1) == labels).float().mean())
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=self.learning_rate)
@@ -49,7 +49,8 @@ def main():
     )
     trainer.fit(model := Classifier(), train)
     [scores] = trainer.test(model, test, verbose=False)
-    trainer.print(f"test accuracy: {scores['accuracy']:.1%}")
+    samples = len(test.dataset)
+    trainer.print(f"test accuracy: {scores['accuracy']:.1%}, or {scores['accuracy'] * samples:.2f} of {samples} digits")
 
 
 if __name__ == "__main__":

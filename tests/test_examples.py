@@ -25,7 +25,9 @@ def accuracy(outcome):
 
 @pytest.mark.slow
 def test_digits():
-    assert accuracy(run_commands([EXAMPLES / "digits_ddp.py"])[0]) > 95
+    assert accuracy(outcome := run_commands([EXAMPLES / "digits_ddp.py"])[0]) > 95
+    assert ".00 of 361 digits" in outcome.output and "It is recommended" not in outcome.output
+    assert "devices=1" not in outcome.output
 
 
 def test_tutorial_autoencoder(cpu):

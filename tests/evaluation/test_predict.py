@@ -29,11 +29,14 @@ class Numbers(IterableDataset):
 
 
 class Groups:
+    def __init__(self, *groups):
+        self.groups = groups
+
     def __iter__(self):
-        return iter([[5, 0], [1], [2, 3, 4]])
+        return iter(self.groups)
 
     def __len__(self):
-        return 3
+        return len(self.groups)
 
 
 class Data(pl.LightningDataModule):
@@ -49,7 +52,7 @@ LOADERS = {
     "more batches than ranks": lambda: DataLoader(range(23), 3),
     "one sample": lambda: DataLoader(range(1), 4),
     "no batch size": lambda: DataLoader(range(5), None),
-    "a batch sampler": lambda: DataLoader(range(6), batch_sampler=Groups()),
+    "a batch sampler": lambda: DataLoader(range(6), batch_sampler=Groups([5, 0], [1], [2, 3, 4])),
     "workers": lambda: DataLoader(range(11), 2, num_workers=1),
     "a stream": lambda: DataLoader(Numbers(range(11)), 4),
     "a list": lambda: [[torch.arange(3), torch.arange(2)], DataLoader(range(5), 2)],
@@ -79,6 +82,7 @@ def test_each_row_comes_once_from_shuffled_and_divided_data_and_the_trainer_is_l
         results = [predict(trainer, Names(), DataLoader(range(11), 2, shuffle=True))]
         results += [predict(trainer, Names(), DataLoader(Numbers(range(rank(), 11, 2)), 2))]
         results += [predict(ddp(use_distributed_sampler=False), Names(), DataLoader(range(rank(), 11, 2), 2))]
+        results += [predict(trainer, Names(), DataLoader(range(11), batch_sampler=Groups(range(rank(), 11, 2))))]
         return results, trainer.predict(Names(), DataLoader(range(4), 4)), trainer.callbacks
 
     results, stock, callbacks = cpu.run_ranks(program)[0].healthy()

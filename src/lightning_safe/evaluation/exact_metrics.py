@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
 
 from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.checkpoints.resume import stored
@@ -111,7 +110,7 @@ class ExactMetrics(Repair):
         )
         limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
         for number, loader in enumerate(loaders):
-            if type(sampler := sampler_of(loader)) is DistributedSampler or internals.is_lightnings(sampler):
+            if internals.is_usual(sampler_of(loader)):
                 same = (share for share in self._shares.values() if share.loader is loader)
                 share = self._shares[number] = next(same, None) or Share(loader, division, self._seen.random_state)
                 if type(limit) is float and limit == 1:

@@ -65,9 +65,10 @@ def fetches_ahead(loop: Any) -> bool:
     return loop._data_fetcher.length is None
 
 
-def is_lightnings(sampler: object) -> bool:
-    """Tells whether it is Lightning's wrapper, which divides a sampler of the user's."""
-    return type(sampler).__name__ == "DistributedSamplerWrapper" and is_framework(type(sampler).__module__)
+def is_usual(sampler: object) -> bool:
+    """Tells whether it is torch's DistributedSampler, or Lightning's, which divides a sampler of the user's."""
+    cls = type(sampler)
+    return cls.__name__ in ("DistributedSampler", "DistributedSamplerWrapper") and is_framework(cls.__module__)
 
 
 def one_shot_copy(loader: DataLoader[Any]) -> DataLoader[Any]:

@@ -8,20 +8,21 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch.distributed as dist
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.core import scoped
 from lightning_safe.core.patches import Patches
 from lightning_safe.core.private import missing
 from lightning_safe.core.usercode import inherits
+from lightning_safe.distributed.store import digest
 from lightning_safe.evaluation import internals
 from lightning_safe.evaluation.shares import sampler_of, undivided
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
@@ -75,7 +76,8 @@ class _Collector(Callback):
         self.patches, self._file, self._divides = Patches(), file, divides
         self._outputs: list[list[Any]] = []
         self._counts: dict[int, int] = {}  # How many batches each dealt loader has in all.
-        self._marks: dict[int, int | None] = {}
+        self._marks: dict[int, int] = {}  # For each other loader, a checksum of this rank's batches.
+        self._can_deal: list[bool] = []
 
     def result(self) -> list[list[Any]]:
         if self._file is not None and self._file.exists():
@@ -95,33 +97,33 @@ class _Collector(Callback):
         self.patches.around(loop, internals.STEP_ARGUMENTS, self._with_index_of_one_device)
         self.patches.before(trainer.strategy, "batch_to_device", self._mark, with_arguments=True)
         self.patches.around(loop, "run", self._collect)
-        self._dealt: list[bool] = []
 
     def _undivided(self, proceed: Callable[[Any], Any], loader: Any) -> Any:
-        """Takes a DistributedSampler of the user's out of Lightning's copy of the loader."""
-        is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        if (sampler := sampler_of(loader)) is not None:
+        """Has a DistributedSampler of the user's give all samples, and notes whether the loader can be dealt."""
+        can_deal = self._divides and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        if (sampler := sampler_of(loader)) is not None and (can_deal := internals.is_usual(sampler)):
             owner, name = internals.index_source(loader)
             whole = undivided(sampler, sampler.dataset, len(sampler.dataset))  # type: ignore[arg-type]
-            vars(owner if name == "sampler" else getattr(owner, name))["sampler"] = whole
-        self._dealt.append(is_indexed and (self._divides or sampler is not None))
+            self.patches.enter(scoped.attribute(owner if name == "sampler" else getattr(owner, name), "sampler", whole))
+        self._can_deal.append(can_deal)
         return proceed(loader)
 
     def _deal(self) -> None:
         loop, strategy = self._trainer.predict_loop, self._trainer.strategy
-        for number, loader in enumerate(internals.prediction_loaders(loop)):
-            if number < len(self._dealt) and self._dealt[number]:
-                owner, name = internals.index_source(loader)
-                count = None if math.isinf(count := loop.max_batches[number]) else int(count)
-                # Rank 0's order holds, since a sampler may shuffle.
-                own = list(map(copy.copy, islice(getattr(owner, name), count))) if strategy.is_global_zero else None
-                batches: Any = strategy.broadcast(own)
+        for number, loader in compress(enumerate(internals.prediction_loaders(loop)), self._can_deal):
+            owner, name = internals.index_source(loader)
+            count, source = loop.max_batches[number], getattr(owner, name)
+            own = list(map(copy.copy, islice(source, None if math.isinf(count) else int(count))))
+            # A batch sampler of the user's may have divided the samples already.
+            is_own = name != "sampler" and type(source) is not BatchSampler
+            if not is_own or len(set(_from_all_ranks(digest(str(sorted(map(repr, chain(*own)))))))) == 1:
+                batches = strategy.broadcast(own)  # Rank 0's order holds, since a sampler may shuffle.
                 own, self._counts[number] = batches[self._share :: self._shares], len(batches)
                 if inherits(strategy, *SHARDING):  # Each step needs every rank.
-                    own += batches[: math.ceil(len(batches) / self._shares) - len(own)]
-                self.patches.enter(scoped.attribute(owner, name, own))
-                # Lightning would skip the hooks of a rank that it knows to have no batch.
-                loop.max_batches[number] = len(own) or (math.inf if batches else 0)
+                    own += (batches * self._shares)[: math.ceil(len(batches) / self._shares) - len(own)]
+            self.patches.enter(scoped.attribute(owner, name, own))
+            # Lightning would skip the hooks of a rank that it knows to have no batch.
+            loop.max_batches[number] = len(own) or (math.inf if count else 0)
 
     def _with_index_of_one_device(self, proceed: Callable[..., Any], keywords: dict[str, Any], *args: Any) -> Any:
         if keywords.get("dataloader_idx", 0) in self._counts:
@@ -129,16 +131,16 @@ class _Collector(Callback):
         return proceed(keywords, *args)
 
     def _mark(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> None:
-        if dataloader_idx not in self._marks and dataloader_idx not in self._counts:
-            checksum = checksum_of(batch)
-            self._marks[dataloader_idx] = checksum.value if checksum else zlib.crc32(_dumps(batch))
+        if dataloader_idx not in self._counts:
+            own = str(checksum.value).encode() if (checksum := checksum_of(batch)) else _dumps(batch)
+            self._marks[dataloader_idx] = zlib.crc32(own, self._marks.get(dataloader_idx, 0))
 
     def _collect(self, run: Callable[[], object]) -> None:
         run()
         own, rank = internals.take_predictions(self._trainer.predict_loop), dist.get_rank()
-        marks = [self._share if number in self._counts else self._marks.get(number) for number in range(len(own))]
-        notes: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(notes, list(zip(marks, map(len, own), strict=True)))
+        notes = _from_all_ranks(
+            [(self._marks.get(number, self._share), len(own[number])) for number in range(len(own))]
+        )
         loaders = max(map(len, notes))
         arriving = ((number, output) for number in range(loaders) for output in self._in_order(number, own, notes))
         if rank == 0 and self._file is not None:
@@ -152,12 +154,10 @@ class _Collector(Callback):
 
     def _in_order(self, number: int, own: list[list[Any]], notes: list[Any]) -> Iterator[Any]:
         """Yields a loader's outputs on rank 0. They travel one by one, and the sender lets go of each."""
-        sources: dict[Any, tuple[int, int]] = {}  # Of ranks that have had the same data, the first.
+        sources: dict[int, tuple[int, int]] = {}  # Of ranks that have had the same data, the first.
         for rank, note in enumerate(notes):
-            if number < len(note):
-                sources.setdefault(
-                    tuple(note[number]) if number not in self._counts else note[number][0], (rank, note[number][1])
-                )
+            for mark, count in note[number : number + 1]:
+                sources.setdefault(mark, (rank, count))
         turns = sorted((index, rank) for rank, count in sources.values() for index in range(count))
         for index, source in turns[: self._counts.get(number)]:
             parcel = [None]
@@ -170,6 +170,12 @@ class _Collector(Callback):
             elif dist.get_rank() == 0:
                 dist.recv_object_list(parcel, source)
                 yield pickle.loads(parcel.pop())  # type: ignore[arg-type]
+
+
+def _from_all_ranks(value: object) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 class _Pickler(cloudpickle.Pickler):
