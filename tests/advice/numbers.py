@@ -187,10 +187,19 @@ def probabilities_into_nll(activation=functional.softmax):
     trainer().fit(model_with(loss=loss), loader())
 
 
-@row("schedule-not-stepped", {"self.lr_schedulers().step()": dict(calls=(*USUAL, "schedule"))})
-def manual_schedule(calls=USUAL):
-    schedule = scheduled(lambda _, optimizer: lr_scheduler.StepLR(optimizer, 20), "epoch")
-    trainer().fit(model_with(**by_hand(*calls), configure_optimizers=schedule), loader())
+def steps_it(self):
+    self.lr_schedulers().step()
+
+
+@row("schedule-not-stepped", {"self.lr_schedulers().step()": dict(on_train_epoch_end=steps_it)})
+def manual_schedule(make=lambda optimizer: lr_scheduler.StepLR(optimizer, 20), **hooks):
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+    members = dict(training_step=training_step, configure_optimizers=scheduled(lambda _, one: make(one), "epoch"))
+    trainer().fit(model_with(automatic_optimization=False, **members, **hooks), loader())
 
 
 @row("schedule-collapsed", {'"interval": "epoch"': dict(interval="epoch"), "more slowly": dict(factor=0.9)})

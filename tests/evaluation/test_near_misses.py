@@ -63,6 +63,18 @@ METRIC_USES = {
     "the same with a reset": dict(
         training_step=logs_the_batchs_value, validation_step=logs_the_batchs_value, on_validation_epoch_end=resets
     ),
+    "shared, for a part of the loss": dict(
+        training_step=updates_and_trains,
+        validation_step=lambda self, batch: self.log("error", 1 - self.metric(self(batch[0]), batch[1])),
+        on_validation_epoch_end=resets,
+    ),
+    "reset after each step": dict(validation_step=lambda self, b: (logs_the_batchs_value(self, b), resets(self))),
+    "one object for two heads": dict(
+        validation_step=lambda self, b: (self.metric(b[1], b[1]), logs_the_batchs_value(self, b))
+    ),
+    "reset after the training epoch": dict(
+        validation_step=updates, on_validation_epoch_end=computes, on_train_epoch_end=resets
+    ),
     "shared, and reset between": dict(
         training_step=updates_and_trains,
         on_validation_epoch_start=resets,
@@ -98,6 +110,8 @@ def test_a_part_of_the_training_set_may_be_scored_but_a_partial_overlap_is_named
 
     assert fit(DataLoader(Subset(data, range(24)), 8), DataLoader(Subset(data, range(8)), 8)) == []
     assert fit(DataLoader(Subset(data, range(24)), 8), DataLoader(Subset(TensorDataset(*rows()), range(20, 32)))) == []
+    assert fit(*(DataLoader(Subset(data, range(32)), 8, sampler=keys) for keys in (range(24), range(24, 32)))) == []
+    assert fit(DataLoader(data, 8), DataLoader(Subset(data, range(24, 32)), 8)) == ["split-overlaps"]
     samplers = (SubsetRandomSampler(indices) for indices in (range(24), range(20, 32)))
     assert fit(*(DataLoader(data, 8, sampler=sampler) for sampler in samplers)) == ["split-overlaps"]
 
@@ -117,13 +131,41 @@ def test_a_mode_that_may_be_meant(names, monitors):
     assert all(saver.best_model_path for saver in savers)
 
 
-def test_a_value_that_is_nan_only_at_first():
-    def validation_step(self, batch):
-        self.log("score", math.nan if self.current_epoch < 3 else self.loss(batch))
-
-    saver = ModelCheckpoint(monitor="score")
-    trainer(max_epochs=5, callbacks=saver).fit(model_with(validation_step=validation_step), learnable(), learnable())
+@pytest.mark.parametrize(
+    ("name", "values", "flags"),
+    [
+        ("score", [math.nan] * 6 + [1.0], {}),
+        ("score", [math.nan] * 5 + [1.0] * 5, dict(check_val_every_n_epoch=5)),
+        ("score", [math.nan, math.nan, 1.0] * 2 + [math.nan] * 2, {}),
+        ("val_1-auc", [0.9, 0.85, 0.91, 0.6, 0.4, 0.2], {}),
+    ],
+)
+def test_a_value_that_is_nan_or_worse_only_for_a_while(name, values, flags):
+    model = model_with(validation_step=lambda self, batch: self.log(name, values[self.current_epoch]))
+    saver = ModelCheckpoint(monitor=name)
+    trainer(max_epochs=len(values), callbacks=saver, **flags).fit(model, learnable(), learnable())
     assert saver.best_model_score.isfinite()
+
+
+@pytest.mark.parametrize("name", ["val_dice", "val/BinaryAUROC", "MulticlassF1Score", "val_mIoU", "top5", "r2"])
+def test_the_usual_names_of_scores_are_known(name):
+    model, saver = Validated(names=("val_loss", name)), ModelCheckpoint(monitor=name)
+    assert ids_of(lambda: trainer(callbacks=saver).fit(model, learnable(), learnable())) == ["monitor-direction"]
+
+
+def test_a_schedule_may_be_constant_or_be_stepped_later():
+    def _constant(_):
+        return 1
+
+    def later(self):
+        return self.current_epoch > 100 and self.lr_schedulers().step()
+
+    assert ids_of(lambda: numbers.manual_schedule(lambda one: lr_scheduler.LambdaLR(one, _constant))) == []
+    assert ids_of(lambda: numbers.manual_schedule(on_train_epoch_end=later)) == []
+
+
+def test_a_rate_that_has_fallen_all_the_way_to_0_has_collapsed():
+    assert ids_of(lambda: numbers.epochs_taken_for_steps(factor=1e-20)) == ["schedule-collapsed"]
 
 
 def test_a_finished_run_is_resumed_and_a_trainer_is_tuned_first():
@@ -186,6 +228,7 @@ def test_raw_scores_into_nll_loss_are_named():
     "schedule",
     [
         lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 32, eta_min=1e-9),
+        lambda optimizer: lr_scheduler.CyclicLR(optimizer, 1e-7, 0.1, step_size_up=2),
         lambda optimizer: lr_scheduler.LinearLR(optimizer, 1e-8, total_iters=30),
         lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1e-6 if 2 < step < 20 else 1),
     ],
@@ -225,6 +268,11 @@ def seeded_by_the_sample(data, index):
     return float(data.rng.normal())
 
 
-@pytest.mark.parametrize("noise", [seeded_by_the_sample, lambda *_: 0.0])
+def used_once(data, _):
+    data.offset = getattr(data, "offset", None) or float(data.rng.normal())
+    return data.offset
+
+
+@pytest.mark.parametrize("noise", [seeded_by_the_sample, used_once, lambda *_: 0.0])
 def test_a_generator_that_is_seeded_anew_or_not_used(noise):
     assert ids_of(lambda: numbers.generator_of_the_dataset(noise)) == []

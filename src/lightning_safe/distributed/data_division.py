@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_safe.batches.checksum import checksum_of
@@ -20,6 +21,8 @@ from lightning_safe.distributed.store import digest
 from lightning_safe.findings import Finding
 
 _MOST_TRAINED, _MOST_HELD_OUT = 2**20, 2**12
+_FEWEST_HELD_OUT = 8
+_KNOWN_SAMPLERS = (data.SequentialSampler, data.RandomSampler, DistributedSampler, SubsetRandomSampler)
 _LARGEST_SUMMED = 2**24
 # Two dataset objects may hold other samples, whose indices then meet by chance.
 _BEYOND_CHANCE = 5
@@ -97,15 +100,20 @@ class DataOverlap(BuiltinCheck):
     _compared = False
 
     def on_epoch_start(self) -> None:
-        """Lets a validation pass that has only training samples, as that is a way to score the training set."""
         if self._compared or not (loaders := self.run.validation_loaders()):
             return
         self._compared = True
-        for source, held_out in filter(None, (_rows(loader, _MOST_HELD_OUT) for loader in loaders)):
-            trained = [rows for loader in self.run.loaders() if (rows := _rows(loader, _MOST_TRAINED, source))]
-            is_cut = any(len(keys) == _MOST_TRAINED for _, keys in trained)
-            shared = set(held_out).intersection(key for _, keys in trained for key in keys)
-            if 0 < len(shared) < len(set(held_out)) and not is_cut:
+        for source, keys in filter(None, (_rows(loader, _MOST_HELD_OUT) for loader in loaders)):
+            parts = [
+                rows[1] for loader in self.run.loaders() if keys and (rows := _rows(loader, _MOST_TRAINED, source))
+            ]
+            if not keys or len(parts) != 1 or len(parts[0] or ()) == _MOST_TRAINED:
+                continue  # A second training loader may be a pool of samples whose labels are not used.
+            held_out, trained = set(keys), set(keys if parts[0] is None else parts[0])
+            # A program may score its training set on purpose: all of it, its start, a few samples, or beside another.
+            is_split = len(loaders) == 1 and len(keys) >= _FEWEST_HELD_OUT and keys != list(range(len(keys)))
+            is_meant = (trained <= held_out and None not in parts) or (held_out <= trained and not is_split)
+            if (shared := held_out & trained) and not is_meant:
                 self.run.report.warn(
                     Finding(
                         "split-overlaps",
@@ -117,15 +125,18 @@ class DataOverlap(BuiltinCheck):
                 )
 
 
-def _rows(loader: object, most: int, of: object = None) -> tuple[object, list[Any]] | None:
-    """Returns the dataset of which a loader takes a part, and that part's first indices."""
-    dataset, sampler = getattr(loader, "dataset", None), getattr(loader, "sampler", None)
+def _rows(loader: Any, most: int, of: object = None) -> tuple[object, list[Any] | None] | None:
+    """Returns the dataset behind a loader, and the first indices that it takes: ``None`` if it takes all."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler, dataset = getattr(batches, "sampler", None), getattr(loader, "dataset", None)
+    if type(batches) is not data.BatchSampler or type(sampler) not in _KNOWN_SAMPLERS:
+        return None
     keys = _keys(sampler, most) if type(sampler) is SubsetRandomSampler else None
     while type(dataset) is Subset:
         outer = _keys(dataset, most if keys is None else _MOST_TRAINED)
         keys = outer if keys is None else [outer[key] for key in keys if type(key) is int and key < len(outer)]
         dataset = dataset.dataset
-    return (dataset, keys) if keys and (of is None or dataset is of) else None
+    return (dataset, keys) if of is None or dataset is of else None
 
 
 def _keys(subset: Any, most: int) -> list[Any]:

@@ -32,11 +32,13 @@ class Reading(NamedTuple):
 
     Attributes:
         names: The names that it uses, but for those of functions that were read too.
+        names_in_layers: Those that a layer uses, which the hooks may never call.
         effect: The place of a line that keeps or writes something, or that cannot be read.
         objects: The objects that it can reach.
     """
 
     names: set[str]
+    names_in_layers: set[str]
     effect: str
     objects: list[Any]
 
@@ -68,7 +70,7 @@ def read(hooks: Iterable[Any], owners: list[Any]) -> Reading:
     packages = {cls.__module__.partition(".")[0] for owner in owners for cls in type(owner).__mro__}
     members: defaultdict[str, list[tuple[Any, bool]]] = defaultdict(list)
     pending, objects, seen = [(hook, True) for hook in hooks], list[Any](), set[object]()
-    layers, names, effect = set[str](), set[str](), ""
+    layers, names, names_in_layers, effect = set[str](), set[str](), set[str](), ""
 
     def is_own(module: str) -> bool:
         return not is_framework(module) and (not is_installed(module) or module.partition(".")[0] in packages)
@@ -119,10 +121,10 @@ def read(hooks: Iterable[Any], owners: list[Any]) -> Reading:
         followed = {name: members[name] for name in used if is_own(module) and name in members}
         pending += [(callee, is_strict and strict) for callees in followed.values() for callee, strict in callees]
         own = {name for name, callees in followed.items() if all(s and is_own(f.__module__) for f, s in callees)}
-        names |= used - own
+        (names if is_strict else names_in_layers).update(used - own)
         if is_strict and is_own(module) and not effect:
             effect = next(_effects(function.__code__, own, layers), "")
-    return Reading(names, effect, objects)
+    return Reading(names, names_in_layers, effect, objects)
 
 
 def _function_in(member: Any) -> Any:
@@ -137,7 +139,7 @@ def _holds_layers(container: Any) -> bool:
 def _effects(code: CodeType, followed: set[str], layers: set[str]) -> Iterator[str]:
     """Yields the places at which a function stores something outside itself, or calls something for its effect."""
     if not (nodes := _syntax(code)):
-        yield place_in_file(code.co_filename, code.co_firstlineno)
+        yield f"{place_in_file(code.co_filename, code.co_firstlineno)}, whose source cannot be read"
     given = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self", "trainer", "pl_module"}
     local = given | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     unknown = {"getattr"}  # What that gives may well be a metric.

@@ -25,6 +25,7 @@ class Evidence:
 
     Attributes:
         obstacle: Why the batches must be stock's.
+        doubt: The same, until a step has shown that it starts no collective.
         gathers: The steps work across ranks, so that one rank cannot take back its own.
         draws: The steps, or the loader in this process, draw random numbers.
         effect: The place at which a step may keep or write something.
@@ -34,8 +35,9 @@ class Evidence:
     def __init__(self, run: BuiltinRun, stage: str) -> None:
         self._run, self._stage, self.steps_seen = run, stage, 0
         hooks = [*self._hooks(_STEP_HOOKS), run.model.forward, *internals.forward_hooks(run.model)]
-        names, self.effect, self._objects = effects.read(hooks, run.owners())
+        names, in_layers, self.effect, self._objects = effects.read(hooks, run.owners())
         self.knows_rank, self.draws = any(map(_ASKS_RANK.search, names)), False
+        self.doubt = next((f"a layer uses {name}" for name in sorted(in_layers) if _GATHERS.search(name)), "")
         metrics = self.metrics()
         reasons = [f"the step uses {name}" for name in sorted(names) if _COMMUNICATES.search(name)]
         reasons += [f"{type(m).__name__} needs equal shares" for m in metrics if internals.needs_equal_shares(m)]
@@ -48,7 +50,7 @@ class Evidence:
     @functools.cached_property
     def _names_at_end(self) -> set[str]:
         hooks = self._hooks(_END_HOOKS)
-        return effects.read(hooks, self._run.owners()).names if hooks else set()
+        return set[str]().union(*effects.read(hooks, self._run.owners())[:2]) if hooks else set()
 
     def communicates_at_end(self) -> bool:
         return any(map(_COMMUNICATES.search, self._names_at_end - {"compute"}))
@@ -77,6 +79,7 @@ class Evidence:
         def after() -> None:
             if versions != list(map(torch_internals.version_of, buffers)):
                 self.obstacle = self.obstacle or "the step changes the model's buffers"
+            self.doubt = ""
             if is_first and not self.gathers and operations_started() > operations and sizes_sent(operations):
                 self.gathers, self.obstacle = True, "the step starts a collective of its own"
 

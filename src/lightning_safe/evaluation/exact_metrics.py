@@ -176,6 +176,7 @@ class ExactMetrics(Repair):
         seen, tally, has_run = self._seen, self.guarded(self._tally), False
         if tally is None:
             return step(batch)
+        seen.obstacle = seen.obstacle or seen.doubt
         try:
             if not seen.obstacle:
                 step(batch)

@@ -1,5 +1,6 @@
 """Finds torchmetrics objects that are used in a way that gives believable wrong numbers."""
 
+import functools
 import math
 from collections import defaultdict
 from contextlib import suppress
@@ -20,12 +21,12 @@ from lightning_safe.host.internals import TUNER_NAMES, evaluation_loop, is_tunin
 from lightning_safe.host.run import TrainerCheck, TrainerRun
 
 # How a metric is reset shows in the first epochs.
-_EPOCHS_WATCHED, _STEPS_COMPARED = 3, 8
+_EPOCHS_WATCHED, _STEPS_COMPARED = 3, 256
 _SMALLEST_ERROR = 0.02
 # These are meant to run on: totals, records and windows.
 _RUNNING = ("torchmetrics.aggregation", "torchmetrics.wrappers.running", "torchmetrics.wrappers.minmax")
 # Scores of a whole set. Others, such as PSNR, are averaged over images by convention.
-_OF_A_SET = ("torchmetrics.classification.", *(f"torchmetrics.regression.{name}" for name in ("r2", "pear", "spear")))
+_OF_A_SET = ("torchmetrics.classification.", "torchmetrics.regression.r2")
 
 
 class MetricUse(TrainerCheck):
@@ -48,7 +49,10 @@ class MetricUse(TrainerCheck):
         # For each loop until its first step has ended: each metric's count of updates, and whether it has a result.
         self._starts: dict[bool, dict[str, tuple[int, bool]]] = {}
         self._trained, self._running, self._shared = set[str](), set[str](), set[str]()
-        self._states: dict[str, dict[str, Any]] = {}
+        self._states: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._averaged: dict[str, Finding] = {}
+        self._computed = set[str]()  # By a hook at the evaluation's end.
+        self._follows_evaluation = False
         self._logged: defaultdict[str, list[tuple[Tensor, dict[str, Any]]]] = defaultdict(list)
         self._in_loop = Patches(lambda error: self.run.checks.contain(self, error))
         self.sleep()
@@ -77,20 +81,21 @@ class MetricUse(TrainerCheck):
     def _begin_evaluation(self) -> None:
         self._in_loop.remove()
         self._evaluations += 1
-        if not is_power_of_two(self._evaluations) or is_tuning():
+        if not (self._evaluations <= _EPOCHS_WATCHED or is_power_of_two(self._evaluations)) or is_tuning():
             return
         self._begin(is_training=False)
         of_sets = ((name, m) for name, m in self._metrics.items() if type(m).__module__.startswith(_OF_A_SET))
-        self._states = {name: internals.state_of(metric) for name, metric in of_sets}
+        self._states = {name: (metric.update_count, internals.state_of(metric)) for name, metric in of_sets}
         self._logged.clear()
         self._in_loop.after(self._loop, internals.STEP, lambda: self._end_first_step(is_training=False))
         self._in_loop.before(internals.results_of(self._loop), "update_metrics", self._note_log, with_arguments=True)
         self._in_loop.before(self._loop, internals.LOADER_END, self._end_first_loader)
+        self._in_loop.before(self._loop, "on_run_end", self._watch_hooks)
         self._in_loop.before(self._loop, internals.END, self._end_evaluation)
 
     def _end_first_step(self, is_training: bool) -> None:
         """Looks at the metrics that the step has added to. One that it has reset first has not grown."""
-        is_later = self.run.progress.epochs > 1 if is_training else self._evaluations > 1
+        is_later = self.run.progress.epochs > 1 if is_training else self._follows_evaluation
         for name, (count, had_result) in self._starts.pop(is_training, {}).items():
             if (metric := self._metrics[name]).update_count <= count:
                 continue
@@ -108,29 +113,38 @@ class MetricUse(TrainerCheck):
 
     def _keys_from(self, name: str) -> list[str]:
         """Returns the keys under which the steps have logged what this metric returned for their batch."""
-        return [key for key, seen in self._logged.items() if all(_is_same(value, of[name]) for value, of in seen)]
+        same = (key for key, seen in self._logged.items() if all(_is_same(value, of[name]) for value, of in seen))
+        # Other scores too are 0 or 1 for a batch that is all wrong or all right.
+        return [key for key in same if not {0, 1} >= set(tensors.numbers([value for value, _ in self._logged[key]]))]
 
     def _end_first_loader(self) -> None:
         states, self._states, items = self._states, {}, internals.items_of(self._loop)
         is_logged_whole = {id(item.value) for item in items.values()}
-        for name, before in states.items():
-            for key in self._keys_from(name) if id(self._metrics[name]) not in is_logged_whole else ():
-                steps, item = len(self._logged[key]), items.get(key)
-                if item is None or steps < 2 or not item.meta.is_mean_reduction or self.run.trainer.sanity_checking:
+        for name, (updates, before) in states.items():
+            metric = self._metrics[name]
+            for key in items.keys() & self._keys_from(name) if id(metric) not in is_logged_whole else ():
+                item, steps = items[key], items[key].update_count
+                # Otherwise the metric has been reset in between, or has also scored something else.
+                if metric.update_count - updates != steps or steps < 2 or not item.meta.is_mean_reduction:
                     continue
                 with suppress(RuntimeError, ValueError):  # Not every state can be cut to one epoch, or computed.
-                    whole = internals.result_since(self._metrics[name], before)
+                    whole = internals.result_since(metric, before)
                     total, count, true = tensors.numbers([item.value, item.cumulated_batch_size, whole])
-                    if count > item.update_count and abs(total / count - true) > _SMALLEST_ERROR:
-                        self.run.report.warn(_averaged(item.meta.name, name, total / count, true))
+                    if count > steps and abs(total / count - true) > _SMALLEST_ERROR:
+                        self._averaged[name] = _averaged(item.meta.name, name, total / count, true)
+
+    def _watch_hooks(self) -> None:
+        for name in self._shared | self._averaged.keys():
+            self._in_loop.before(self._metrics[name], "compute", functools.partial(self._computed.add, name))
 
     def _end_evaluation(self) -> None:
-        shared, self._shared = self._shared, set()
-        for name in sorted(shared):
-            metric = self._metrics[name]
-            # A hook that has reset it has used it, unless the program only takes its value for each batch.
-            if internals.has_result(metric) or not (metric.update_count or self._keys_from(name)):
-                self.run.report.warn(_shared(name))
+        computed = self._computed | {name for name in self._shared if internals.has_result(self._metrics[name])}
+        findings = [_shared(name) for name in sorted(self._shared & computed)]
+        self._follows_evaluation = not self.run.trainer.sanity_checking
+        if self._follows_evaluation:
+            findings += [finding for name, finding in self._averaged.items() if name not in computed]
+        self._shared, self._averaged, self._computed = set(), {}, set()
+        self.run.report.warn(*findings)
 
 
 def _is_same(logged: Tensor, result: object) -> bool:

@@ -1,9 +1,11 @@
 """Finds settings and reused objects with which a fit keeps the wrong model, or none."""
 
+import functools
 import math
 import re
 import weakref
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_safe.core import tensors
 from lightning_safe.core.facts import BuiltinRun
+from lightning_safe.core.frames import is_framework
 from lightning_safe.core.usercode import inherits
 from lightning_safe.evaluation import internals
 from lightning_safe.findings import Finding, listed
@@ -18,10 +21,11 @@ from lightning_safe.host.internals import LOGGED_NAMES, TUNER_NAMES, is_tuning
 from lightning_safe.host.run import TrainerCheck, TrainerRun
 from lightning_safe.training.patience import is_conclusive
 
-_READINGS_OF_A_TREND, _NANS_IN_A_ROW = 3, 5
+# Before the end of a fit: so many readings that are better than the first, or that are not finite.
+_TREND, _NOT_FINITE_IN_A_ROW = 4, 20
 _WORDS_OF = {
-    "max": {"acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "map", "precision", "recall", "bleu", "psnr"},
-    "min": {"loss", "error", "err", "mse", "mae", "rmse", "wer", "cer", "perplexity", "ppl"},
+    "max": "acc accuracy top f1 auc auroc auprc mcc iou miou dice jaccard map precision recall r2 bleu rouge psnr ssim",
+    "min": "loss error err mse mae rmse l1 l2 nll fpr wer cer perplexity ppl",
 }
 _TURNS_IT_ROUND = {"neg", "negative", "minus", "inv", "inverse", "gap", "drop", "diff", "gain", "std", "adv", "worst"}
 # The model of each callback's last fit.
@@ -48,17 +52,16 @@ class ModelChoice(TrainerCheck):
         for watcher, monitor in [*((one, vars(one).get("monitor")) for one in callbacks), *plateaus]:
             if isinstance(monitor, str) and vars(watcher).get("mode") in ("min", "max"):
                 self._watchers[monitor].append(watcher)
-        self._values: defaultdict[str, list[float]] = defaultdict(list)  # The first, and the latest few.
-        self._read: dict[str, int] = {}  # The count of batches at the latest reading.
+        self._histories: defaultdict[str, _History] = defaultdict(_History)
         self._is_resumed, self._stale = trainer.ckpt_path is not None, []
         for callback in callbacks:
             is_of_another = callback in _models and _models[callback]() is not self.run.model
             if is_of_another and not self._is_resumed and math.isfinite(best := _best_of(callback)):
                 self._stale.append((callback, best))
             _models[callback] = weakref.ref(self.run.model)
-        self._rare = [
-            every for saver in savers if saver.save_top_k and max(every := internals.save_intervals(saver)) > 1
-        ]
+        is_stock = all(is_framework(type(one).__module__) for one in trainer.checkpoint_callbacks)
+        intervals = (internals.save_intervals(saver) for saver in savers if saver.save_top_k and is_stock)
+        self._rare = [every for every in intervals if max(every) > 1]
         self._has_saved = False
         if self._rare:
             self.patches.after(trainer, "save_checkpoint", lambda: setattr(self, "_has_saved", True))
@@ -68,56 +71,90 @@ class ModelChoice(TrainerCheck):
 
     def on_success(self) -> None:
         trainer, warn = self.run.trainer, self.run.report.warn
+        epoch, step = trainer.current_epoch, trainer.global_step
         if not self.run.progress.epochs:
-            is_over = (
-                0 < trainer.max_steps <= trainer.global_step or 0 < (trainer.max_epochs or 0) <= trainer.current_epoch
-            )
-            return (
-                warn(_used_trainer(trainer.current_epoch, trainer.global_step))
-                if is_over and not self._is_resumed
-                else None
-            )
-        for name in list(self._values):
+            if not self._is_resumed and (0 < trainer.max_steps <= step or 0 < (trainer.max_epochs or 0) <= epoch):
+                warn(_used_trainer(epoch, step))
+            return
+        for name in self._histories:
             self._judge(name, is_over=True)
         if stale := [(type(one).__name__, best) for one, best in self._stale if _best_of(one) == best]:
             warn(_reused(stale))
         if self._rare and not self._has_saved and is_conclusive(self.run, self.run.progress.batches):
             steps, epochs = self._rare[0]
-            if steps > trainer.global_step or epochs > max(trainer.current_epoch, 1):
-                warn(_never_saved(steps, epochs, trainer.global_step, trainer.current_epoch))
-        return None
+            if steps > step or epochs > max(epoch, 1):
+                warn(_never_saved(steps, epochs, step, epoch))
 
     def _look(self) -> None:
         """Reads each monitored value that is new. Its callback has already waited for it."""
-        latest, step = internals.callback_values(self.run.trainer), self.run.progress.batches
-        for name in self._watchers if step else ():
-            value = latest.get(name)
-            if isinstance(value, Tensor) and value.numel() == 1 and self._read.get(name) != step:
-                self._read[name], values = step, self._values[name]
-                del values[1 : 1 - _NANS_IN_A_ROW]
-                values += tensors.numbers([tensors.local(value)])
+        latest = internals.callback_values(self.run.trainer)
+        for name in self._watchers if self.run.progress.batches else ():
+            if (
+                isinstance(value := latest.get(name), Tensor)
+                and value.numel() == 1
+                and self._histories[name].add(value)
+            ):
                 self._judge(name, is_over=False)
 
     def _judge(self, name: str, is_over: bool) -> None:
-        values, watchers = self._values[name], self._watchers[name]
-        owners = listed(sorted({type(watcher).__name__ for watcher in watchers}))
-        last_two, last = values[-2:], values[-_NANS_IN_A_ROW:]
-        has_stopped = is_over and math.isnan(values[-1]) and self.run.trainer.should_stop
-        if has_stopped or all(map(math.isnan, last_two if is_over else last if len(last) == _NANS_IN_A_ROW else [0])):
+        history, watchers = self._histories[name], self._watchers[name]
+        # A value may be NaN until there is something to measure, and between two costly measurements.
+        fewest = (1 if self.run.trainer.should_stop else 2) if is_over else _NOT_FINITE_IN_A_ROW
+        if history.not_finite >= fewest and history.not_finite > 2 * history.longest_gap:
             # Weights that are not finite have a finding of their own.
-            if not is_tuning() and all(tensors.are_finite(self.run.model.parameters())):
-                self.run.report.warn(_not_a_number(name, owners))
+            if (is_over or history.not_finite == fewest) and all(tensors.are_finite(self.run.model.parameters())):
+                self.run.report.warn(_not_finite(name, _names_of(watchers)))
             return
-        words = set(re.findall(r"[a-z]+(?:(?<=f)1)?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()))
-        wanted = [mode for mode, known in _WORDS_OF.items() if words & known and not words & _TURNS_IT_ROUND]
-        wrong = [watcher for watcher in watchers if len(wanted) == 1 and watcher.mode != wanted[0]]
+        wanted, (first, *later) = _mode_for(name), history.values or [0.0]
         # A second callback of the same kind may keep the worst model on purpose.
-        wrong = [one for one in wrong if not any(type(w) is type(one) and w.mode != one.mode for w in watchers)]
-        if wrong and min(values) >= 0 and (is_over or len(values) >= _READINGS_OF_A_TREND):
-            has_improved = values[-1] > values[0] if wanted == ["max"] else values[-1] < values[0]
-            if has_improved and not is_tuning():
-                owners = listed(sorted({type(watcher).__name__ for watcher in wrong}))
-                self.run.report.warn(_wrong_mode(name, owners, wrong[0].mode, wanted[0], values))
+        right = {type(watcher) for watcher in watchers if watcher.mode == wanted}
+        wrong = [watcher for watcher in watchers if wanted and type(watcher) not in right]
+        if wrong and min(history.values, default=0) >= 0 and len(later) >= (1 if is_over else _TREND):
+            gains = [value - first if wanted == "max" else first - value for value in later]
+            if (min(gains[-1], sum(gains)) if is_over else min(gains)) > 0 and not is_tuning():
+                self.run.report.warn(_wrong_mode(name, _names_of(wrong), wrong[0].mode, wanted, history.values))
+
+
+@dataclass
+class _History:
+    """The readings of one monitored value.
+
+    Attributes:
+        values: Of the finite ones, the first and the latest few.
+        not_finite: How many of the latest in a row were not finite.
+        longest_gap: The same for the longest such row that a finite reading has ended.
+    """
+
+    values: list[float] = field(default_factory=list)
+    not_finite: int = 0
+    longest_gap: int = 0
+    _tensor: Tensor | None = None
+
+    def add(self, tensor: Tensor) -> bool:
+        """Returns whether it is a new reading."""
+        if tensor is self._tensor:
+            return False
+        self._tensor, [value] = tensor, tensors.numbers([tensors.local(tensor)])
+        if math.isfinite(value):
+            del self.values[1 : 1 - _TREND]
+            self.values.append(value)
+            self.longest_gap, self.not_finite = max(self.longest_gap, self.not_finite), 0
+        else:
+            self.not_finite += 1
+        return True
+
+
+@functools.lru_cache(maxsize=64)
+def _mode_for(name: str) -> str:
+    """Returns the mode that a name such as "val_acc" or "BinaryAUROC" asks for, if it is clear."""
+    patterns = r"[A-Za-z]+\d*", r"[A-Za-z]+", r"[A-Z]+(?![a-z])\d*|[A-Z][a-z]+"
+    words = {word.lower() for pattern in patterns for word in re.findall(pattern, name)}
+    modes = [mode for mode, known in _WORDS_OF.items() if not words.isdisjoint(known.split())]
+    return modes[0] if len(modes) == 1 and words.isdisjoint(_TURNS_IT_ROUND) else ""
+
+
+def _names_of(watchers: list[Any]) -> str:
+    return listed(sorted({type(watcher).__name__ for watcher in watchers}))
 
 
 def _best_of(callback: Any) -> float:
@@ -134,10 +171,10 @@ def _wrong_mode(name: str, owners: str, mode: str, wanted: str, values: list[flo
     )
 
 
-def _not_a_number(name: str, owners: str) -> Finding:
+def _not_finite(name: str, owners: str) -> Finding:
     return Finding(
         "monitor-not-finite",
-        f"the monitored value {name!r} is NaN, so {owners} cannot tell a better model from a worse one.",
+        f"the monitored value {name!r} is NaN or infinite, so {owners} cannot tell a better model from a worse one.",
         evidence="confirmed, and the weights are finite.",
         fix="look for a NaN in the validation data, or a batch with nothing to average: one spoils the epoch's mean.",
     )
@@ -167,6 +204,6 @@ def _never_saved(steps: int, epochs: int, global_step: int, current_epoch: int) 
         "checkpoint-never-due",
         f"ModelCheckpoint has saved nothing: it has {setting}, and the run has ended after {global_step} optimizer "
         f"step(s) and {current_epoch} epoch(s).",
-        fix="lower the interval; a batch that only accumulates gradients is no step. To keep this model, call "
-        "trainer.save_checkpoint(path) after fit.",
+        fix="lower the interval; a batch that only accumulates gradients is no step. If you save the model in another "
+        'way, pass ignore="checkpoint-never-due".',
     )

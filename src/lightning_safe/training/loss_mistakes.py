@@ -118,7 +118,7 @@ def _not_logarithms(loss: Tensor) -> Any:
     [node] = children(node)
     while operation(node) in _RESHAPES:
         [node] = children(node)
-    return node if operation(node) in ("Softmax", "Sigmoid", "Addmm") else None
+    return node if operation(node) in ("Softmax", "Sigmoid", "Addmm", "Mm", "Convolution", "Relu") else None
 
 
 def _is_same_axis(one: Any, other: Any, keeps_order: bool) -> bool:
@@ -204,7 +204,7 @@ def _twice(activation: str, loss: str) -> Finding:
 
 
 def _needs_logarithms(given: str, place: str) -> Finding:
-    layer = "linear layer" if given == "Addmm" else given.lower()
+    layer = "linear layer" if given in ("Addmm", "Mm") else given.lower()
     return Finding(
         "wrong-loss-input",
         f"nll_loss takes log-probabilities, but is given the output of a {layer}.",

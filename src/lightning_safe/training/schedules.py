@@ -1,6 +1,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch.optim import Optimizer, lr_scheduler
 from lightning_safe.core import torch_internals
 from lightning_safe.core.builtin import TrainingCheck, is_power_of_two, next_power_of_two
 from lightning_safe.core.facts import BuiltinRun, LearningFacts, Length
+from lightning_safe.core.frames import definition
+from lightning_safe.core.usercode import names_in
 from lightning_safe.findings import Finding
 from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_overdue
 
@@ -16,6 +19,7 @@ from lightning_safe.training.patience import FEWEST_BATCHES, is_conclusive, is_o
 MOST_EPOCHS, MOST_EPOCHS_OF_WARM_UP = 1000, 100
 # Of its highest value, a rate this small trains nothing.
 COLLAPSED = 1e-4
+_ASKS_FOR_SCHEDULES = {"lr_schedulers", "lr_scheduler_configs"}
 
 
 class Schedules(TrainingCheck):
@@ -29,8 +33,9 @@ class Schedules(TrainingCheck):
         self._progress = run.progress
         # By id, the count that each followed scheduler began with.
         self._first_counts: dict[int, float] = {}
-        # By id, each scheduler's highest rate, and the count of batches since which it has been far below that.
-        self._peaks: dict[int, tuple[float, float]] = {}
+        # By id, each scheduler's highest rate, and the step of its optimizer since which it has been far below that.
+        self._peaks: dict[int, float] = {}
+        self._low: dict[int, int] = {}
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
@@ -44,9 +49,10 @@ class Schedules(TrainingCheck):
             self.wake()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if is_power_of_two(self._progress.batches):
+        # A low rate is read in every step, since it may be the bottom of a cycle.
+        if self._low or is_power_of_two(self._progress.batches):
             self._read_rates()
-        if not self._first_counts:
+        if not (self._first_counts or self._low):
             return self.sleep(until=next_power_of_two(self._progress.batches) if self._peaks else math.inf)
         count = self._progress.updates[id(optimizer)]
         if is_power_of_two(count):
@@ -64,15 +70,19 @@ class Schedules(TrainingCheck):
 
     def _read_rates(self, is_over: bool = False) -> None:
         """Follows each schedule's rate. One that waits for a plateau falls when there is nothing left to learn."""
-        batches = self._progress.batches
         for scheduler, _ in self.run.schedules():
-            rates = [group.get("lr") for group in getattr(getattr(scheduler, "optimizer", None), "param_groups", ())]
-            if rates and all(type(rate) in (int, float) for rate in rates) and not hasattr(scheduler, "patience"):
-                rate, (peak, since) = max(rates), self._peaks.get(id(scheduler), (0, math.inf))
-                since = min(since, batches) if 0 < rate < COLLAPSED * peak else math.inf
-                self._peaks[id(scheduler)] = max(peak, rate), since
-                if 2 * since <= batches and (is_over or is_overdue(self.run, batches - int(since))):
-                    self.run.report.warn(_collapsed(scheduler, peak, rate, int(since), batches))
+            optimizer, key = getattr(scheduler, "optimizer", None), id(scheduler)
+            rates = [group.get("lr") for group in getattr(optimizer, "param_groups", ())]
+            if not rates or hasattr(scheduler, "patience") or not all(isinstance(rate, int | float) for rate in rates):
+                continue
+            rate, steps = max(rates), self._progress.updates[id(optimizer)]
+            peak = self._peaks[key] = max(self._peaks.get(key, 0), rate)
+            if rate >= COLLAPSED * peak or not (rate or key in self._low):  # A fall straight to 0 has its own finding.
+                self._low.pop(key, None)
+            elif 2 * (since := self._low.setdefault(key, steps)) <= steps and (
+                is_over or is_overdue(self.run, steps - since)
+            ):
+                self.run.report.warn(_collapsed(scheduler, peak, rate, since, steps))
 
     def _judge(self) -> None:
         for scheduler in self._followed():
@@ -85,8 +95,14 @@ class Schedules(TrainingCheck):
                 length = length._replace(epochs=min(length.epochs, self._progress.epochs * length.steps / updates))
             if horizon := next(_horizons_in_steps(scheduler, length, self.run.world_size), None):
                 self.run.report.warn(self._finding(scheduler, horizon, stepped, updates))
-            elif not stepped and self._progress.epochs > 2 and type(scheduler).step.__module__.startswith("torch."):
+            elif not stepped and self._progress.epochs > 2 and _needs_steps(scheduler) and not self._may_step_later():
                 self.run.report.warn(_not_stepped(scheduler, self._progress.epochs))
+
+    def _may_step_later(self) -> bool:
+        """Tells whether the host steps the schedules, or the program asks for them, perhaps from some epoch on."""
+        members = (one for owner in self.run.owners() for cls in type(owner).__mro__ for one in vars(cls).values())
+        names = (names_in(member) for member in members if type(member) is FunctionType and definition(member))
+        return not (self.run.clears_gradients_itself and all(map(_ASKS_FOR_SCHEDULES.isdisjoint, names)))
 
     def _followed(self) -> list[Any]:
         return [scheduler for scheduler, _ in self.run.schedules() if id(scheduler) in self._first_counts]
@@ -102,6 +118,12 @@ class Schedules(TrainingCheck):
         )
 
 
+def _needs_steps(scheduler: Any) -> bool:
+    """Tells whether it counts its steps as torch's do, and is not transformers' constant schedule."""
+    function = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
+    return type(scheduler).step.__module__.startswith("torch.") and "constant" not in getattr(function, "__name__", "")
+
+
 def _not_stepped(scheduler: object, epochs: int) -> Finding:
     return Finding(
         "schedule-not-stepped",
@@ -111,11 +133,11 @@ def _not_stepped(scheduler: object, epochs: int) -> Finding:
     )
 
 
-def _collapsed(scheduler: object, peak: float, rate: float, since: int, batches: int) -> Finding:
+def _collapsed(scheduler: object, peak: float, rate: float, since: int, steps: int) -> Finding:
     return Finding(
         "schedule-collapsed",
         f"the schedule {type(scheduler).__name__} has collapsed: the learning rate has fallen from {peak:.3g} to "
-        f"{rate:.3g}, and has been too small to train since batch {since} of {batches}.",
+        f"{rate:.3g}, and has been too small to train since step {since} of {steps}.",
         fix='if the schedule counts epochs, give it "interval": "epoch". Otherwise let it fall more slowly.',
     )
 

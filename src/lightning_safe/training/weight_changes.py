@@ -191,7 +191,8 @@ class WeightChanges(TrainingCheck):
             if has_ended:
                 return "the learning rate has fallen to 0 and stayed there", fix
             # A run may end with a few epochs of calibration, or with nothing left to learn.
-            is_long = self._epochs >= FEWEST_STILL_EPOCHS and 4 * self._batches >= self.run.progress.batches
+            share = 1 / 4 if self._backwards else 1 / 2
+            is_long = self._epochs >= FEWEST_STILL_EPOCHS and self._batches >= share * self.run.progress.batches
             gradients = [weight.grad for weight in self._weights().values() if weight.grad is not None]
             if not is_long or (self._with_gradients and not (gradients and tensors.are_zero(gradients))):
                 return None

@@ -17,7 +17,7 @@ from lightning_safe.core.facts import BuiltinRun, DataFacts
 from lightning_safe.core.patches import Patches
 from lightning_safe.findings import Finding
 
-_MOST_PARTS = 500
+_MOST_PARTS, _STATES_COMPARED = 500, 3
 _EPOCHS_WATCHED, _FIRST_LOOK = 2, 64
 
 
@@ -53,22 +53,25 @@ class WorkerGenerators(TrainingCheck):
 
     def _in_worker(self, set_up: Callable[[], None]) -> None:
         set_up()
-        once = Patches()
+        patches, seen = Patches(), list[dict[str, int]]()
 
-        def first_fetch(fetch: Callable[..., Any], fetcher: Any, *args: Any) -> Any:
-            once.remove()
-            before = _states(fetcher.dataset)
+        def watch(fetch: Callable[..., Any], fetcher: Any, *args: Any) -> Any:
+            before = [] if seen else [_states(fetcher.dataset)]
             batch = fetch(fetcher, *args)
-            after = _states(fetcher.dataset) if before else {}
-            if path := next((path for path in before if after.get(path, before[path]) != before[path]), None):
-                with suppress(OSError, UnicodeError):
-                    os.write(self._sink, f"{id(fetcher.dataset)} {before[path]}-{after[path]} {path[:200]}\n".encode())
+            seen.extend([*before, _states(fetcher.dataset)])
+            if len(seen) == _STATES_COMPARED or not seen[0]:
+                patches.remove()
+                # One that is seeded for each sample, or used only once, is in the same state after each batch.
+                for path in (path for path in seen[0] if len({states.get(path) for states in seen}) == len(seen)):
+                    note = f"{id(fetcher.dataset)} {hash(tuple(states.get(path, 0) for states in seen))} {path[:200]}\n"
+                    with suppress(OSError, UnicodeError):
+                        os.write(self._sink, note.encode())
             return batch
 
-        once.enter(scoped.wrapped(*loader_internals.fetch_by_index(), first_fetch))
+        patches.enter(scoped.wrapped(*loader_internals.fetch_by_index(), watch))
 
     def _judge(self) -> None:
-        """Warns if two workers have begun in the same state, and their first batches have left them in the same one."""
+        """Warns if two workers have gone through the same states."""
         if self._notes is None:
             return
         datasets = {str(id(getattr(loader, "dataset", None))) for loader in self.run.loaders()}
@@ -82,7 +85,7 @@ class WorkerGenerators(TrainingCheck):
                         "same-draws-in-workers",
                         f"each loader worker has a copy of the generator {path}, so they all draw the same numbers, "
                         "and new workers draw them again in each epoch.",
-                        evidence=f"confirmed: {count} workers had the same state before and after their first batch.",
+                        evidence=f"confirmed: {count} workers went through the same states in their first two batches.",
                         fix="draw from torch's global generator, which each worker seeds anew; or make your own in "
                         "worker_init_fn, from torch.initial_seed().",
                     )
