@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional
 from torch.optim import SGD, lr_scheduler
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, get_worker_info, random_split
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, get_worker_info, random_split
 
-from lightning_safe import SafeTrainer
+from lightning_safe import SafeTrainer, predict
 from tests.advice.learning import USUAL, by_hand, freeze, model_with, same, scheduled
 from tests.advice.table import row
 from tests.evaluation.models import Plain, numbered
@@ -57,6 +57,25 @@ def outputs_are_kept(model=Keeps, count=11):
 @row("metric-of-one-rank", {"in the step": dict(model=Keeps), "self.all_gather": dict(model=AveragesAll)}, on="ranks")
 def mean_by_hand(model=AveragesItsShare):
     ddp().validate(model(), numbered(12))
+
+
+class Crops(IterableDataset):
+    def __iter__(self):
+        return iter(torch.rand(8, 4))
+
+
+class ShareOfCrops(IterableDataset):
+    def __iter__(self):
+        return iter(torch.rand(8, 4)[torch.distributed.get_rank() :: 2])
+
+
+@row(
+    "predictions-may-repeat",
+    {"a dataset with an index": dict(data=lambda: rows()[0]), "get_rank()": dict(data=ShareOfCrops)},
+    on="ranks",
+)
+def noisy_stream(data=Crops):
+    predict(ddp(), Net(), DataLoader(data(), 4))
 
 
 def with_metric(metric=None, **members):

@@ -84,6 +84,18 @@ class Model(Net):
     def keeps_in_a_method(self, x):
         return self.keeps_in_a_list(x)
 
+    def keeps_in_one_of_two(self, x):
+        outputs = self.outputs if len(x) else self.by_name
+        outputs.append(x)
+
+    def keeps_in_what_a_method_gives(self, x):
+        outputs = self.get_outputs()
+        outputs.append(x)
+
+    def keeps_a_count_of_samples(self, x):
+        for row in x:
+            self.by_name[row] += 1
+
     def only_logs(self, x):
         self.log("loss", self.loss(x))
         self.logger.experiment.add_image("first", x)
@@ -104,7 +116,7 @@ class Model(Net):
         named["all"] = doubled(x)
         self.log_dict(named)
 
-    def only_counts_steps(self, x):
+    def only_counts_each_step(self, x):
         self.steps += 1
 
 
@@ -125,3 +137,30 @@ def test_a_callback_and_a_step_without_source():
     exec("def step(x): return x", variables := {"__name__": "__main__"})
     assert effects.read([(callback := Saves()).on_test_batch_end], [Model(), callback]).effect
     assert effects.read([variables["step"]], [Model()]).effect
+
+
+def test_a_layer_may_have_a_cache_but_not_a_sum():
+    class Caches(nn.Module):
+        def forward(self, x):
+            self.last = x
+
+    class Adds(nn.Module):
+        def update(self, x):
+            self.total += x
+
+    assert [bool(effects.read([], [Net(layer)]).effect) for layer in (Caches(), Adds())] == [False, True]
+
+
+def test_whether_the_batch_chooses_the_metric():
+    def by_key(self, batch):
+        metric = self.groups[batch[1]]
+        metric.update(batch[0])
+
+    def by_name(self, batch):
+        getattr(self, f"accuracy_{batch[1]}")(batch[0])
+
+    def by_stage(self, batch, stage):
+        for metric in self.groups[stage]:
+            metric.update(batch[0])
+
+    assert [effects.read([step], []).chooses_by_data for step in (by_key, by_name, by_stage)] == [True, True, False]

@@ -10,9 +10,10 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torchmetrics
+import torchmetrics.segmentation
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 import lightning_safe
 from lightning_safe.distributed import timeouts
@@ -88,6 +89,40 @@ class InADict(Net):
         self.log("auroc", self.scores["auroc"].compute(), sync_dist=True)
 
 
+class MetricForEachClass(Net):
+    def __init__(self):
+        super().__init__()
+        self.losses = nn.ModuleList(torchmetrics.MeanMetric() for _ in range(3))
+
+    def validation_step(self, batch, batch_idx):
+        for label, metric in enumerate(self.losses):
+            if (chosen := batch[1] == label).any():
+                metric.update(self.loss([part[chosen] for part in batch]), chosen.sum())
+                self.log(f"class {label}", metric)
+
+
+class SyncsIfDistributed(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("root", self.loss(batch).sqrt(), sync_dist=self.trainer.world_size > 1)
+
+
+class Segments(Net):
+    """The metric learns the size of its state from its first batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.metric = torchmetrics.segmentation.MeanIoU()
+
+    def validation_step(self, batch, batch_idx):
+        self.metric.update((batch[0] > 0).view(-1, 2, 2), (batch[0] > 0.5).view(-1, 2, 2))
+        self.log("iou", self.metric)
+
+
+class OnRankZero(pl.Callback):
+    def on_validation_batch_end(self, trainer, module, outputs, batch, *_):
+        self.last = batch
+
+
 def own_sampler(count):
     data = TensorDataset(*rows(count))
     return DataLoader(data, 4, sampler=DistributedSampler(data, 2, rank(), shuffle=False))
@@ -109,11 +144,28 @@ def test_other_loaders_and_ways_to_log(cpu):
         "workers": (Scored, lambda: numbered(11, num_workers=1, persistent_workers=True), numbered(11)),
         "no batches": (Plain, lambda: DataLoader(list(numbered(11)), None), numbered(11)),
         "keys that a rank lacks": (ByClass, in_order, in_order()),
+        "a metric for each class": (MetricForEachClass, in_order, in_order()),
+        "asks for the number of ranks": (SyncsIfDistributed, lambda: numbered(11), numbered(11)),
+        "a state that gets its size late": (Segments, lambda: numbered(4), numbered(4)),
+        "shuffled on each rank": (Plain, lambda: numbered(11, sampler=SubsetRandomSampler(range(11))), numbered(11)),
         "a metric in a dict": (InADict, lambda: numbered(12), numbered(12)),
     }
     cases = {name: lambda model=model, data=data: on_ranks(model(), data()) for name, (model, data, _) in pairs.items()}
     for name, got in on_both(cpu, cases).items():
         assert got == [(close_to(on_one_device(pairs[name][0](), pairs[name][2])), [])] * 2, name
+
+
+def test_a_last_stream_that_is_empty_on_one_rank_and_a_callback_that_one_rank_has(cpu):
+    def streams():
+        data = [
+            DataLoader(Stream(indices), 4) for indices in (lambda: range(rank(), 8, 2), lambda: range(5 - 5 * rank()))
+        ]
+        return on_ranks(Plain(), data)[0]
+
+    got = on_both(cpu, {1: streams, 2: lambda: on_ranks(Plain(), numbered(12), callbacks=[OnRankZero()][rank() :])})
+    whole = [DataLoader(Stream(lambda count=count: range(count)), 4) for count in (8, 5)]
+    assert got[1][0] == close_to(on_one_device(Plain(), whole))
+    assert got[2] == [(close_to(on_one_device(Plain(), numbered(12))), [])] * 2
 
 
 def test_callbacks_and_schedules_follow_the_whole_sets_value_in_a_fit(cpu):
@@ -168,6 +220,17 @@ class Noisy(Dataset):
         return x[index] + 0 * torch.randn(4), y[index]
 
 
+class Masks:
+    """A collate function with a generator of its own, which training and validation share."""
+
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __call__(self, samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x * torch.tensor([[self.generator.random()] for _ in samples]), y
+
+
 def sum_of(labels):
     return int(labels.sum())
 
@@ -204,6 +267,14 @@ def test_training_draws_stocks_random_numbers_and_the_values_are_exact(cpu):
         for (stock_weights, _), (own_weights, values) in results:
             (model := Draws(len)).load_state_dict({key: torch.tensor(value) for key, value in own_weights.items()})
             assert own_weights == stock_weights and [values] == close_to(on_one_device(model, numbered(11))), name
+
+
+def test_a_generator_that_training_shares_goes_on_as_on_stock(cpu):
+    def fit(build):
+        build().fit(model := Plain(), loader(collate_fn=(masks := Masks())), numbered(13, collate_fn=masks))
+        return weights(model)
+
+    assert cpu.run_ranks(lambda: fit(ddp) == fit(stock_ddp))[0].healthy()
 
 
 class Keeps(Plain):

@@ -66,11 +66,13 @@ def test_rank_0_gets_one_devices_result(cpu, ranks):
         results = {name: predict(ddp(devices=ranks), Names(), data()) for name, data in LOADERS.items()}
         sampler = DistributedSampler(range(11), ranks, rank(), shuffle=False)
         results["own"] = predict(ddp(devices=ranks), Names(), DataLoader(range(11), 4, sampler=sampler))
+        sampler = type("Own", (DistributedSampler,), {})(range(11), ranks, rank(), shuffle=False)
+        results["subclass"] = predict(ddp(devices=ranks), Names(), DataLoader(range(11), 4, sampler=sampler))
         results["limit"] = predict(ddp(devices=ranks, limit_predict_batches=3), Names(), DataLoader(range(23), 3))
         return results
 
     first, *others = (outcome.healthy() for outcome in cpu.run_ranks(program, ranks))
-    assert first.pop("own") == on_one_device(Names(), DataLoader(range(11), 4))
+    assert first.pop("own") == first.pop("subclass") == on_one_device(Names(), DataLoader(range(11), 4))
     assert first.pop("limit") == on_one_device(Names(), DataLoader(range(23), 3), limit_predict_batches=3)
     assert first == {name: on_one_device(Names(), data()) for name, data in LOADERS.items()}
     assert {value for results in others for value in results.values()} == {None}
@@ -85,7 +87,7 @@ def test_each_row_comes_once_from_shuffled_and_divided_data_and_the_trainer_is_l
         results += [predict(trainer, Names(), DataLoader(range(11), batch_sampler=Groups(range(rank(), 11, 2))))]
         return results, trainer.predict(Names(), DataLoader(range(4), 4)), trainer.callbacks
 
-    results, stock, callbacks = cpu.run_ranks(program)[0].healthy()
+    results, stock, callbacks = cpu.run_ranks(program, LIGHTNING_SAFE_IGNORE="predictions-may-repeat")[0].healthy()
     for result in results:
         assert sorted(row for batch in result for row in batch["rows"]) == sorted(f"row {n}" for n in range(11))
     assert (stock, callbacks) == ([{"rows": ["row 0", "row 2"], "index": 0}], [])
@@ -117,3 +119,28 @@ def test_the_parent_of_forked_ranks_gets_any_type_with_the_checkpoints_weights_a
 
 def test_one_device():
     assert predict(one_cpu(), Names(), datamodule=Data()) == on_one_device(Names(), Data())
+
+
+class Prompts(IterableDataset):
+    def __iter__(self):
+        return iter([0 for _ in range(torch.distributed.get_rank(), 4, 2)])
+
+
+class Writer(pl.callbacks.BasePredictionWriter):
+    def write_on_epoch_end(self, trainer, module, predictions, indices):
+        assert predictions
+
+
+class Waits(Names):
+    def on_predict_end(self):
+        self.trainer.strategy.barrier()
+
+
+def test_equal_shares_of_a_stream_and_the_hooks_of_a_rank_without_a_batch(cpu):
+    def program():
+        one_batch = DataLoader(range(3), 4)
+        written = predict(ddp(callbacks=Writer("epoch")), Names(), one_batch)
+        return written, predict(ddp(), Waits(), one_batch), predict(ddp(), Names(), DataLoader(Prompts()))
+
+    written, waited, samples = cpu.run_ranks(program)[0].healthy()
+    assert written == waited == [{"rows": ["row 0", "row 1", "row 2"], "index": 0}] and len(samples) == 4

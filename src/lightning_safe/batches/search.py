@@ -6,8 +6,10 @@ from itertools import islice
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, is_array, shape_of
+from lightning_safe.core.rng import is_generator
 
 # Of a longer container, one item of each type among its first few hundred stands for the rest.
 LONGEST_SEARCHED = 256
@@ -81,6 +83,22 @@ class ArraySearch:
             return items if len(items) <= LONGEST_SEARCHED or self.holds(value, has_bytes) else ()
 
         return (value for value, is_holder in walk(batch, worth_searching) if not is_holder)
+
+
+def generators_in(root: object) -> dict[str, Any]:
+    """Returns the random generators near the top of a dataset, a model or a helper, by their paths."""
+    pending, found = [(type(root).__name__, root)], {}
+    for path, value in islice(pending, MOST_PARTS // 4):
+        kind = shape_of(value).kind
+        if is_generator(value):
+            found[path] = value
+        elif kind is Kind.BUILTIN and len(contents(value)) <= LONGEST_SEARCHED:
+            pending += [(f"{path}[...]", item) for item in contents(value) if type(item) not in SCALARS]
+        elif isinstance(value, Dataset) or kind in (Kind.OBJECT, Kind.INDEXABLE, Kind.DATACLASS, Kind.MODULE):
+            pending += [
+                (f"{path}.{name}", part) for name, part in attributes(value).items() if type(part) not in SCALARS
+            ]
+    return found
 
 
 def _mark(value: object) -> int:

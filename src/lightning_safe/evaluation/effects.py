@@ -5,26 +5,21 @@ Only then can the program not notice that its batches have changed. The answer i
 
 import ast
 import functools
-import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch.nn import Module
+from torchmetrics import Metric
 
 from lightning_safe.batches.search import LONGEST_SEARCHED, MOST_PARTS, walk
 from lightning_safe.batches.shapes import Kind, attributes, contents, shape_of
 from lightning_safe.core import torch_internals
-from lightning_safe.core.frames import definition, is_framework, is_installed, place_in_file
-from lightning_safe.core.scoped import silenced_warnings
+from lightning_safe.core.frames import definition, is_framework, is_installed
 from lightning_safe.core.usercode import names_in, plain_function
-
-# A call with one of these in its name, as in `self.logger.log_image`, keeps nothing that the program reads again.
-_HARMLESS = {"log", "log_dict", "logger", "experiment", "super", "warn", "empty_cache", "flatten_parameters", "eval"}
-_GROWS = {"append", "extend", "add", "insert", "setdefault"}
-_LOOKS_UP = {"getattr", "get", "items", "values", "setdefault"}
+from lightning_safe.evaluation import statements
 
 
 class Reading(NamedTuple):
@@ -34,12 +29,14 @@ class Reading(NamedTuple):
         names: The names that it uses, but for those of functions that were read too.
         names_in_layers: Those that a layer uses, which the hooks may never call.
         effect: The place of a line that keeps or writes something, or that cannot be read.
+        chooses_by_data: The batch may decide what it logs or updates.
         objects: The objects that it can reach.
     """
 
     names: set[str]
     names_in_layers: set[str]
     effect: str
+    chooses_by_data: bool
     objects: list[Any]
 
 
@@ -65,7 +62,7 @@ def held_by(owners: list[Any]) -> list[Any]:
 def read(hooks: Iterable[Any], owners: list[Any]) -> Reading:
     """Follows calls by their names, through the user's code and the packages that the owners come from.
 
-    Layers, and other packages, only give their names: what they keep is a cache, or a metric's state.
+    Other packages only give their names. In a layer only a sum or a list counts: what else it keeps is a cache.
     """
     packages = {cls.__module__.partition(".")[0] for owner in owners for cls in type(owner).__mro__}
     members: defaultdict[str, list[tuple[Any, bool]]] = defaultdict(list)
@@ -97,6 +94,7 @@ def read(hooks: Iterable[Any], owners: list[Any]) -> Reading:
                 add(attributes(part) | (dict(part.named_children()) if isinstance(part, Module) else {}), not is_layer)
 
     meet(held_by(owners))
+    chooses = False
     for member, is_strict in pending:
         if type(function := _function_in(member)) is not FunctionType or (function, is_strict) in seen:
             continue
@@ -115,16 +113,23 @@ def read(hooks: Iterable[Any], owners: list[Any]) -> Reading:
             add(variables, True)
             meet(reachable(value for value in variables.values() if id(value) not in seen))
             seen.update(map(id, variables.values()))
+        code = function.__code__
         if is_strict and is_own(module):  # A helper's `update` is not meant where only metrics are updated.
-            paths = (_path(node, True) for node in _syntax(function.__code__) if isinstance(node, ast.Attribute))
+            paths = (statements.path_of(node) for node in statements.nodes_of(code) if isinstance(node, ast.Attribute))
             used -= {"update"} - {path[-1] for path in paths if layers.isdisjoint(path)}
+            used -= {"world_size", "num_devices"} & statements.only_compared(code)
+            names |= {"rank_zero_only", "sync_dist_group"} & statements.keywords_in(code)
+            chooses |= statements.chooses_by_data(code)
         followed = {name: members[name] for name in used if is_own(module) and name in members}
         pending += [(callee, is_strict and strict) for callees in followed.values() for callee, strict in callees]
         own = {name for name, callees in followed.items() if all(s and is_own(f.__module__) for f, s in callees)}
         (names if is_strict else names_in_layers).update(used - own)
-        if is_strict and is_own(module) and not effect:
-            effect = next(_effects(function.__code__, own, layers), "")
-    return Reading(names, names_in_layers, effect, objects)
+        if is_own(module) and not effect:
+            states = {
+                name for part in objects if not is_strict and isinstance(part, Metric) for name in part.metric_state
+            }
+            effect = next(statements.effects(code, own, layers) if is_strict else statements.sums(code, states), "")
+    return Reading(names, names_in_layers, effect, chooses, objects)
 
 
 def _function_in(member: Any) -> Any:
@@ -134,60 +139,3 @@ def _function_in(member: Any) -> Any:
 
 def _holds_layers(container: Any) -> bool:
     return len(container) <= LONGEST_SEARCHED and any(isinstance(item, Module) for item in contents(container))
-
-
-def _effects(code: CodeType, followed: set[str], layers: set[str]) -> Iterator[str]:
-    """Yields the places at which a function stores something outside itself, or calls something for its effect."""
-    if not (nodes := _syntax(code)):
-        yield f"{place_in_file(code.co_filename, code.co_firstlineno)}, whose source cannot be read"
-    given = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self", "trainer", "pl_module"}
-    local = given | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    unknown = {"getattr"}  # What that gives may well be a metric.
-    for node in nodes:  # Another name for something outside is outside too.
-        if isinstance(node, ast.Assign | ast.For):
-            source, target = (node.iter, node.target) if isinstance(node, ast.For) else (node.value, node.targets[0])
-            if (path := _path(source)) and path[0] not in local and layers.isdisjoint(path):
-                local -= (aliases := {part.id for part in ast.walk(target) if isinstance(part, ast.Name)})
-                unknown |= aliases if "getattr" in path else set()
-    counters = {id(n.target) for n in nodes if isinstance(n, ast.AugAssign) and isinstance(n.value, ast.Constant)}
-    unused = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
-    for node in nodes:
-        has_effect = isinstance(node, ast.Global | ast.Nonlocal)
-        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-            has_effect = id(node) not in counters and local.isdisjoint(_path(node)[:1])
-        elif isinstance(node, ast.Call) and (path := _path(node.func, through_calls=True)):
-            is_local, name = path[0] in local, path[-1]
-            if name in _GROWS and len(path) > 1 and name not in followed and (name != "add" or id(node) in unused):
-                has_effect = not is_local or path[0] in given
-            elif id(node) in unused and name not in followed and name not in layers and _HARMLESS.isdisjoint(path):
-                is_metric = is_local or path[0] in unknown or not layers.isdisjoint(path)
-                is_update = is_metric and (name in ("update", "getattr") or len(path) == 1)
-                has_effect = not (is_update or (is_local and (name.endswith("_") or name in ("pop", "sort"))))
-        if has_effect:
-            yield place_in_file(code.co_filename, code.co_firstlineno + getattr(node, "lineno", 2) - 2)
-
-
-def _path(node: ast.AST, through_calls: bool = False) -> list[str]:
-    """Returns the names in an expression such as ``self.outputs[stage].append``, or none if it makes a new value."""
-    if isinstance(node, ast.Attribute):
-        return [*path, node.attr] if (path := _path(node.value, through_calls)) or through_calls else []
-    if isinstance(node, ast.Subscript):
-        return _path(node.value, through_calls)
-    if isinstance(node, ast.Call):
-        path = _path(node.func, through_calls)
-        return path if through_calls or not _LOOKS_UP.isdisjoint(path[-1:]) else []
-    return [node.id] if isinstance(node, ast.Name) else []
-
-
-@functools.lru_cache(maxsize=256)
-def _syntax(code: CodeType) -> list[ast.AST]:
-    """Returns the nodes of a function, whose first line is then line 2; none if its source is not at hand."""
-    with suppress(OSError, SyntaxError, TypeError, ValueError), silenced_warnings():
-        source = inspect.getsource(code)
-        tree = ast.parse(("if 1:\n" if source[0].isspace() else "\n") + source)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                return list(ast.walk(node))
-            if isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
-                return list(ast.walk(node))
-    return []

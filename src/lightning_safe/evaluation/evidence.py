@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from torchmetrics import Metric
+from torchmetrics import CatMetric, Metric
 
+from lightning_safe.batches.search import generators_in
+from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, shape_of
 from lightning_safe.core import rng, torch_internals
 from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.frames import definition
@@ -16,8 +18,10 @@ from lightning_safe.evaluation import effects, internals
 _STEP_HOOKS = ("{}_step", "on_{}_batch_start", "on_{}_batch_end", "on_before_batch_transfer", "on_after_batch_transfer")
 _END_HOOKS = ("on_{}_epoch_end", "on_{}_end")
 _GATHERS = re.compile(r"all_gather|gather_(all|object|distributed|features)|world_size|num_devices")
-_COMMUNICATES = re.compile(rf"{_GATHERS.pattern}|all_reduce|all_to_all|^strategy$|^compute$")
-_ASKS_RANK = re.compile(r"^(global_|local_|node_|get_)?rank$|is_global_zero|environ")
+COMMUNICATES = re.compile(rf"{_GATHERS.pattern}|all_reduce|all_to_all|^strategy$|^compute$")
+_ASKS_RANK = re.compile(r"^(global_|local_|node_|get_)?rank$|is_global_zero|rank_zero_only|sync_dist_group|environ")
+_WRITES = {"logger", "loggers", "print"}
+_DRAWS = re.compile(r"^rand|^(bernoulli|multinomial|normal|uniform)_?$|^r?sample$")
 
 
 class Evidence:
@@ -28,6 +32,7 @@ class Evidence:
         doubt: The same, until a step has shown that it starts no collective.
         gathers: The steps work across ranks, so that one rank cannot take back its own.
         draws: The steps, or the loader in this process, draw random numbers.
+        needs_stocks_order: A rank must see the samples that it sees on stock, though it need not see any twice.
         effect: The place at which a step may keep or write something.
         knows_rank: The steps ask which rank they are on.
     """
@@ -35,17 +40,39 @@ class Evidence:
     def __init__(self, run: BuiltinRun, stage: str) -> None:
         self._run, self._stage, self.steps_seen = run, stage, 0
         hooks = [*self._hooks(_STEP_HOOKS), run.model.forward, *internals.forward_hooks(run.model)]
-        names, in_layers, self.effect, self._objects = effects.read(hooks, run.owners())
+        names, in_layers, self.effect, chooses_by_data, self._objects = effects.read(hooks, run.owners())
         self.knows_rank, self.draws = any(map(_ASKS_RANK.search, names)), False
         self.doubt = next((f"a layer uses {name}" for name in sorted(in_layers) if _GATHERS.search(name)), "")
         metrics = self.metrics()
-        reasons = [f"the step uses {name}" for name in sorted(names) if _COMMUNICATES.search(name)]
+        reasons = [f"the step uses {name}" for name in sorted(names) if COMMUNICATES.search(name)]
         reasons += [f"{type(m).__name__} needs equal shares" for m in metrics if internals.needs_equal_shares(m)]
         self.gathers = bool(reasons)
         reasons += [f"the step may keep or write something at {self.effect}"] * bool(self.effect)
         if any(internals.list_states(metrics)) and any(map(_GATHERS.search, self._names_at_end)):
             reasons.append("a hook may gather a metric's samples")
         self.obstacle = next(iter(reasons), "")
+        # Sorted data in one device's batches can leave a rank without any sample of a group.
+        self.needs_stocks_order = (
+            self.knows_rank
+            or not _WRITES.isdisjoint(names)
+            or (run.stage == "fit" and any(map(_DRAWS.search, names)))
+            or any(chooses_by_data or not metric.sync_on_compute or isinstance(metric, CatMetric) for metric in metrics)
+        )
+        self._generators: dict[str, Any] = {}
+
+    def verdict(self) -> list[Any]:
+        """Returns what decides the batches, which must be the same on all ranks. Each part is its worst if largest."""
+        return [self.obstacle, self.doubt, self.gathers, self.draws, self.needs_stocks_order]
+
+    def agree(self, verdict: list[Any]) -> None:
+        self.obstacle, self.doubt, self.gathers, self.draws, self.needs_stocks_order = verdict
+
+    def find_generators(self, loaders: list[Any]) -> None:
+        """Looks for those that a validation may share with the training."""
+        used = [(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)) for loader in loaders]
+        roots = [*(getattr(part, "__self__", part) for parts in used for part in parts), self._run.model]
+        found = (generator for root in roots for generator in generators_in(root).values())
+        self._generators = rng.global_generators(self._run.device) | {str(id(one)): one for one in found}
 
     @functools.cached_property
     def _names_at_end(self) -> set[str]:
@@ -53,7 +80,11 @@ class Evidence:
         return set[str]().union(*effects.read(hooks, self._run.owners())[:2]) if hooks else set()
 
     def communicates_at_end(self) -> bool:
-        return any(map(_COMMUNICATES.search, self._names_at_end - {"compute"}))
+        return any(map(COMMUNICATES.search, self._names_at_end - {"compute"}))
+
+    def adds_up_itself(self) -> bool:
+        """Tells whether a hook may gather the ranks' logged values, and would add up a sum a second time."""
+        return "callback_metrics" in self._names_at_end and self.communicates_at_end()
 
     def metrics(self) -> list[Metric]:
         """Returns the torchmetrics objects that a step can reach. A hook may have made new ones."""
@@ -61,7 +92,10 @@ class Evidence:
         return list({id(part): part for part in parts if isinstance(part, Metric)}.values())
 
     def random_state(self) -> rng.Snapshot:
-        return rng.capture(rng.global_generators(self._run.device))
+        return rng.capture(self._generators)
+
+    def restore_random_state(self, state: rng.Snapshot) -> None:
+        rng.restore(state, self._generators)
 
     def has_drawn(self, before: rng.Snapshot) -> bool:
         return not all(rng.is_same(state, before[name]) for name, state in self.random_state().items())
@@ -69,21 +103,34 @@ class Evidence:
     def watch_step(self) -> Callable[[], None]:
         """Returns what to call after the step.
 
-        The run's first shows its collectives. The second shows changed buffers, which DDP copies in the first.
+        The run's first shows its collectives. The second shows changes to the model: the first fills its caches, and
+        has DDP copy its buffers.
         """
         self.steps_seen += 1
         is_first, operations = self.steps_seen == 1, operations_started()
-        buffers = list(self._run.model.buffers()) if self.steps_seen == 2 else []
-        versions = list(map(torch_internals.version_of, buffers))
+        before = None if is_first else self._state()
 
         def after() -> None:
-            if versions != list(map(torch_internals.version_of, buffers)):
-                self.obstacle = self.obstacle or "the step changes the model's buffers"
+            if not is_first and before != self._state():
+                self.obstacle = self.obstacle or "the step changes the model's buffers or helpers"
             self.doubt = ""
             if is_first and not self.gathers and operations_started() > operations and sizes_sent(operations):
                 self.gathers, self.obstacle = True, "the step starts a collective of its own"
 
         return after
+
+    def _state(self) -> list[Any]:
+        """Returns the versions of the model's buffers, and the lengths and numbers in its helpers."""
+        model = self._run.model
+        state: list[Any] = list(map(torch_internals.version_of, model.buffers()))
+        held = effects.reachable([model])
+        of_metrics = {id(value) for part in held if isinstance(part, Metric) for value in vars(part).values()}
+        for part in (part for part in held if id(part) not in of_metrics):
+            if (kind := shape_of(part).kind) is Kind.BUILTIN:
+                state.append(len(contents(part)))
+            elif kind is Kind.OBJECT:
+                state += [repr(value) for value in attributes(part).values() if type(value) in SCALARS]
+        return state
 
     def _hooks(self, names: tuple[str, ...]) -> list[Any]:
         hooks = (getattr(owner, name.format(self._stage), None) for owner in self._run.owners() for name in names)

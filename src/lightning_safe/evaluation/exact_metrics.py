@@ -13,13 +13,14 @@ from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.checkpoints.resume import stored
 from lightning_safe.core import rng, scoped, tensors, torch_internals
 from lightning_safe.core.facts import BuiltinRun, MetricFacts
+from lightning_safe.core.patches import Patches
 from lightning_safe.core.reporting import must_arrive
 from lightning_safe.evaluation import internals, totals
 from lightning_safe.evaluation.evidence import Evidence
 from lightning_safe.evaluation.shares import Division, Share, sampler_of
 from lightning_safe.findings import Finding, summarise
 from lightning_safe.host import loop_internals
-from lightning_safe.host.internals import evaluation_loop
+from lightning_safe.host.internals import evaluation_loop, metric_logging
 from lightning_safe.host.run import Repair, TrainerRun
 
 Step = Callable[[Any], None]
@@ -40,7 +41,7 @@ class ExactMetrics(Repair):
         assert run.group is not None
         self._loop, self._meetings = evaluation_loop(run.trainer), totals.Meetings(run.peers, run.group)
         self._stage = "test" if run.stage == "test" else "validation"
-        self._is_on, self._loader = False, 0
+        self._is_on, self._loader, self._ended = False, 0, 0
         self._shares: dict[int, Share] = {}
         self._marks: dict[int, object] = {}  # For each loader, what tells this rank's data from the others'.
         self._padded: Share | None = None  # One whose repeated samples have been evaluated.
@@ -61,6 +62,7 @@ class ExactMetrics(Repair):
         patches.before(loop, "on_run_start", lambda: self._stand_in(False))
         patches.after(loop, "on_run_start", lambda: self._stand_in(True))
         patches.before(loop, "on_run_end", self._end_batches)
+        patches.before(loop, "on_run_end", lambda: self._pass_empty_loaders(len(internals.loaders_in_turn(loop))))
         patches.on_removal(self._end_batches)
         patches.around(loop, internals.STEP, self._step)
         patches.around(loop, internals.LOADER_END, self._end_loader)
@@ -101,22 +103,32 @@ class ExactMetrics(Repair):
         if not self._is_on:
             return
         self._meetings.begin_evaluation()
+        seen, loaders, self._ended = self._seen, internals.loaders_in_turn(self._loop), 0
+        if self._meetings.evaluations == 1 and not self._agree():  # A rank may have a callback that the others lack.
+            self._is_on = False
+            return
+        seen.find_generators(loaders)
         # The sanity check's values are not used. It shows what the step does, on stock's batches.
-        is_stock = self._seen.obstacle or trainer.sanity_checking
-        division = Division.STOCK if is_stock else Division.TRIMMED if self._seen.draws else Division.DEALT
-        step = getattr(self.run.model, f"{self._stage}_step")
-        loaders = (
-            [] if "dataloader_iter" in inspect.signature(step).parameters else internals.loaders_in_turn(self._loop)
+        division = Division.TRIMMED if seen.draws or seen.needs_stocks_order else Division.DEALT
+        division = Division.STOCK if seen.obstacle or trainer.sanity_checking else division
+        fetches_itself = (
+            "dataloader_iter" in inspect.signature(getattr(self.run.model, f"{self._stage}_step")).parameters
         )
         limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
-        for number, loader in enumerate(loaders):
+        for number, loader in enumerate(() if fetches_itself else loaders):
             if internals.is_usual(sampler_of(loader)):
                 same = (share for share in self._shares.values() if share.loader is loader)
-                share = self._shares[number] = next(same, None) or Share(loader, division, self._seen.random_state)
-                if type(limit) is float and limit == 1:
+                share = self._shares[number] = next(same, None) or Share(loader, division, seen.random_state)
+                if limit == 1 if type(limit) is float else limit >= share.steps:
                     counts[number] += share.steps - share.stock_steps
                     self._padded = share if not share.size and share.repeated else self._padded
         self._stand_in(True)
+
+    def _agree(self) -> bool:
+        """Gives every rank the worst that any has seen, and returns whether all have come."""
+        if verdict := self._meetings.meet(self._seen.verdict(), totals.worst):
+            self._seen.agree(verdict)
+        return bool(verdict)
 
     def _end_batches(self) -> None:
         self._stand_in(False)
@@ -148,6 +160,7 @@ class ExactMetrics(Repair):
 
     def _before_step(self, batch: object, loader: int, share: Share | None) -> rng.Snapshot:
         """Returns the random state; from before the batch was loaded, if this process has only just loaded it."""
+        self._pass_empty_loaders(loader)
         self._loader = loader
         if loader not in self._marks:
             sampler = sampler_of([*internals.loaders_in_turn(self._loop), None][loader])
@@ -157,7 +170,7 @@ class ExactMetrics(Repair):
         return share.random or self._seen.random_state()
 
     def _tally(self) -> internals.Tally:
-        return internals.Tally(self._loop, self._seen.metrics())
+        return internals.Tally(self._loop, [metric for metric in self._seen.metrics() if metric.sync_on_compute])
 
     def _last_step(self, step: Step, batch: Any, share: Share, counted: int, size: int) -> None:
         """Runs a batch of which only the first samples count, as far as the step's results can be divided."""
@@ -189,33 +202,46 @@ class ExactMetrics(Repair):
             tally.rewind()
             step(stock)
         own = [seen.obstacle, seen.has_drawn(random)]
-        agreed = self.guarded(self._meetings.meet, own, lambda notes: [*map(max, zip(*notes, strict=True))])
+        agreed = self.guarded(self._meetings.meet, own, totals.worst)
         seen.obstacle, has_drawn = agreed or ("", False)
         if seen.obstacle or not share.last[0]:
             self.guarded(tally.take_back)
         if seen.obstacle or has_drawn:
-            rng.restore(random, rng.global_generators(self.run.device))
-            for stock in share.load_stock_last():
-                tally.rewind()
-                counted, size = share.stock_last
-                self._last_step(step, stock, share, counted if seen.obstacle else 0, size)
+            seen.restore_random_state(random)
+            counted, size = share.stock_last
+            with Patches() as patches:  # The loggers have had this step's values.
+                patches.around(*metric_logging(self.run.trainer), lambda *_, **__: None)
+                for stock in share.load_stock_last():
+                    tally.rewind()
+                    self._last_step(step, stock, share, counted if seen.obstacle else 0, size)
         return None
 
     def _end_loader(self, proceed: Callable[[], None]) -> None:
-        lacking = self.guarded(self._add_up) if self._is_on else None
+        lacking = self.guarded(lambda: self._add_up(internals.logged_in_steps(self._loop))) if self._is_on else None
         proceed()
-        for logged, value in lacking if lacking and not self.run.trainer.sanity_checking else ():
-            self.guarded(internals.add_value, self._loop, logged, torch.tensor(value, device=self.run.device))
+        self.guarded(self._add_values, lacking or [])
 
-    def _add_up(self) -> list[tuple[totals.Logged, float]]:
+    def _pass_empty_loaders(self, until: int) -> None:
+        """Meets the other ranks for each stream in which this one had no batch. Lightning skips its end."""
+        while self._is_on and self._ended < until:
+            self._add_values(self._add_up({}))
+
+    def _add_values(self, lacking: list[tuple[totals.Logged, float]]) -> None:
+        for logged, value in () if self.run.trainer.sanity_checking else lacking:
+            internals.add_value(self._loop, logged, torch.tensor(value, device=self.run.device))
+
+    def _add_up(self, own: dict[str, totals.Logged]) -> list[tuple[totals.Logged, float]]:
         """Gives each value of the loader's steps its result, and returns those that this rank has not logged."""
-        seen, own = self._seen, internals.logged_in_steps(self._loop)
+        seen, self._ended = self._seen, self._ended + 1
+        sums = [key for key, logged in own.items() if logged.reduction == "sum" and not logged.is_synced]
+        own = {key: own[key] for key in own if key not in sums or not seen.adds_up_itself()}
         metrics = [metric for metric in seen.metrics() if metric.sync_on_compute and not seen.gathers]
         mark = None if seen.gathers else self._marks.get(self._loader)
-        note = [mark, own, internals.list_lengths(metrics), seen.obstacle, seen.draws]
+        note = [mark, own, internals.list_lengths(metrics), seen.verdict()]
         if (agreed := self._meetings.meet(note, functools.partial(totals.combine, seen.knows_rank))) is None:
             return []
-        values, lengths, seen.obstacle, seen.draws = agreed
+        values, lengths, verdict = agreed
+        seen.agree(verdict)
         internals.pad_lists(metrics, lengths)
         for key in values.keys() & own.keys():
             internals.set_value(self._loop, key, values[key][1])

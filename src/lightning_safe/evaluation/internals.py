@@ -34,6 +34,7 @@ EXACT_NAMES = (
     Private(".trainer.connectors.data_connector", "_resolve_sampler"),
     Private(".trainer.connectors.logger_connector.logger_connector", "_callback_metrics _logged_metrics"),
     Private(".trainer.connectors.logger_connector.result", "_forked_name"),
+    Private("lightning_fabric.utilities.distributed", "_sampler"),
     Private("torch.utils.data.dataloader", "_iterator"),
     Private("torch.nn.modules.module", "_forward_hooks _forward_pre_hooks"),
 )
@@ -218,7 +219,8 @@ class Tally:
                 now = getattr(metric, name)
                 if isinstance(before, Tensor) and isinstance(now, Tensor):  # It is gathered beside updated ones.
                     before = before.to(now)
-                    if before.dim() != now.dim() and before.numel() <= 1:
+                    is_joined = _reduction(metric, name) == "cat" and before.dim() == now.dim()
+                    if before.shape != now.shape and before.numel() <= 1 and not is_joined:
                         before = before.expand_as(now) if before.numel() else now[:0]
                 setattr(metric, name, _copy(before))
 
@@ -253,7 +255,7 @@ def index_source(loader: DataLoader[Any]) -> tuple[Any, str]:
 
 
 def keep_predictions(loop: Any) -> None:
-    loop._return_predictions = True
+    loop._return_predictions, loop._predictions = True, []
 
 
 def take_predictions(loop: Any) -> list[list[Any]]:

@@ -23,12 +23,21 @@ from lightning_safe.core.patches import Patches
 from lightning_safe.core.private import missing
 from lightning_safe.core.usercode import inherits
 from lightning_safe.distributed.store import digest
-from lightning_safe.evaluation import internals
+from lightning_safe.evaluation import effects, internals
+from lightning_safe.evaluation.evidence import COMMUNICATES
 from lightning_safe.evaluation.shares import sampler_of, undivided
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
-from lightning_safe.host.internals import has_process_launcher, no_distributed_sampler
+from lightning_safe.host.internals import has_process_launcher, no_distributed_sampler, reporter_for
 from lightning_safe.host.namespaces import home_of
 from lightning_safe.host.run import SHARDING
+
+_DOUBT = Finding(
+    "predictions-may-repeat",
+    "the ranks have read different batches from a loader that predict() cannot divide, so it returns all of them. If "
+    "every rank reads the same samples and adds its own noise, each row comes once for each rank.",
+    fix="use a dataset with an index, or take this rank's share in __iter__, by torch.distributed.get_rank(). If the "
+    'data is divided already, pass ignore="predictions-may-repeat".',
+)
 
 
 def predict(
@@ -101,11 +110,11 @@ class _Collector(Callback):
     def _undivided(self, proceed: Callable[[Any], Any], loader: Any) -> Any:
         """Has a DistributedSampler of the user's give all samples, and notes whether the loader can be dealt."""
         can_deal = self._divides and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        if (sampler := sampler_of(loader)) is not None and (can_deal := internals.is_usual(sampler)):
+        if (sampler := sampler_of(loader)) is not None:
             owner, name = internals.index_source(loader)
             whole = undivided(sampler, sampler.dataset, len(sampler.dataset))  # type: ignore[arg-type]
             self.patches.enter(scoped.attribute(owner if name == "sampler" else getattr(owner, name), "sampler", whole))
-        self._can_deal.append(can_deal)
+        self._can_deal.append(can_deal or sampler is not None)
         return proceed(loader)
 
     def _deal(self) -> None:
@@ -114,16 +123,26 @@ class _Collector(Callback):
             owner, name = internals.index_source(loader)
             count, source = loop.max_batches[number], getattr(owner, name)
             own = list(map(copy.copy, islice(source, None if math.isinf(count) else int(count))))
-            # A batch sampler of the user's may have divided the samples already.
-            is_own = name != "sampler" and type(source) is not BatchSampler
-            if not is_own or len(set(_from_all_ranks(digest(str(sorted(map(repr, chain(*own)))))))) == 1:
+            # A sampler of the user's may have divided the samples already.
+            sampler = sampler_of(loader)
+            is_usual = (name == "sampler" or type(source) is BatchSampler) and (
+                sampler is None or internals.is_usual(sampler)
+            )
+            indices = own if name == "sampler" else chain(*own)
+            if is_usual or len(set(_from_all_ranks(digest(str(sorted(map(repr, indices))))))) == 1:
                 batches = strategy.broadcast(own)  # Rank 0's order holds, since a sampler may shuffle.
                 own, self._counts[number] = batches[self._share :: self._shares], len(batches)
                 if inherits(strategy, *SHARDING):  # Each step needs every rank.
                     own += (batches * self._shares)[: math.ceil(len(batches) / self._shares) - len(own)]
             self.patches.enter(scoped.attribute(owner, name, own))
-            # Lightning would skip the hooks of a rank that it knows to have no batch.
-            loop.max_batches[number] = len(own) or (math.inf if count else 0)
+            # Lightning skips the hooks of a rank that it knows to have no batch. The others may need it there.
+            loop.max_batches[number] = len(own) or (math.inf if count and self._hooks_communicate() else 0)
+
+    def _hooks_communicate(self) -> bool:
+        owners = [self._trainer.lightning_module, *self._trainer.callbacks]  # type: ignore[attr-defined]
+        hooks = (getattr(owner, name) for owner in owners for name in dir(Callback) if name.startswith("on_predict"))
+        names = effects.read(hooks, owners).names
+        return "barrier" in names or any(map(COMMUNICATES.search, names))
 
     def _with_index_of_one_device(self, proceed: Callable[..., Any], keywords: dict[str, Any], *args: Any) -> Any:
         if keywords.get("dataloader_idx", 0) in self._counts:
@@ -137,18 +156,25 @@ class _Collector(Callback):
 
     def _collect(self, run: Callable[[], object]) -> None:
         run()
-        own, rank = internals.take_predictions(self._trainer.predict_loop), dist.get_rank()
-        notes = _from_all_ranks(
-            [(self._marks.get(number, self._share), len(own[number])) for number in range(len(own))]
-        )
-        loaders = max(map(len, notes))
-        arriving = ((number, output) for number in range(loaders) for output in self._in_order(number, own, notes))
+        loop, rank = self._trainer.predict_loop, dist.get_rank()
+        for number in (number for number, count in self._counts.items() if count):
+            loop.max_batches[number] = loop.max_batches[number] or math.inf  # The loader is not an empty one.
+        own, loaders = internals.take_predictions(loop), internals.prediction_loaders(loop)
+        self._marks = {number: mark for number, mark in self._marks.items() if not _asks_for_rank(loaders[number])}
+        marks = [self._marks.get(number, self._share) for number in range(len(own))]
+        notes = _from_all_ranks(list(zip(marks, map(len, own), strict=True)))
+        for number in self._marks if rank == 0 else ():
+            read = {pair for note in notes for pair in note[number : number + 1]}
+            if len(read) > len({batches for _, batches in read}) == 1:  # Equally many, and perhaps the same with noise.
+                reporter_for(self._trainer).warn(_DOUBT)
+        count = max(map(len, notes))
+        arriving = ((number, output) for number in range(count) for output in self._in_order(number, own, notes))
         if rank == 0 and self._file is not None:
             with self._file.open("wb") as file:
-                pickle.dump(loaders, file)
+                pickle.dump(count, file)
                 file.writelines(part for number, output in arriving for part in (pickle.dumps(number), _dumps(output)))
         else:
-            self._outputs = [[] for _ in range(loaders * (rank == 0))]
+            self._outputs = [[] for _ in range(count * (rank == 0))]
             for number, output in arriving:
                 self._outputs[number].append(output)
 
@@ -170,6 +196,13 @@ class _Collector(Callback):
             elif dist.get_rank() == 0:
                 dist.recv_object_list(parcel, source)
                 yield pickle.loads(parcel.pop())  # type: ignore[arg-type]
+
+
+def _asks_for_rank(loader: object) -> bool:
+    """Tells whether a stream or a sampler takes its share by itself."""
+    parts = [getattr(loader, name, None) for name in ("dataset", "sampler")]
+    names = effects.read([getattr(part, "__iter__", None) for part in parts], parts).names
+    return not names.isdisjoint(["rank", "global_rank", "get_rank"])
 
 
 def _from_all_ranks(value: object) -> list[Any]:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
 
 from lightning_safe.evaluation import internals
+from lightning_safe.host.loop_internals import unwrapped_sampler
 
 
 class Division(enum.Enum):
@@ -99,7 +100,10 @@ class Share:
         order = list(DistributedSampler.__iter__(undivided(self.sampler, range(self._length), self.sampler.total_size)))
         if type(self.sampler) is not DistributedSampler:  # Its dataset is the list that the user's sampler gives.
             self.sampler.dataset.reset()
-            order = [self.sampler.dataset[position] for position in order]
+            source, own = self.sampler.dataset, unwrapped_sampler(self.sampler)
+            if type(own) is SubsetRandomSampler and self.division is not Division.STOCK:
+                source = own.indices  # Each rank may shuffle them in its own way.
+            order = [source[position] for position in order]
         own, start, end = order[rank::ranks], (self.steps - 1) * size, self.samples
         self._stock_indices, self.last = own[start : start + self.stock_last[1]], self.stock_last
         if self.division is Division.DEALT:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -30,14 +30,18 @@ class Logged(NamedTuple):
 
 def combine(knows_rank: bool, notes: list[Any]) -> list[Any]:
     """Makes one note of all ranks': the values' results, the longest lists, and what any rank has seen of its steps."""
-    marks, logs, lengths, obstacles, draws = zip(*notes, strict=True)
+    marks, logs, lengths, verdicts = zip(*notes, strict=True)
     values = {}
     for key in {key: None for own in logs for key in own}:
         held = [(mark, Logged(*own[key])) for mark, own in zip(marks, logs, strict=True) if key in own]
         if (value := total(held, len(notes), knows_rank)) is not None:
             values[key] = [held[0][1], value]
     longest = dict(sorted(pair for own in lengths for pair in own.items()))
-    return [values, longest, max(obstacles), any(draws)]
+    return [values, longest, worst(verdicts)]
+
+
+def worst(verdicts: Iterable[Any]) -> list[Any]:
+    return [*map(max, zip(*verdicts, strict=True))]
 
 
 def total(held: list[tuple[Any, Logged]], ranks: int, knows_rank: bool) -> float | None:

@@ -4,20 +4,16 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
-from torch.utils.data import Dataset
-
-from lightning_safe.batches.search import LONGEST_SEARCHED
-from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, shape_of
+from lightning_safe.batches.search import generators_in
 from lightning_safe.core import loader_internals, rng, scoped, torch_internals
 from lightning_safe.core.builtin import TrainingCheck
 from lightning_safe.core.facts import BuiltinRun, DataFacts
 from lightning_safe.core.patches import Patches
 from lightning_safe.findings import Finding
 
-_MOST_PARTS, _STATES_COMPARED = 500, 3
+_STATES_COMPARED = 3
 _EPOCHS_WATCHED, _FIRST_LOOK = 2, 64
 
 
@@ -93,17 +89,6 @@ class WorkerGenerators(TrainingCheck):
 
 
 def _states(dataset: object) -> dict[str, int]:
-    """Returns a checksum of each generator near the top of a dataset, by its path."""
-    pending, states = [(type(dataset).__name__, dataset)], {}
     with suppress(Exception):  # An error here would end the worker.
-        for path, value in islice(pending, _MOST_PARTS):
-            kind = shape_of(value).kind
-            if rng.is_generator(value):
-                states[path] = rng.digest(value)
-            elif kind is Kind.BUILTIN and len(contents(value)) <= LONGEST_SEARCHED:
-                pending += [(f"{path}[...]", item) for item in contents(value) if type(item) not in SCALARS]
-            elif isinstance(value, Dataset) or kind in (Kind.OBJECT, Kind.INDEXABLE, Kind.DATACLASS, Kind.MODULE):
-                pending += [
-                    (f"{path}.{name}", part) for name, part in attributes(value).items() if type(part) not in SCALARS
-                ]
-    return states
+        return {path: rng.digest(generator) for path, generator in generators_in(dataset).items()}
+    return {}
