@@ -96,6 +96,9 @@ class Model(Net):
         for row in x:
             self.by_name[row] += 1
 
+    def keeps_in_the_model_of_a_callback(self, module):
+        module.total += 1.5 * self.steps
+
     def only_logs(self, x):
         self.log("loss", self.loss(x))
         self.logger.experiment.add_image("first", x)

@@ -217,7 +217,7 @@ class Noisy(Dataset):
 
     def __getitem__(self, index):
         x, y = rows(11)
-        return x[index] + 0 * torch.randn(4), y[index]
+        return x[index] + 0 * torch.rand(int(y[index])).sum(), y[index]
 
 
 class Masks:

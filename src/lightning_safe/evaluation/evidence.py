@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils.data import TensorDataset, default_collate
 from torchmetrics import CatMetric, Metric
 
 from lightning_safe.batches.search import generators_in
@@ -33,6 +34,7 @@ class Evidence:
         gathers: The steps work across ranks, so that one rank cannot take back its own.
         draws: The steps, or the loader in this process, draw random numbers.
         needs_stocks_order: A rank must see the samples that it sees on stock, though it need not see any twice.
+        has_validated: An evaluation of this job, if only the sanity check, has shown whether anything is drawn.
         effect: The place at which a step may keep or write something.
         knows_rank: The steps ask which rank they are on.
     """
@@ -58,6 +60,7 @@ class Evidence:
             or (run.stage == "fit" and any(map(_DRAWS.search, names)))
             or any(chooses_by_data or not metric.sync_on_compute or isinstance(metric, CatMetric) for metric in metrics)
         )
+        self._layers_may_draw, self.has_validated = any(map(_DRAWS.search, in_layers)), False
         self._generators: dict[str, Any] = {}
 
     def verdict(self) -> list[Any]:
@@ -66,6 +69,13 @@ class Evidence:
 
     def agree(self, verdict: list[Any]) -> None:
         self.obstacle, self.doubt, self.gathers, self.draws, self.needs_stocks_order = verdict
+
+    def may_draw_unseen(self, loader: Any) -> bool:
+        """Tells whether a fit's first validation runs code that may draw, by amounts that depend on the samples."""
+        dataset = getattr(getattr(loader, "dataset", None), "dataset", getattr(loader, "dataset", None))
+        is_torchs = type(dataset) is TensorDataset and loader.collate_fn is default_collate
+        may_draw = self._layers_may_draw or not (loader.num_workers or is_torchs)
+        return self._run.stage == "fit" and not self.has_validated and may_draw
 
     def find_generators(self, loaders: list[Any]) -> None:
         """Looks for those that a validation may share with the training."""

@@ -75,7 +75,7 @@ class ExactMetrics(Repair):
     def _save_evidence(self, proceed: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Adds to a checkpoint what the steps have shown, since the resumed run must divide its batches alike."""
         checkpoint, seen = proceed(*args, **kwargs), vars(self).get("_seen")
-        if seen and (seen.draws or seen.obstacle) and isinstance(entry := checkpoint.get(stored.KEY), dict):
+        if seen and seen.has_validated and isinstance(entry := checkpoint.get(stored.KEY), dict):
             entry["evaluation"] = [seen.draws, seen.gathers, bool(seen.obstacle)]
         return checkpoint
 
@@ -83,7 +83,7 @@ class ExactMetrics(Repair):
         entry = loop_internals.loaded_checkpoint(self.run.trainer).get(stored.KEY)
         if isinstance(entry, dict) and "evaluation" in entry:
             seen, (draws, gathers, has_obstacle) = self._seen, entry["evaluation"]
-            seen.draws, seen.gathers = draws, seen.gathers or gathers
+            seen.draws, seen.gathers, seen.has_validated = draws, seen.gathers or gathers, True
             seen.obstacle = seen.obstacle or "the run had to keep them before it was resumed" * has_obstacle
 
     def _without_advice(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -108,9 +108,6 @@ class ExactMetrics(Repair):
             self._is_on = False
             return
         seen.find_generators(loaders)
-        # The sanity check's values are not used. It shows what the step does, on stock's batches.
-        division = Division.TRIMMED if seen.draws or seen.needs_stocks_order else Division.DEALT
-        division = Division.STOCK if seen.obstacle or trainer.sanity_checking else division
         fetches_itself = (
             "dataloader_iter" in inspect.signature(getattr(self.run.model, f"{self._stage}_step")).parameters
         )
@@ -118,11 +115,21 @@ class ExactMetrics(Repair):
         for number, loader in enumerate(() if fetches_itself else loaders):
             if internals.is_usual(sampler_of(loader)):
                 same = (share for share in self._shares.values() if share.loader is loader)
-                share = self._shares[number] = next(same, None) or Share(loader, division, seen.random_state)
+                share = self._shares[number] = next(same, None) or Share(
+                    loader, self._division(loader), seen.random_state
+                )
                 if limit == 1 if type(limit) is float else limit >= share.steps:
                     counts[number] += share.steps - share.stock_steps
                     self._padded = share if not share.size and share.repeated else self._padded
         self._stand_in(True)
+        seen.has_validated = True
+
+    def _division(self, loader: Any) -> Division:
+        """The sanity check's values are not used. It shows what the step does, on stock's batches."""
+        if (seen := self._seen).obstacle or self.run.trainer.sanity_checking:
+            return Division.STOCK
+        needs_order = seen.draws or seen.needs_stocks_order or seen.may_draw_unseen(loader)
+        return Division.TRIMMED if needs_order else Division.DEALT
 
     def _agree(self) -> bool:
         """Gives every rank the worst that any has seen, and returns whether all have come."""

@@ -72,12 +72,14 @@ def effects(code: CodeType, followed: set[str], layers: set[str]) -> Iterator[st
     # Every rank makes as many steps as on stock.
     body = getattr(nodes[0], "body", []) if nodes and code.co_name.endswith("_step") else []
     counts = [node.target for node in body if isinstance(node, ast.AugAssign) and isinstance(node.value, ast.Constant)]
+    given = set(code.co_varnames[: code.co_argcount]) - {"batch", "data"}
     unused = {node.value for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:
         has_effect = isinstance(node, ast.Global | ast.Nonlocal)
         if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
             is_count = isinstance(node, ast.Attribute) and node in counts
-            has_effect = not is_count and local.isdisjoint(path_of(node, through_calls=False)[:1])
+            path = path_of(node, through_calls=False)
+            has_effect = not is_count and (local.isdisjoint(path[:1]) or (len(path) > 1 and path[0] in given))
         elif isinstance(node, ast.Call) and (path := path_of(node.func)):
             is_local, name = path[0] in local, path[-1]
             if name in _GROWS and len(path) > 1 and name not in followed and (name != "add" or node in unused):
@@ -92,10 +94,11 @@ def effects(code: CodeType, followed: set[str], layers: set[str]) -> Iterator[st
 
 def sums(code: CodeType, states: set[str]) -> Iterator[str]:
     """Yields the places at which a layer adds to an attribute of its own, other than a metric's states."""
-    for node in nodes_of(code):
+    for node in nodes_of(code) if code.co_argcount else ():
         grows = isinstance(node, ast.Call) and path_of(node.func)[-1:] in (["append"], ["extend"])
         path = path_of(node.target if isinstance(node, ast.AugAssign) else node)
-        if (grows or isinstance(node, ast.AugAssign)) and path[:1] == ["self"] and states.isdisjoint(path):
+        is_own = len(path) > 1 and path[0] == code.co_varnames[0]
+        if (grows or isinstance(node, ast.AugAssign)) and is_own and states.isdisjoint(path):
             yield _place(code, node)
 
 

@@ -3,7 +3,8 @@
 Format 2 is a dict of ``format``, ``counters``, ``states``, ``sizes`` and ``problem``. ``states`` is a tensor of bytes
 with one packed state after the other, so that rank 0 need not unpack the others' and each rank unpacks only its own.
 If ``even-epochs`` has cut the run's epochs, ``cut`` holds its reason, the rank that gave it and the number of ranks.
-``evaluation`` says whether the validation's steps draw random numbers, work across ranks, and need stock's batches.
+After a validation on several ranks, ``evaluation`` says whether its steps draw random numbers, work across ranks, and
+need stock's batches.
 """
 
 import io
