@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_safe import SafeTrainer
 
-ROUNDS, BATCH = 15, 32
+ROUNDS, BATCH = 25, 32
 # The width and the number of layers, and the batches for each rank.
 SIZES = [(1024, 16, 100), (1024, 16, 10), (16, 1, 1000), (16, 200, 100)]
 

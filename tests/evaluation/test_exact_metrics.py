@@ -274,7 +274,12 @@ def test_a_generator_that_training_shares_goes_on_as_on_stock(cpu):
         build().fit(model := Plain(), loader(collate_fn=(masks := Masks())), numbered(13, collate_fn=masks))
         return weights(model)
 
-    assert cpu.run_ranks(lambda: fit(ddp) == fit(stock_ddp))[0].healthy()
+    def draws(build):
+        build(num_sanity_val_steps=2).fit(model := Sobol(), loader(), numbered(20))
+        return model.engine.num_generated
+
+    for outcome in cpu.run_ranks(lambda: [run(ddp) == run(stock_ddp) for run in (fit, draws)]):
+        assert outcome.healthy() == [True, True]
 
 
 class Keeps(Plain):
@@ -350,6 +355,30 @@ class NeedsThree(Plain):
         return self.trainer.validate_loop.batch_progress.total.completed
 
 
+class Sobol(Plain):
+    """Nothing in the code shows that a draw changes the engine."""
+
+    def __init__(self):
+        super().__init__()
+        self.engine = torch.quasirandom.SobolEngine(1)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.loss(batch) + self.engine.draw(len(batch[0])).mean())
+
+
+class Observes(Plain):
+    """As an observer for quantisation does, a layer learns from the validation."""
+
+    def __init__(self):
+        super().__init__(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
+
+    def on_validation_model_eval(self):
+        pass
+
+    def seen(self):
+        return bool(self.net[1].running_mean.any())
+
+
 class Texts(Plain):
     def __init__(self):
         super().__init__()
@@ -385,7 +414,7 @@ def test_a_program_that_would_notice_keeps_stocks_batches_and_is_told_of_repeats
         return stock.seen() == own.seen(), said
 
     sizes = {Keeps: (7, 12, 13), Gathers: (7, 12), GathersUnseen: (13,), Writes: (5, 12), Counts: (5, 12)}
-    sizes |= {NeedsThree: (13,), Texts: (9, 12)}
+    sizes |= {NeedsThree: (13,), Observes: (19,), Texts: (9, 12)}
     cases = {(m.__name__, n): functools.partial(both, m, n) for m, counts in sizes.items() for n in counts}
     for (name, count), (first, second) in on_both(cpu, cases).items():
         assert first[0] and second[0] and first[1] + second[1] == ["samples-repeated"] * (count % 2), (name, count)

@@ -17,8 +17,6 @@ from tests.advice.learning import USUAL, by_hand, model_with, same, scheduled
 from tests.advice.numbers import Validated, learnable, trainer, updates, updates_and_trains, with_metric
 from tests.support.models import Net, findings_warned, loader, rows
 
-pytestmark = pytest.mark.compat
-
 
 def ids_of(program):
     with findings_warned() as said:

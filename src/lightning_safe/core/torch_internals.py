@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import zip_longest
+from itertools import filterfalse, zip_longest
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -354,9 +354,8 @@ def leave(mode: overrides.TorchFunctionMode) -> bool:
 def own_attributes(model: Module) -> Iterator[tuple[str, Any]]:
     """Yields what the user has put on the model and its layers, beside parameters, buffers and sublayers."""
     for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            if name not in _NOT_THE_USERS:
-                yield f"{path}.{name}".lstrip("."), value
+        for name in filterfalse(_NOT_THE_USERS.__contains__, state := vars(module)):
+            yield f"{path}.{name}".lstrip("."), state[name]
 
 
 def most_recompiled() -> tuple[int, str, str, str] | None:

@@ -45,7 +45,7 @@ class Evidence:
         names, in_layers, self.effect, chooses_by_data, self._objects = effects.read(hooks, run.owners())
         self.knows_rank, self.draws = any(map(_ASKS_RANK.search, names)), False
         self.doubt = next((f"a layer uses {name}" for name in sorted(in_layers) if _GATHERS.search(name)), "")
-        metrics = self.metrics()
+        metrics = _metrics_in(self._objects)
         reasons = [f"the step uses {name}" for name in sorted(names) if COMMUNICATES.search(name)]
         reasons += [f"{type(m).__name__} needs equal shares" for m in metrics if internals.needs_equal_shares(m)]
         self.gathers = bool(reasons)
@@ -61,6 +61,7 @@ class Evidence:
             or any(chooses_by_data or not metric.sync_on_compute or isinstance(metric, CatMetric) for metric in metrics)
         )
         self._layers_may_draw, self.has_validated = any(map(_DRAWS.search, in_layers)), False
+        self._metrics: list[Metric] | None = None
         self._generators: dict[str, Any] = {}
 
     def verdict(self) -> list[Any]:
@@ -77,11 +78,15 @@ class Evidence:
         may_draw = self._layers_may_draw or not (loader.num_workers or is_torchs)
         return self._run.stage == "fit" and not self.has_validated and may_draw
 
-    def find_generators(self, loaders: list[Any]) -> None:
-        """Looks for those that a validation may share with the training."""
+    def begin_evaluation(self, loaders: list[Any]) -> None:
+        """Looks for the generators that it may share with the training."""
+        self._metrics = None
         used = [(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)) for loader in loaders]
-        roots = [*(getattr(part, "__self__", part) for parts in used for part in parts), self._run.model]
-        found = (generator for root in roots for generator in generators_in(root).values())
+        roots = (getattr(part, "__self__", part) for parts in used for part in parts)
+        found = [
+            *filter(rng.is_generator, self._objects),
+            *(one for root in roots for one in generators_in(root).values()),
+        ]
         self._generators = rng.global_generators(self._run.device) | {str(id(one)): one for one in found}
 
     @functools.cached_property
@@ -97,9 +102,10 @@ class Evidence:
         return "callback_metrics" in self._names_at_end and self.communicates_at_end()
 
     def metrics(self) -> list[Metric]:
-        """Returns the torchmetrics objects that a step can reach. A hook may have made new ones."""
-        parts = [*effects.held_by(self._run.owners()), *self._objects]
-        return list({id(part): part for part in parts if isinstance(part, Metric)}.values())
+        """Returns the torchmetrics objects that a step can reach. An evaluation's first hooks may make new ones."""
+        if self._metrics is None:
+            self._metrics = _metrics_in([*effects.held_by(self._run.owners()), *self._objects])
+        return self._metrics
 
     def random_state(self) -> rng.Snapshot:
         return rng.capture(self._generators)
@@ -118,10 +124,12 @@ class Evidence:
         """
         self.steps_seen += 1
         is_first, operations = self.steps_seen == 1, operations_started()
-        before = None if is_first else self._state()
+        held = [] if is_first else effects.reachable([self._run.model])
+        of_metrics = {id(value) for metric in _metrics_in(held) for value in vars(metric).values()}
+        before = _state_of(held := [part for part in held if id(part) not in of_metrics])
 
         def after() -> None:
-            if not is_first and before != self._state():
+            if before != _state_of(held):
                 self.obstacle = self.obstacle or "the step changes the model's buffers or helpers"
             self.doubt = ""
             if is_first and not self.gathers and operations_started() > operations and sizes_sent(operations):
@@ -129,19 +137,24 @@ class Evidence:
 
         return after
 
-    def _state(self) -> list[Any]:
-        """Returns the versions of the model's buffers, and the lengths and numbers in its helpers."""
-        model = self._run.model
-        state: list[Any] = list(map(torch_internals.version_of, model.buffers()))
-        held = effects.reachable([model])
-        of_metrics = {id(value) for part in held if isinstance(part, Metric) for value in vars(part).values()}
-        for part in (part for part in held if id(part) not in of_metrics):
-            if (kind := shape_of(part).kind) is Kind.BUILTIN:
-                state.append(len(contents(part)))
-            elif kind is Kind.OBJECT:
-                state += [repr(value) for value in attributes(part).values() if type(value) in SCALARS]
-        return state
-
     def _hooks(self, names: tuple[str, ...]) -> list[Any]:
         hooks = (getattr(owner, name.format(self._stage), None) for owner in self._run.owners() for name in names)
         return [hook for hook in hooks if definition(hook)]
+
+
+def _metrics_in(parts: list[Any]) -> list[Metric]:
+    return list({id(part): part for part in parts if isinstance(part, Metric)}.values())
+
+
+def _state_of(parts: list[Any]) -> list[object]:
+    """Returns the versions of the layers' buffers, and the lengths and numbers in their helpers."""
+    state: list[object] = []
+    for part in parts:
+        if (kind := shape_of(part).kind) is Kind.MODULE:
+            buffers = torch_internals.tensor_stores(part)[1].values()
+            state += [torch_internals.version_of(buffer) for buffer in buffers if buffer is not None]
+        elif kind is Kind.BUILTIN:
+            state.append(len(contents(part)))
+        elif kind is Kind.OBJECT:
+            state += [repr(value) for value in attributes(part).values() if type(value) in SCALARS]
+    return state

@@ -27,7 +27,7 @@ Step = Callable[[Any], None]
 # Figures that rightly differ between ranks.
 _OF_THE_MACHINE = re.compile(r"time|second|duration|speed|throughput|latency|mem|gpu|rank", re.IGNORECASE)
 _EVALUATIONS_COMPARED = 4
-_TORCH_NAMES = (*torch_internals.COLLECTIVE_NAMES, *torch_internals.VERSION_NAMES)
+_TORCH_NAMES = (*torch_internals.COLLECTIVE_NAMES, *torch_internals.VERSION_NAMES, *torch_internals.MODULE_NAMES)
 
 
 class ExactMetrics(Repair):
@@ -107,7 +107,7 @@ class ExactMetrics(Repair):
         if self._meetings.evaluations == 1 and not self._agree():  # A rank may have a callback that the others lack.
             self._is_on = False
             return
-        seen.find_generators(loaders)
+        seen.begin_evaluation(loaders)
         fetches_itself = (
             "dataloader_iter" in inspect.signature(getattr(self.run.model, f"{self._stage}_step")).parameters
         )
