@@ -104,6 +104,7 @@ class Model(Net):
         self.logger.experiment.add_image("first", x)
 
     def only_updates(self, x):
+        self.val_acc.to(x.device)
         self.val_acc(x)
         self.groups["val"].update(x)
 
@@ -165,5 +166,7 @@ def test_whether_the_batch_chooses_the_metric():
     def by_stage(self, batch, stage):
         for metric in self.groups[stage]:
             metric.update(batch[0])
+        for name, value in batch.items():
+            self.log(name, value)
 
     assert [effects.read([step], []).chooses_by_data for step in (by_key, by_name, by_stage)] == [True, True, False]

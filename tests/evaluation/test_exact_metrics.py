@@ -1,6 +1,8 @@
 """Several ranks report the numbers of one device, or keep stock's batches and say so."""
 
 import functools
+import io
+import logging
 import os
 import random
 import warnings
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, SubsetRand
 import lightning_safe
 from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.flight_recorder import operations_started
+from lightning_safe.evaluation import totals
 from tests.evaluation.models import (
     METRICS,
     Plain,
@@ -30,6 +33,7 @@ from tests.evaluation.models import (
     stock_ddp,
 )
 from tests.support.models import QUIET, Net, Stream, ddp, findings_warned, loader, rank, rows, weights
+from tests.support.spies import impatient, until_every_watchdog_has_looked
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CASES = int(os.environ.get("TESTS_EVALUATIONS", 12))
@@ -123,6 +127,10 @@ class OnRankZero(pl.Callback):
         self.last = batch
 
 
+def same_rows():
+    return loader(torch.ones(8, 4), torch.ones(8).long())
+
+
 def own_sampler(count):
     data = TensorDataset(*rows(count))
     return DataLoader(data, 4, sampler=DistributedSampler(data, 2, rank(), shuffle=False))
@@ -148,6 +156,8 @@ def test_other_loaders_and_ways_to_log(cpu):
         "asks for the number of ranks": (SyncsIfDistributed, lambda: numbered(11), numbered(11)),
         "a state that gets its size late": (Segments, lambda: numbered(4), numbered(4)),
         "shuffled on each rank": (Plain, lambda: numbered(11, sampler=SubsetRandomSampler(range(11))), numbered(11)),
+        "one sample": (Plain, lambda: numbered(1), numbered(1)),
+        "equal samples": (Plain, same_rows, same_rows()),
         "a metric in a dict": (InADict, lambda: numbered(12), numbered(12)),
     }
     cases = {name: lambda model=model, data=data: on_ranks(model(), data()) for name, (model, data, _) in pairs.items()}
@@ -324,6 +334,35 @@ class Writes(Plain):
         return done.read_text()
 
 
+class DrawsAndPrints(Plain):
+    def __init__(self):
+        super().__init__()
+        self.file = io.StringIO()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.loss(batch) + torch.rand(len(batch[0])).mean())
+        print(batch[1], file=self.file)
+
+    def seen(self):
+        return self.file.getvalue()
+
+
+log = logging.getLogger("rows")
+
+
+class Reports(Plain):
+    def on_validation_start(self):
+        self.rows = []
+        log.filters[:] = [lambda record: self.rows.append(record.msg)]
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        log.warning(batch[0].tolist())
+
+    def seen(self):
+        return self.rows
+
+
 class Meter:
     total = 0.0
 
@@ -414,7 +453,7 @@ def test_a_program_that_would_notice_keeps_stocks_batches_and_is_told_of_repeats
         return stock.seen() == own.seen(), said
 
     sizes = {Keeps: (7, 12, 13), Gathers: (7, 12), GathersUnseen: (13,), Writes: (5, 12), Counts: (5, 12)}
-    sizes |= {NeedsThree: (13,), Observes: (19,), Texts: (9, 12)}
+    sizes |= {DrawsAndPrints: (11,), Reports: (12,), NeedsThree: (13,), Observes: (19,), Texts: (9, 12)}
     cases = {(m.__name__, n): functools.partial(both, m, n) for m, counts in sizes.items() for n in counts}
     for (name, count), (first, second) in on_both(cpu, cases).items():
         assert first[0] and second[0] and first[1] + second[1] == ["samples-repeated"] * (count % 2), (name, count)
@@ -493,3 +532,19 @@ def test_a_rank_that_validates_alone_is_not_kept_waiting(cpu):
         return trainer.global_step, "loss" in trainer.callback_metrics, said
 
     assert [outcome.healthy() for outcome in cpu.run_ranks(program)] == [(12, True, []), (12, False, [])]
+
+
+def test_a_rank_that_comes_late_to_a_validation_is_waited_for(cpu):
+    class Late(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if trainer.is_global_zero and trainer.is_last_batch and trainer.current_epoch:
+                until_every_watchdog_has_looked()
+
+    def program():
+        impatient()
+        totals.WAIT_SECONDS = 0.01
+        (trainer := ddp(callbacks=Late())).fit(model := Scored(metrics=["auroc"]), loader(), numbered(3))
+        return {name: float(value) for name, value in trainer.callback_metrics.items()}, model.net
+
+    for values, net in (outcome.healthy() for outcome in cpu.run_ranks(program)):
+        assert [values] == close_to(on_one_device(Scored(net, ["auroc"]), numbered(3)))

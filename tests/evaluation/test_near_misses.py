@@ -274,3 +274,8 @@ def used_once(data, _):
 @pytest.mark.parametrize("noise", [seeded_by_the_sample, used_once, lambda *_: 0.0])
 def test_a_generator_that_is_seeded_anew_or_not_used(noise):
     assert ids_of(lambda: numbers.generator_of_the_dataset(noise)) == []
+
+
+def test_a_validation_interval_that_is_a_time():
+    flags = dict(max_epochs=1, val_check_interval="00:00:00:01")
+    assert ids_of(lambda: trainer(**flags).fit(Validated(), learnable(), learnable())) == []

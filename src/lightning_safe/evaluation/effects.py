@@ -119,6 +119,7 @@ def read(hooks: Iterable[Any], owners: list[Any]) -> Reading:
             used -= {"update"} - {path[-1] for path in paths if layers.isdisjoint(path)}
             used -= {"world_size", "num_devices"} & statements.only_compared(code)
             names |= {"rank_zero_only", "sync_dist_group"} & statements.keywords_in(code)
+            names |= {statements.WRITES} if statements.writes(code) else set()
             chooses |= statements.chooses_by_data(code)
         followed = {name: members[name] for name in used if is_own(module) and name in members}
         pending += [(callee, is_strict and strict) for callees in followed.values() for callee, strict in callees]

@@ -13,15 +13,14 @@ from lightning_safe.batches.shapes import SCALARS, Kind, attributes, contents, s
 from lightning_safe.core import rng, torch_internals
 from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.frames import definition
-from lightning_safe.distributed.flight_recorder import operations_started, sizes_sent
-from lightning_safe.evaluation import effects, internals
+from lightning_safe.distributed.flight_recorder import calls_started, operations_started, sizes_sent
+from lightning_safe.evaluation import effects, internals, statements
 
 _STEP_HOOKS = ("{}_step", "on_{}_batch_start", "on_{}_batch_end", "on_before_batch_transfer", "on_after_batch_transfer")
 _END_HOOKS = ("on_{}_epoch_end", "on_{}_end")
 _GATHERS = re.compile(r"all_gather|gather_(all|object|distributed|features)|world_size|num_devices")
 COMMUNICATES = re.compile(rf"{_GATHERS.pattern}|all_reduce|all_to_all|^strategy$|^compute$")
 _ASKS_RANK = re.compile(r"^(global_|local_|node_|get_)?rank$|is_global_zero|rank_zero_only|sync_dist_group|environ")
-_WRITES = {"logger", "loggers", "print"}
 _DRAWS = re.compile(r"^rand|^(bernoulli|multinomial|normal|uniform)_?$|^r?sample$")
 
 
@@ -35,6 +34,7 @@ class Evidence:
         draws: The steps, or the loader in this process, draw random numbers.
         needs_stocks_order: A rank must see the samples that it sees on stock, though it need not see any twice.
         has_validated: An evaluation of this job, if only the sanity check, has shown whether anything is drawn.
+        writes: The steps print, or call a logger themselves, so none of them may run twice.
         effect: The place at which a step may keep or write something.
         knows_rank: The steps ask which rank they are on.
     """
@@ -52,12 +52,14 @@ class Evidence:
         reasons += [f"the step may keep or write something at {self.effect}"] * bool(self.effect)
         if any(internals.list_states(metrics)) and any(map(_GATHERS.search, self._names_at_end)):
             reasons.append("a hook may gather a metric's samples")
+        self.writes, may_draw = statements.WRITES in names, any(map(_DRAWS.search, names))
+        reasons += ["the step may both draw random numbers and write"] * (self.writes and may_draw)
         self.obstacle = next(iter(reasons), "")
         # Sorted data in one device's batches can leave a rank without any sample of a group.
         self.needs_stocks_order = (
             self.knows_rank
-            or not _WRITES.isdisjoint(names)
-            or (run.stage == "fit" and any(map(_DRAWS.search, names)))
+            or self.writes
+            or (run.stage == "fit" and may_draw)
             or any(chooses_by_data or not metric.sync_on_compute or isinstance(metric, CatMetric) for metric in metrics)
         )
         self._layers_may_draw, self.has_validated = any(map(_DRAWS.search, in_layers)), False
@@ -132,8 +134,10 @@ class Evidence:
             if before != _state_of(held):
                 self.obstacle = self.obstacle or "the step changes the model's buffers or helpers"
             self.doubt = ""
-            if is_first and not self.gathers and operations_started() > operations and sizes_sent(operations):
-                self.gathers, self.obstacle = True, "the step starts a collective of its own"
+            # Only the flight recorder tells its own from those of DDP and of logging, and that may be off.
+            has_started = is_first and not self.gathers and operations_started() > operations
+            if has_started and (sizes_sent(operations) or not calls_started({})):
+                self.gathers, self.obstacle = True, "the step starts a collective that may be its own"
 
         return after
 

@@ -20,7 +20,7 @@ from lightning_safe.evaluation.evidence import Evidence
 from lightning_safe.evaluation.shares import Division, Share, sampler_of
 from lightning_safe.findings import Finding, summarise
 from lightning_safe.host import loop_internals
-from lightning_safe.host.internals import evaluation_loop, metric_logging
+from lightning_safe.host.internals import evaluation_loop, metric_logging, options_of
 from lightning_safe.host.run import Repair, TrainerRun
 
 Step = Callable[[Any], None]
@@ -39,9 +39,10 @@ class ExactMetrics(Repair):
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
         assert run.group is not None
-        self._loop, self._meetings = evaluation_loop(run.trainer), totals.Meetings(run.peers, run.group)
+        has_watchdog = options_of(run.trainer).is_enabled("watchdog") and run.report.wants("deadlock")
+        self._loop, self._meetings = evaluation_loop(run.trainer), totals.Meetings(run.peers, run.group, has_watchdog)
         self._stage = "test" if run.stage == "test" else "validation"
-        self._is_on, self._loader, self._ended = False, 0, 0
+        self._is_on, self._evaluations, self._loader, self._ended = False, 0, 0, 0
         self._shares: dict[int, Share] = {}
         self._marks: dict[int, object] = {}  # For each loader, what tells this rank's data from the others'.
         self._padded: Share | None = None  # One whose repeated samples have been evaluated.
@@ -99,14 +100,11 @@ class ExactMetrics(Repair):
 
     def _begin(self) -> None:
         trainer, counts = self.run.trainer, internals.batch_counts(self._loop)
-        self._is_on, self._padded = not (self._meetings.is_off or self.run.peers.evaluates_apart), None
+        self._is_on, self._padded = not self.run.peers.evaluates_apart and self._agree(), None
         if not self._is_on:
             return
-        self._meetings.begin_evaluation()
+        self._evaluations += 1
         seen, loaders, self._ended = self._seen, internals.loaders_in_turn(self._loop), 0
-        if self._meetings.evaluations == 1 and not self._agree():  # A rank may have a callback that the others lack.
-            self._is_on = False
-            return
         seen.begin_evaluation(loaders)
         fetches_itself = (
             "dataloader_iter" in inspect.signature(getattr(self.run.model, f"{self._stage}_step")).parameters
@@ -132,9 +130,15 @@ class ExactMetrics(Repair):
         return Division.TRIMMED if needs_order else Division.DEALT
 
     def _agree(self) -> bool:
-        """Gives every rank the worst that any has seen, and returns whether all have come."""
-        if verdict := self._meetings.meet(self._seen.verdict(), totals.worst):
-            self._seen.agree(verdict)
+        """Gives every rank the worst that any has seen, and returns whether all have come to this evaluation."""
+        run, seen = self.run, self._seen
+        if seen.draws and seen.writes:
+            seen.obstacle = seen.obstacle or "the step both draws random numbers and writes"
+        if verdict := self._meetings.meet(seen.verdict(), totals.worst, is_first=True):
+            seen.agree(verdict)
+        elif self._evaluations > bool(run.trainer.num_sanity_val_steps):
+            fix = "have every rank run each validation."
+            run.report.unavailable(f"the repair {self.name}", "a rank has not come to this validation.", fix)
         return bool(verdict)
 
     def _end_batches(self) -> None:
@@ -263,7 +267,7 @@ class ExactMetrics(Repair):
         # A repeated sample that is a batch by itself has been taken back, but a hook may have kept its result.
         if (share := self._padded) and (by_hand or (items and (seen.gathers or share.stock_last[1] != 1))):
             self.run.report.warn(_samples_repeated(share, self._stage, seen.obstacle))
-        if seen.effect and not seen.gathers and self._meetings.evaluations <= _EVALUATIONS_COMPARED:
+        if seen.effect and not seen.gathers and self._evaluations <= _EVALUATIONS_COMPARED:
             for item in by_hand:
                 if internals.is_of_all_ranks(item) and not (
                     item.meta.sync.should or _OF_THE_MACHINE.search(item.meta.name)
@@ -273,7 +277,7 @@ class ExactMetrics(Repair):
     def _compare(self, name: str, value: float) -> None:
         """Warns of a figure that differs between ranks with different data. The later of two ranks finds that."""
         own = [str(self._marks), f"{value:.5g}"]
-        first = json.loads(self.run.peers.first(f"by hand/{self._meetings.evaluations}/{name}", json.dumps(own)))
+        first = json.loads(self.run.peers.first(f"by hand/{self._evaluations}/{name}", json.dumps(own)))
         if first[0] != own[0] and first[1] != own[1] and not self._seen.communicates_at_end():
             self.run.report.warn(
                 Finding(

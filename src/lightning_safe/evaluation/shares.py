@@ -25,6 +25,7 @@ class Division(enum.Enum):
 def sampler_of(loader: object) -> DistributedSampler[Any] | None:
     """Returns the sampler that divides a loader between the ranks."""
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+    sampler = sampler.sampler if isinstance(sampler, Share) else sampler
     return sampler if isinstance(loader, DataLoader) and isinstance(sampler, DistributedSampler) else None
 
 

@@ -10,14 +10,14 @@ from types import CodeType
 from lightning_safe.core.frames import place_in_file
 from lightning_safe.core.scoped import silenced_warnings
 
+_LOGS = {"log", "log_dict"}
 # A call with one of these in its name, as in `self.logger.log_image`, keeps nothing that the program reads again.
-_HARMLESS = {
-    *("log", "log_dict", "logger", "experiment", "print", "warn", "super"),
-    *("eval", "set_grad_enabled", "empty_cache", "flatten_parameters"),
-}
+_WRITERS = {*_LOGS, "logger", "experiment", "print"}
+_HARMLESS = {*_WRITERS, "warn", "super", "to", "eval", "set_grad_enabled", "empty_cache", "flatten_parameters"}
+# Stands among a function's names if it calls one of the writers, other than the model's own `log`.
+WRITES = "<writes>"
 _GROWS = {"append", "extend", "add", "insert", "setdefault"}
 _LOOKS_UP = {"getattr", "get", "items", "values", "setdefault"}
-_ACTIONS = (ast.Expr, ast.Return, ast.Continue)
 _OWNERS = {"self", "trainer", "pl_module"}
 _NOT_DATA = {*_OWNERS, "stage", "split", "phase", "mode", "prefix", "dataloader_idx"}
 
@@ -108,7 +108,7 @@ def chooses_by_data(code: CodeType) -> bool:
     data = _variables(nodes) - _NOT_DATA
     for node in nodes:
         choice = None
-        if isinstance(node, ast.If | ast.For) and any(isinstance(part, _ACTIONS) for part in ast.walk(node)):
+        if isinstance(node, ast.If | ast.For) and any(map(_may_update, ast.walk(node))):
             choice = node.test if isinstance(node, ast.If) else node.iter
         elif isinstance(node, ast.Subscript) and not _OWNERS.isdisjoint(path_of(node, through_calls=False)[:1]):
             choice = node.slice
@@ -117,6 +117,20 @@ def chooses_by_data(code: CodeType) -> bool:
         if choice and any(isinstance(part, ast.Name) and part.id in data for part in ast.walk(choice)):
             return True
     return False
+
+
+def _may_update(node: ast.AST) -> bool:
+    """Tells whether a node may update a metric, or skip the lines that do."""
+    call = node.value if isinstance(node, ast.Expr) else node
+    if isinstance(call, ast.Call) and (path := path_of(call.func)) and path[-1] not in _LOGS:
+        return call is not node or path[0] in _OWNERS
+    return isinstance(node, ast.Return | ast.Continue)
+
+
+def writes(code: CodeType) -> bool:
+    models = {*code.co_varnames[: code.co_argcount], "super"}
+    paths = (path_of(node.value) for node in nodes_of(code) if isinstance(node, ast.Expr))
+    return any(_WRITERS.intersection(path) and not (len(path) == 2 and path[0] in models) for path in paths)
 
 
 def keywords_in(code: CodeType) -> set[str]:

@@ -78,16 +78,11 @@ class Meetings:
         is_off: Some rank has not come. Every rank then leaves the rest of the run to Lightning.
     """
 
-    def __init__(self, peers: Peers, group: GroupState) -> None:
-        self._peers, self._group = peers, group
-        self.evaluations = self._meetings = 0
-        self.is_off = False
+    def __init__(self, peers: Peers, group: GroupState, has_watchdog: bool) -> None:
+        self._peers, self._group, self._has_watchdog = peers, group, has_watchdog
+        self._meetings, self.is_off = 0, False
 
-    def begin_evaluation(self) -> None:
-        self.evaluations += 1
-        self._peers.count("evaluations")
-
-    def meet(self, own: object, combine: Callable[[list[Any]], Any]) -> Any:
+    def meet(self, own: object, combine: Callable[[list[Any]], Any], is_first: bool = False) -> Any:
         """Returns what the last rank to come has made of all ranks' notes, or ``None`` on all if one cannot come."""
         if self.is_off:
             return None
@@ -99,17 +94,21 @@ class Meetings:
             peers.forget([notes], [f"evaluation/{self._meetings - 1}"], [topic])
         else:
             since, calls = monotonic(), dict[str, int]()
-            peers.wait(lambda: peers.read(topic) or self._is_in_vain(monotonic() - since, calls), LONGEST_WAIT)
+            peers.wait(
+                lambda: peers.read(topic) or self._is_in_vain(monotonic() - since, calls, is_first), LONGEST_WAIT
+            )
         result = json.loads(peers.first(topic, json.dumps(result)))
         self.is_off = result is None
         return result
 
-    def _is_in_vain(self, seconds: float, calls: dict[str, int]) -> bool:
-        """Tells whether a rank waits for this one in a collective, or has long failed to begin this evaluation."""
+    def _is_in_vain(self, seconds: float, calls: dict[str, int], is_first: bool) -> bool:
+        """Tells whether a rank waits for this one in a collective. Its watchdog posts that, from the flight recorder.
+
+        Without them, a rank that is long in coming to an evaluation's first meeting is taken not to evaluate.
+        """
         if seconds < timeouts.IDLE:
             return False
         calls.update(calls or flight_recorder.calls_started(self._group.recorded_before))
-        if any(self._peers.is_awaited(group, number + 1) for group, number in calls.items()):
-            return True
-        begun = self._peers.counted("evaluations")
-        return seconds > WAIT_SECONDS and begun < self.evaluations * self._peers.world_size
+        if not (self._has_watchdog and calls):
+            return is_first and seconds > WAIT_SECONDS
+        return any(self._peers.is_awaited(group, number + 1) for group, number in calls.items())

@@ -139,7 +139,7 @@ class Spans:
         return {"fix": f"save less often: raise ModelCheckpoint's {setting}.", "is_by_steps": bool(steps)}
 
     def _validation_facts(self) -> dict[str, Any]:
-        interval = self._trainer.val_check_interval
+        interval = getattr(self._trainer, "val_check_interval", "a time")  # Lightning keeps no time under that name.
         is_by_steps = not (interval == 1 and isinstance(interval, float))
         setting = f"val_check_interval, which is {interval}" if is_by_steps else "check_val_every_n_epoch"
         return {"fix": f"raise the Trainer's {setting}, or lower limit_val_batches.", "is_by_steps": is_by_steps}

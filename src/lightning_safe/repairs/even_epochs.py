@@ -194,7 +194,10 @@ class EvenEpochs(Repair):
         fetcher.combined_loader.limits[:] = limits  # In place, as its running iterator holds the same list.
         trainer.fit_loop.max_batches = fetcher.length = length
         fetcher.done = length == 0
-        if isinstance(trainer.val_check_interval, float) and getattr(trainer, "val_check_batch", None) is not None:
+        if (
+            isinstance(getattr(trainer, "val_check_interval", None), float)
+            and getattr(trainer, "val_check_batch", None) is not None
+        ):
             trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
 
     def _advance(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
