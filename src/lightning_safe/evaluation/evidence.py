@@ -40,7 +40,7 @@ class Evidence:
     """
 
     def __init__(self, run: BuiltinRun, stage: str) -> None:
-        self._run, self._stage, self.steps_seen = run, stage, 0
+        self._run, self.stage, self.steps_seen = run, stage, 0
         hooks = [*self._hooks(_STEP_HOOKS), run.model.forward, *internals.forward_hooks(run.model)]
         names, in_layers, self.effect, chooses_by_data, self._objects = effects.read(hooks, run.owners())
         self.knows_rank, self.draws = any(map(_ASKS_RANK.search, names)), False
@@ -142,7 +142,7 @@ class Evidence:
         return after
 
     def _hooks(self, names: tuple[str, ...]) -> list[Any]:
-        hooks = (getattr(owner, name.format(self._stage), None) for owner in self._run.owners() for name in names)
+        hooks = (getattr(owner, name.format(self.stage), None) for owner in self._run.owners() for name in names)
         return [hook for hook in hooks if definition(hook)]
 
 

@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import json
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,22 +9,19 @@ import torch
 
 from lightning_safe.batches.checksum import checksum_of
 from lightning_safe.checkpoints.resume import stored
-from lightning_safe.core import rng, scoped, tensors, torch_internals
+from lightning_safe.core import rng, scoped, torch_internals
 from lightning_safe.core.facts import BuiltinRun, MetricFacts
 from lightning_safe.core.patches import Patches
 from lightning_safe.core.reporting import must_arrive
-from lightning_safe.evaluation import internals, totals
+from lightning_safe.evaluation import inexact, internals, totals
 from lightning_safe.evaluation.evidence import Evidence
 from lightning_safe.evaluation.shares import Division, Share, sampler_of
-from lightning_safe.findings import Finding, summarise
+from lightning_safe.findings import summarise
 from lightning_safe.host import loop_internals
 from lightning_safe.host.internals import evaluation_loop, metric_logging, options_of
 from lightning_safe.host.run import Repair, TrainerRun
 
 Step = Callable[[Any], None]
-# Figures that rightly differ between ranks.
-_OF_THE_MACHINE = re.compile(r"time|second|duration|speed|throughput|latency|mem|gpu|rank", re.IGNORECASE)
-_EVALUATIONS_COMPARED = 4
 _TORCH_NAMES = (*torch_internals.COLLECTIVE_NAMES, *torch_internals.VERSION_NAMES, *torch_internals.MODULE_NAMES)
 
 
@@ -42,7 +37,8 @@ class ExactMetrics(Repair):
         has_watchdog = options_of(run.trainer).is_enabled("watchdog") and run.report.wants("deadlock")
         self._loop, self._meetings = evaluation_loop(run.trainer), totals.Meetings(run.peers, run.group, has_watchdog)
         self._stage = "test" if run.stage == "test" else "validation"
-        self._is_on, self._evaluations, self._loader, self._ended = False, 0, 0, 0
+        self._is_on, self._evaluations = False, 0
+        self._loader = self._ended = 0  # The loader of the latest step, and how many loaders have been added up.
         self._shares: dict[int, Share] = {}
         self._marks: dict[int, object] = {}  # For each loader, what tells this rank's data from the others'.
         self._padded: Share | None = None  # One whose repeated samples have been evaluated.
@@ -99,6 +95,7 @@ class ExactMetrics(Repair):
             share.stand_in(is_on)
 
     def _begin(self) -> None:
+        self._end_batches()  # A resume may have reset the loop without running it.
         trainer, counts = self.run.trainer, internals.batch_counts(self._loop)
         self._is_on, self._padded = not self.run.peers.evaluates_apart and self._agree(), None
         if not self._is_on:
@@ -106,16 +103,14 @@ class ExactMetrics(Repair):
         self._evaluations += 1
         seen, loaders, self._ended = self._seen, internals.loaders_in_turn(self._loop), 0
         seen.begin_evaluation(loaders)
-        fetches_itself = (
-            "dataloader_iter" in inspect.signature(getattr(self.run.model, f"{self._stage}_step")).parameters
-        )
+        step = getattr(self.run.model, f"{self._stage}_step")
+        fetches_itself = "dataloader_iter" in inspect.signature(step).parameters
         limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
         for number, loader in enumerate(() if fetches_itself else loaders):
             if internals.is_usual(sampler_of(loader)):
                 same = (share for share in self._shares.values() if share.loader is loader)
-                share = self._shares[number] = next(same, None) or Share(
-                    loader, self._division(loader), seen.random_state
-                )
+                share = next(same, None) or Share(loader, self._division(loader), seen.random_state)
+                self._shares[number] = share
                 if limit == 1 if type(limit) is float else limit >= share.steps:
                     counts[number] += share.steps - share.stock_steps
                     self._padded = share if not share.size and share.repeated else self._padded
@@ -123,7 +118,7 @@ class ExactMetrics(Repair):
         seen.has_validated = True
 
     def _division(self, loader: Any) -> Division:
-        """The sanity check's values are not used. It shows what the step does, on stock's batches."""
+        """Chooses the batches. The sanity check's values are not used, so it shows what the step does, on stock's batches."""
         if (seen := self._seen).obstacle or self.run.trainer.sanity_checking:
             return Division.STOCK
         needs_order = seen.draws or seen.needs_stocks_order or seen.may_draw_unseen(loader)
@@ -260,43 +255,7 @@ class ExactMetrics(Repair):
         return [(totals.Logged(*logged), value) for logged, value in lacking]
 
     def _warn_of_inexact_values(self) -> None:
-        if not self._is_on or self.run.trainer.sanity_checking:
-            return
-        seen, items = self._seen, internals.items_of(self._loop).values()
-        by_hand = [item for item in items if item.is_tensor and item.meta.fx.endswith("epoch_end")]
-        # A repeated sample that is a batch by itself has been taken back, but a hook may have kept its result.
-        if (share := self._padded) and (by_hand or (items and (seen.gathers or share.stock_last[1] != 1))):
-            self.run.report.warn(_samples_repeated(share, self._stage, seen.obstacle))
-        if seen.effect and not seen.gathers and self._evaluations <= _EVALUATIONS_COMPARED:
-            for item in by_hand:
-                if internals.is_of_all_ranks(item) and not (
-                    item.meta.sync.should or _OF_THE_MACHINE.search(item.meta.name)
-                ):
-                    self._compare(item.meta.name, tensors.numbers([item.compute()])[0])
-
-    def _compare(self, name: str, value: float) -> None:
-        """Warns of a figure that differs between ranks with different data. The later of two ranks finds that."""
-        own = [str(self._marks), f"{value:.5g}"]
-        first = json.loads(self.run.peers.first(f"by hand/{self._evaluations}/{name}", json.dumps(own)))
-        if first[0] != own[0] and first[1] != own[1] and not self._seen.communicates_at_end():
-            self.run.report.warn(
-                Finding(
-                    "metric-of-one-rank",
-                    f"{name!r} is computed by hand from one rank's share of the {self._stage} samples.",
-                    where=self._seen.effect,
-                    evidence=f"confirmed: one rank has logged {first[1]}, and another {own[1]}.",
-                    fix="log it in the step, or use a torchmetrics object, or collect the ranks' outputs with "
-                    "self.all_gather first.",
-                )
-            )
-
-
-def _samples_repeated(share: Share, stage: str, obstacle: str) -> Finding:
-    return Finding(
-        "samples-repeated",
-        f"{share.repeated} of the {share.samples} {stage} samples count(s) twice: the sampler repeats samples to give "
-        f"{share.sampler.num_replicas} ranks equal shares.",
-        evidence=f"the batches are left as they are, since {obstacle or 'the loader has its own batch sampler'}.",
-        fix="use only self.log and torchmetrics in the step, or a number of samples that the ranks divide. If your "
-        'code drops the repeats, pass ignore="samples-repeated".',
-    )
+        if self._is_on and not self.run.trainer.sanity_checking:
+            if self._padded is not None:
+                inexact.warn_of_repeats(self.run, self._loop, self._seen, self._padded)
+            inexact.warn_of_shares(self.run, self._loop, self._seen, self._evaluations, self._marks)
