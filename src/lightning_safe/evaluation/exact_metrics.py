@@ -118,7 +118,7 @@ class ExactMetrics(Repair):
         seen.has_validated = True
 
     def _division(self, loader: Any) -> Division:
-        """Chooses the batches. The sanity check gets stock's: its values are not used, and it shows what a step does."""
+        """Chooses the batches. The sanity check gets stock's, as it only shows what a step does."""
         if (seen := self._seen).obstacle or self.run.trainer.sanity_checking:
             return Division.STOCK
         needs_order = seen.draws or seen.needs_stocks_order or seen.may_draw_unseen(loader)
