@@ -25,15 +25,12 @@ class WorkerGenerators(TrainingCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return hasattr(os, "fork")
+        return hasattr(os, "memfd_create")  # Linux, where workers are forked.
 
     def on_connected(self) -> None:
-        """Starts before the set-up, which may start the workers. Each writes what it has seen to a pipe."""
-        self._source, self._sink = os.pipe()
-        self._notes: Counter[str] | None = Counter()
-        for end in self._source, self._sink:
-            self.patches.on_removal(os.close, end)
-            os.set_blocking(end, False)
+        """Starts before the set-up, which may start the workers. Each adds what it has seen to a file in memory."""
+        self._file, self._is_on = os.memfd_create("lightning-safe"), True
+        self.patches.on_removal(os.close, self._file)
         self.patches.enter(scoped.wrapped(*torch_internals.worker_signal_setup(), self._in_worker))
 
     def on_batch_end(self) -> None:
@@ -45,7 +42,7 @@ class WorkerGenerators(TrainingCheck):
         self._judge()
         if self.run.progress.epochs == _EPOCHS_WATCHED:
             self.patches.remove()
-            self._notes = None
+            self._is_on = False
 
     def _in_worker(self, set_up: Callable[[], None]) -> None:
         set_up()
@@ -61,19 +58,17 @@ class WorkerGenerators(TrainingCheck):
                 for path in (path for path in seen[0] if len({states.get(path) for states in seen}) == len(seen)):
                     note = f"{id(fetcher.dataset)} {hash(tuple(states.get(path, 0) for states in seen))} {path[:200]}\n"
                     with suppress(OSError, UnicodeError):
-                        os.write(self._sink, note.encode())
+                        os.write(self._file, note.encode())
             return batch
 
         patches.enter(scoped.wrapped(*loader_internals.fetch_by_index(), watch))
 
     def _judge(self) -> None:
         """Warns if two workers have gone through the same states."""
-        if self._notes is None:
+        if not self._is_on:
             return
         datasets = {str(id(getattr(loader, "dataset", None))) for loader in self.run.loaders()}
-        with suppress(BlockingIOError):
-            self._notes.update(os.read(self._source, 2**20).decode().splitlines())
-        for note, count in self._notes.items():
+        for note, count in Counter(os.pread(self._file, 2**16, 0).decode(errors="replace").split("\n")[:-1]).items():
             dataset, _, path = note.split(" ", 2)
             if count > 1 and dataset in datasets:
                 self.run.report.warn(
