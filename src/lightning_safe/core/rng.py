@@ -54,12 +54,10 @@ def restore(snapshot: Snapshot, generators: Mapping[str, Any]) -> list[str]:
 
 
 def is_same(state: Any, other: Any) -> bool:
-    """Compares two states of one global generator. NumPy's is the same object for as long as it has not changed."""
-    if isinstance(state, Tensor):
-        return torch.equal(state, other)
-    return state is other or (
-        state == other if type(state) is tuple else repr(to_plain(state)) == repr(to_plain(other))
-    )
+    """Compares two states of one generator. NumPy's global one is the same object until it changes."""
+    if type(state) is tuple:  # Python's, whose digest is slow.
+        return bool(state == other)
+    return state is other or digest_of_state(state) == digest_of_state(other)
 
 
 def digest(generator: Any) -> int:

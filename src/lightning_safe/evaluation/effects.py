@@ -1,6 +1,6 @@
 """Reads whether an evaluation's code leaves anything behind but logged values and metric updates.
 
-Only then can the program not notice that its batches have changed. The answer is only ever used to leave them alone.
+Only then can the program not notice that its batches have changed.
 """
 
 import ast

@@ -12,14 +12,16 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
+from lightning_safe.checkpoints.signals.signal_internals import EVALUATED_LOADER, EVALUATION_STEP
 from lightning_safe.core import tensors
 from lightning_safe.core.frames import is_framework
 from lightning_safe.core.private import Private
 from lightning_safe.core.scoped import silenced_warnings
 from lightning_safe.evaluation.totals import Logged
+from lightning_safe.host.loop_internals import EVALUATION_END
 
 # Methods that are hooked.
-STEP, LOADER_END, END = "_evaluation_step", "_store_dataloader_outputs", "_on_evaluation_end"
+STEP, LOADER_END, END = EVALUATION_STEP, EVALUATED_LOADER, EVALUATION_END
 STEP_ARGUMENTS = "_build_step_args_from_hook_kwargs"
 RESULT_NAMES = (
     Private(".loops.evaluation_loop", f"_results {STEP} {LOADER_END} {END}"),

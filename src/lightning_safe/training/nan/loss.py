@@ -74,7 +74,7 @@ class Loss(TrainingCheck):
         self._probes = GradientProbes()
         self._deferred: Finding | None = None
         self._updates = self._losses_in_epoch = self._losses_in_last_epoch = self._replays = 0
-        self._has_updated = self._done = False
+        self._has_updated = self._has_diverged = self._done = False
 
     def before_training_step(self, args: Sequence[Any]) -> None:
         if self._readers and not (self._done or tensors.is_capturing(self.run.device)):
@@ -242,7 +242,7 @@ class Loss(TrainingCheck):
         at = step.at
         if math.isfinite(abs(value)):
             self._row = []
-            if self._history.add(at.step, value.real):
+            if self._history.add(at.step, value.real) and not self._has_diverged:
                 self._look_for_divergence()
             return
         suspect = self._suspect_of(step, value)
@@ -260,6 +260,7 @@ class Loss(TrainingCheck):
         ]
         largest = max(tensors.numbers([weight.abs().max() for weight in weights if self._can_read_weights]), default=0)
         if LARGE_WEIGHT < largest < math.inf:
+            self._has_diverged = True
             self.run.report.warn(
                 Finding(
                     "loss-diverged",
