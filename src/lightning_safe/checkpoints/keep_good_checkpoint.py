@@ -17,6 +17,7 @@ from torch import nn
 
 from lightning_safe.checkpoints import atomic_save, checkpoint_internals, contents, folders
 from lightning_safe.checkpoints.folders import name_of
+from lightning_safe.checkpoints.resume import stored
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.findings import Finding, listed
 from lightning_safe.host.run import Repair, TrainerRun
@@ -99,6 +100,8 @@ class KeepGoodCheckpoint(Repair):
         """Keeps the good file that this save would replace, or push out of `best_model_path`."""
         if self._files is None or not self._files.examine(checkpoint):
             return None
+        if self._files.new_faults():  # No job is to go on from it by itself.
+            checkpoint.get(stored.KEY, {}).pop("job", None)
         saver, best = self._saving, name_of(self._best_before)
         is_best = saver is not None and saver.monitor is None and self._files.is_good(best)
         kept = finding = None

@@ -1,4 +1,4 @@
-"""What ``ckpt_path="last"`` finds: no damaged file, and a signal's checkpoint only until training has passed it."""
+"""What ``ckpt_path="last"`` finds: no damaged file, and one of ours only until training has passed it."""
 
 import functools
 import itertools
@@ -18,9 +18,13 @@ from pytorch_lightning import Trainer
 from lightning_safe.checkpoints import checkpoint_internals, files, folders, load_errors
 from lightning_safe.checkpoints.signals import signal_internals
 from lightning_safe.core.patches import Patches
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import Finding
 from lightning_safe.host import internals
 from lightning_safe.host.run import Repair, TrainerRun
+
+_CAUSES = "-(?:signal|failure)-"
+_REMOVAL = "the removal of a checkpoint that a signal or a failure has left"
 
 
 class LastCheckpoint(Repair):
@@ -61,8 +65,8 @@ def _instead_of(trainer: Trainer, path: Path, for_training: bool) -> tuple[str, 
     return str(other), replace(load_errors.unreadable(path), details=(instead,))
 
 
-class SignalFiles:
-    """Names the checkpoints that signals leave, and takes them away once training has passed them.
+class EmergencyFiles:
+    """Names the checkpoints that signals and failures leave, and takes them away once training has passed them.
 
     Their names begin as the callback's ``last.ckpt`` does, so Lightning finds them, and end in the step.
     """
@@ -72,6 +76,19 @@ class SignalFiles:
         self._has_saved = False
         self.earlier: dict[str, int] = {}
 
+    def watch(self, patches: Patches, report: Reporter) -> None:
+        """Has each save remove the files that it passes."""
+
+        def save(proceed: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+            proceed(filepath, *args, **kwargs)
+            with report.optional(_REMOVAL):
+                self.after_save(filepath, args[0] if args else kwargs.get("weights_only"))
+
+        with report.optional(_REMOVAL):
+            self.find_earlier()
+        if self.earlier:
+            patches.around(self._trainer, "save_checkpoint", save)
+
     def find_earlier(self) -> None:
         """Lists those in the callbacks' folders, and the one that is resumed from, wherever it is."""
         trainer = self._trainer
@@ -79,15 +96,15 @@ class SignalFiles:
             names = [trainer.ckpt_path] if trainer.ckpt_path else []
             with suppress(OSError):
                 names += [_within(saver, name) for name in _listing(saver.dirpath)]
-            steps = ((name, _signal_step(saver, name)) for name in names if "-signal-" in str(name))
+            steps = ((name, _signal_step(saver, name)) for name in names if is_emergency_file(name))
             self.earlier |= {folders.name_of(name): step for name, step in steps if step is not None}
 
-    def new_path(self) -> str | None:
+    def new_path(self, cause: str) -> str | None:
         """Returns a name that no file has, or ``None`` if the run saves no checkpoints."""
         if not (savers := self._savers()):
             return None
         saver = next((saver for saver in savers if saver.save_last), savers[0])
-        stem = f"{saver.CHECKPOINT_NAME_LAST}-signal-{self._trainer.global_step}"
+        stem = f"{saver.CHECKPOINT_NAME_LAST}-{cause}-{self._trainer.global_step}"
         names = (f"{stem}{f'-v{version}' if version else ''}{saver.FILE_EXTENSION}" for version in itertools.count())
         return next(path for name in names if not exists(path := _within(saver, name)))
 
@@ -123,6 +140,10 @@ class SignalFiles:
         return [] if is_trial else [saver for saver in checkpoint_internals.savers(self._trainer) if saver.dirpath]
 
 
+def is_emergency_file(path: object) -> bool:
+    return bool(re.search(_CAUSES, os.path.basename(str(path))))
+
+
 def exists(path: str) -> bool:
     return bool(get_filesystem(path).exists(path))
 
@@ -147,7 +168,7 @@ def _within(saver: Any, name: str) -> str:
 
 
 def _signal_step(saver: Any, path: object) -> int | None:
-    pattern = rf"{re.escape(saver.CHECKPOINT_NAME_LAST)}-signal-(\d+)(-v\d+)?{re.escape(saver.FILE_EXTENSION)}"
+    pattern = rf"{re.escape(saver.CHECKPOINT_NAME_LAST)}{_CAUSES}(\d+)(-v\d+)?{re.escape(saver.FILE_EXTENSION)}"
     match = re.fullmatch(pattern, Path(str(path)).name)
     return int(match[1]) if match else None
 

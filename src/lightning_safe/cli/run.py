@@ -15,6 +15,8 @@ from lightning_safe.records import crashes
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is the name of a module")
+    parser.add_argument("--resume", action="store_true", help="each fit goes on from this job's newest checkpoint")
+    parser.add_argument("--restarts", type=int, metavar="N", help="resume, and restart up to N times after a failure")
     # One list, because argparse would take a `--` out from between two.
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT|PROGRAM [ARGS ...]")
 
@@ -23,10 +25,28 @@ def main(options: argparse.Namespace) -> int:
     words = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not words:
         raise UsageError("give the script to run")
+    if options.restarts is not None:
+        if options.restarts < 0 or os.name != "posix":
+            raise UsageError("--restarts takes a number from 0 up, and needs Linux or macOS")
+        from lightning_safe.cli import restarts
+
+        again = [
+            sys.executable,
+            "-P",
+            "-m",
+            "lightning_safe",
+            "run",
+            "--resume",
+            *["-m"] * options.module,
+            "--",
+            *words,
+        ]
+        return restarts.supervise(again, options.restarts)
     # Lightning starts DDP's ranks by running the script again, so only the environment reaches them.
     bootstrap = os.path.join(os.path.dirname(__file__), "bootstrap")
     path = os.pathsep.join(filter(None, [bootstrap, os.environ.get("PYTHONPATH")]))
     variables = {**os.environ, "PYTHONPATH": path, "LIGHTNING_SAFE_ALL": "1"}
+    variables |= {"LIGHTNING_SAFE_RESUME": "1"} if options.resume else {}
     try:
         if options.module or _is_for_python(words[0]):
             command = [sys.executable, *["-m"] * options.module, *words]

@@ -31,6 +31,7 @@ Event = Literal[
     "on_success",
     "on_failure",
     "explain",
+    "after_failure",
 ]
 Needs = tuple[type | Private, ...]
 
@@ -119,6 +120,9 @@ class BuiltinCheck(Check[BuiltinRun]):
 
     def on_failure(self) -> None:
         """An error is ending the run. This comes before ``explain``."""
+
+    def after_failure(self, error: Exception) -> None:
+        """This error is about to be raised. It has been explained, and the other ranks have been told."""
 
 
 class TrainingCheck(BuiltinCheck):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
 from lightning_safe.check import Check
 from lightning_safe.core import private, signatures
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lightning_safe.errors.failure import Failure
 
 AnyCheck = Check[Any]
+Found = TypeVar("Found", bound=AnyCheck)
 _OURS = (LightningSafeError, LightningSafeWarning)
 _STEP_EVENTS = frozenset(get_args(StepEvent))
 _complete: set[tuple[type, type, str]] = set()
@@ -68,6 +69,10 @@ class Dispatcher:
                 self._warn(cls, error)
         self._checks = {cls: self._checks[cls] for cls in self._events if cls in self._checks}
         self._listeners = {}
+
+    def find(self, cls: type[Found]) -> Found | None:
+        """Returns the run's check of this class, if it has been built and not dropped."""
+        return cast(Found | None, self._checks.get(cls))
 
     def events(self) -> set[Event]:
         """Returns the events that some check has a method for."""

@@ -1,4 +1,4 @@
-"""The four options that every safe class takes, and their variables."""
+"""The options that every safe class takes, and their variables."""
 
 import os
 from collections.abc import Iterable
@@ -24,10 +24,16 @@ class Options:
     stop_on: frozenset[str] = frozenset()
     disable: frozenset[str] = frozenset()
     checks: tuple[type[Check[Any]], ...] = ()
+    resume: bool = False
 
     def __or__(self, other: "Options") -> "Options":
         checks = tuple(dict.fromkeys(self.checks + other.checks))
-        return Options(self.ignore | other.ignore, self.stop_on | other.stop_on, self.disable | other.disable, checks)
+        names = self.ignore | other.ignore, self.stop_on | other.stop_on, self.disable | other.disable
+        return Options(*names, checks, self.resume or other.resume)
+
+    def resumes(self) -> bool:
+        """Tells whether the user has asked each fit to go on, by the option or by its variable."""
+        return self.resume or os.environ.get("LIGHTNING_SAFE_RESUME", "").strip().lower() in ("1", "true", "yes", "on")
 
     def disabled(self) -> frozenset[str]:
         """Returns the names that are turned off, by the option or by its variable."""

@@ -28,6 +28,8 @@ _FILE_VARIABLE = "LIGHTNING_SAFE_PARENT_FILE"
 _own_file: Path | None = None
 _in_run = False
 _watcher: threading.Thread | None = None
+# Held while a run that has failed is being saved, which has a time limit of its own.
+saving = threading.RLock()
 
 
 def has_living_parent() -> bool:
@@ -38,6 +40,7 @@ def has_living_parent() -> bool:
 def exit_with(findings: Iterable[Finding], children: "Children | None" = None) -> NoReturn:
     """Prints the findings and exits with 1 at once. It is for when the main thread cannot be made to raise."""
     findings = list(findings)
+    saving.acquire()
     within(1, lambda: job.end_at_once(findings))
     if children is not None:
         children.end_all()

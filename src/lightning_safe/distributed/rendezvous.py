@@ -98,7 +98,9 @@ def impossible_rank(rendezvous: Rendezvous) -> Iterator[Finding]:
 def loopback_across_hosts(rendezvous: Rendezvous, error: BaseException) -> Iterator[Finding]:
     """Explains gloo's failure to reach another machine at a loopback address."""
     text = str(error)
-    if rendezvous.nodes > 1 and "gloo" in text.lower() and "refused" in text and (match := _LOOPBACK.search(text)):
+    # Nodes that all meet at a loopback address are on one machine.
+    has_hosts = rendezvous.nodes > 1 and not re.fullmatch(r"localhost|127\.[\d.]+|::1", rendezvous.address)
+    if has_hosts and "gloo" in text.lower() and "refused" in text and (match := _LOOPBACK.search(text)):
         yield Finding(
             "gloo-loopback",
             f"gloo tried to reach another rank at {match[1]}, which on each machine means that machine itself.",

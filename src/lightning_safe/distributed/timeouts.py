@@ -46,5 +46,11 @@ CHILDREN_PRINT = 3.0
 CHILDREN_GRACE = 5.0
 # The same, while the parent is looking for the cause of an error.
 CHILDREN_GRACE_WHILE_HANDLING = 25.0
+# For the other ranks to notice a failure, and to post their part of its checkpoint.
+GATHER = 10.0
+# For each stage of that save, beside the time that its size needs.
+SAVE = 30.0
+# For the thread of each living rank to answer a signal.
+SILENCE = 5.0
 # For SLURM's other tasks to show up. srun starts them together, and they all have the same imports ahead.
 SRUN = 45.0

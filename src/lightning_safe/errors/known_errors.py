@@ -123,6 +123,7 @@ _POSSIBLE: dict[str, Callable[[Failure], bool]] = {
     "nccl-setup": lambda failure: "nccl" in str(failure.error).lower(),
     # Their own checks have looked, and would have spoken.
     "deadlock": lambda failure: not re.search("(?i)timed out|timeout|monitoredBarrier", str(failure.error)),
+    "gloo-loopback": lambda _: False,
     "uneven-batches": lambda _: False,
     "stall": lambda _: False,
     "state-in-prepare-data": lambda _: False,

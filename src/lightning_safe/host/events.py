@@ -79,6 +79,7 @@ class Host(Session[TrainerRun]):
                 return rank_failure.handle(run, error, self._diagnose)
             if not isinstance(error, LightningSafeError):
                 self.report.annotate(error, self._diagnose(error)[1])
+            self.checks.emit("after_failure", error)
         except Exception:
             log.debug("The diagnosis failed.", exc_info=True)
         return error

@@ -4,6 +4,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 
 from lightning_safe.core.frames import unwound
 from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings, store_shutdown, timeouts
@@ -11,7 +12,7 @@ from lightning_safe.distributed.children import has_living_parent
 from lightning_safe.distributed.store import Ending, digest
 from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.errors.failure import Failure
-from lightning_safe.findings import Finding, LightningSafeError, summarise
+from lightning_safe.findings import Finding, LightningSafeError, LightningSafeWarning, summarise
 from lightning_safe.host import internals
 from lightning_safe.host.run import TrainerRun
 
@@ -31,6 +32,8 @@ def handle(run: TrainerRun, error: Exception, diagnose: Diagnose) -> Exception:
     else:
         code = run.peers.interrupted_at or flight_recorder.describe_code(unwound(error))
         error = LightningSafeError(*_with_warning(run, hang_findings.as_seen_by(run.rank, ending, code)))
+    with suppress(LightningSafeError, LightningSafeWarning):  # A warning that the user has made an error.
+        run.checks.emit("after_failure", error)
     _arrange_the_end(run, ending, error, own_error)
     return error
 

@@ -1,7 +1,6 @@
 """The check ``record``: writes a run's heartbeat and times to the job's record, and warns if most of it was lost."""
 
 import json
-import math
 import os
 import sys
 from contextlib import suppress
@@ -19,6 +18,7 @@ from lightning_safe.findings import Finding, in_seconds
 from lightning_safe.host import internals
 from lightning_safe.host.run import TrainerCheck, TrainerRun
 from lightning_safe.host.spans import Spans
+from lightning_safe.records.files import heartbeat_seconds
 from lightning_safe.records.job import describe
 from lightning_safe.records.privacy import without_secrets
 from lightning_safe.timing.account import Account
@@ -151,7 +151,7 @@ class RecordRun(TrainerCheck):
                 self._write_run()
             memory = psutil.Process().memory_info().rss
             if is_due or memory > 1.1 * self._memory:
-                self._next_beat, self._memory = age + min(math.sqrt(age) / 10, 60), memory
+                self._next_beat, self._memory = age + heartbeat_seconds(age), memory
                 self._beat()
         with suppress(RuntimeError, ValueError):  # The store may go away at any moment.
             if self._pace:

@@ -25,6 +25,7 @@ class SafeCUDAAccelerator(SafePlugin, CUDAAccelerator):
         stop_on: Ids of warnings that are to stop the run.
         disable: Names of checks and repairs to turn off.
         checks: Your own subclasses of `Check`.
+        resume: Each `fit` goes on from the newest valid checkpoint of the same job.
     """
 
     warmup = True
@@ -37,9 +38,10 @@ class SafeCUDAAccelerator(SafePlugin, CUDAAccelerator):
         stop_on: Names = (),
         disable: Names = (),
         checks: Sequence[type[Check]] = (),
+        resume: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._accept(checked_options(ignore, stop_on, disable, checks), kwargs, SafeCUDAAccelerator.__init__)
+        self._accept(checked_options(ignore, stop_on, disable, checks, resume), kwargs, SafeCUDAAccelerator.__init__)
         super().__init__()
         self.warmup = warmup
 
@@ -52,6 +54,7 @@ class SafeXLAAccelerator(SafePlugin, XLAAccelerator):
         stop_on: Ids of warnings that are to stop the run.
         disable: Names of checks and repairs to turn off.
         checks: Your own subclasses of `Check`.
+        resume: Each `fit` goes on from the newest valid checkpoint of the same job.
     """
 
     def __init__(
@@ -61,9 +64,10 @@ class SafeXLAAccelerator(SafePlugin, XLAAccelerator):
         stop_on: Names = (),
         disable: Names = (),
         checks: Sequence[type[Check]] = (),
+        resume: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._accept(checked_options(ignore, stop_on, disable, checks), kwargs, SafeXLAAccelerator.__init__)
+        self._accept(checked_options(ignore, stop_on, disable, checks, resume), kwargs, SafeXLAAccelerator.__init__)
         require_xla()
         super().__init__()
 

@@ -10,6 +10,8 @@ from lightning_safe.checkpoints.folder_check import CheckpointFolder
 from lightning_safe.checkpoints.keep_good_checkpoint import KeepGoodCheckpoint
 from lightning_safe.checkpoints.last_checkpoint import LastCheckpoint
 from lightning_safe.checkpoints.loading_check import CheckpointLoading
+from lightning_safe.checkpoints.recovery.auto_resume import AutoResume
+from lightning_safe.checkpoints.recovery.save_on_failure import SaveOnFailure
 from lightning_safe.checkpoints.resume.exact_resume import ExactResume
 from lightning_safe.checkpoints.signals.save_on_signal import SaveOnSignal
 from lightning_safe.core import catalogue
@@ -34,6 +36,7 @@ from lightning_safe.host.record_run import RecordRun
 from lightning_safe.host.run import Repair
 from lightning_safe.migration.old_hooks import OldHooks
 from lightning_safe.repairs.even_epochs import EvenEpochs
+from lightning_safe.repairs.fresh_store import FreshStore
 from lightning_safe.repairs.metric_order import MetricOrder
 from lightning_safe.repairs.move_objects import MoveObjects
 from lightning_safe.training.eval_mode import EvalMode
@@ -59,8 +62,11 @@ REPAIRS: tuple[type[Repair], ...] = (
     AtomicSave,
     KeepGoodCheckpoint,
     LastCheckpoint,
+    AutoResume,
     ExactResume,
+    SaveOnFailure,
     SaveOnSignal,
+    FreshStore,
 )
 # Events reach them in this order, and the first that can explain an error does.
 CHECKS: tuple[type[BuiltinCheck], ...] = (
@@ -110,11 +116,18 @@ def enabled(options: Options) -> list[type[Check[Any]]]:
     return [cls for cls in (*_BUILTIN, *options.checks) if cls.name not in disabled]
 
 
-def checked_options(ignore: Names, stop_on: Names, disable: Names, checks: Iterable[type[Check]]) -> Options:
+def checked_options(
+    ignore: Names, stop_on: Names, disable: Names, checks: Iterable[type[Check]], resume: bool
+) -> Options:
     """Builds the options from a plugin's arguments. It refuses a misspelt name, which would do nothing."""
     given: Any = tuple(checks) if isinstance(checks, Iterable) else (checks,) if checks else ()
-    options = Options(split_names(ignore or ()), split_names(stop_on or ()), split_names(disable or ()), given)
+    options = Options(
+        split_names(ignore or ()), split_names(stop_on or ()), split_names(disable or ()), given, bool(resume)
+    )
     problems = [problem for name in VARIABLES for problem in _misspelt(name, f"{name}=", getattr(options, name))]
+    if resume not in (None, False, True):
+        fix = "pass resume=True. To start from a file, give it to fit as ckpt_path."
+        problems.append(Finding("invalid-argument", f"resume={resume!r} is neither True nor False.", fix=fix))
     if problems := [*problems, *_unusable(given)]:
         raise ArgumentError(*problems)
     return options

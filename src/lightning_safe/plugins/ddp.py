@@ -31,6 +31,7 @@ class SafeDDPStrategy(SafeStrategy, DDPStrategy):
         stop_on: Ids of warnings that are to stop the run.
         disable: Names of checks and repairs to turn off.
         checks: Your own subclasses of `Check`.
+        resume: Each `fit` goes on from the newest valid checkpoint of the same job.
     """
 
     stall_seconds: float | None = None
@@ -45,12 +46,13 @@ class SafeDDPStrategy(SafeStrategy, DDPStrategy):
         stop_on: Names = (),
         disable: Names = (),
         checks: Sequence[type[Check]] = (),
+        resume: bool = False,
         **kwargs: Any,
     ) -> None:
         # A subclass that wraps the model itself may have options of its own.
         given = [] if internals.builds_ddp_itself(type(self)) else list(kwargs.keys())
         self._accept(
-            checked_options(ignore, stop_on, disable, checks),
+            checked_options(ignore, stop_on, disable, checks, resume),
             given,
             SafeDDPStrategy.__init__,
             DDPStrategy.__init__,

@@ -24,6 +24,8 @@ class Guard:
     # The file that ckpt_path="last" has fallen back to for the coming run, and why.
     fallback: tuple[str, Finding] | None = None
     last_run: LastRun | None = None
+    # For the coming fit, a digest of the command, and whether the script has passed ckpt_path="last".
+    call: tuple[str, bool] | None = None
 
     def __init__(self, trainer: Trainer, options: Options, journal: Journal) -> None:
         self.trainer = trainer
@@ -38,7 +40,7 @@ class Guard:
         """Loads a pickle. Those of 66bbf58 have ``ignore`` in place of the options."""
         self.trainer = state["trainer"]
         self.options = state.get("options") or Options(ignore=state["ignore"])
-        parent = state.get("journal")
+        self.call, parent = state.get("call"), state.get("journal")
         self.journal = Journal(records=False, parent=parent if parent and os.path.exists(parent[1] or "") else None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints import atomic_save, checkpoint_internals, last_checkpoint
+from lightning_safe.checkpoints.recovery import identity
 from lightning_safe.checkpoints.resume import exact_resume
 from lightning_safe.core.dispatch import lacking
 from lightning_safe.core.frames import hide_our_frames, stack, user_place
@@ -26,6 +28,7 @@ from lightning_safe.migration.uncaught import removed_api
 from lightning_safe.plugins import mixed_packages
 
 _NAMES = ("fit", "validate", "test", "predict")
+_launches = itertools.count()
 
 
 class MethodWrapper:
@@ -65,6 +68,8 @@ class EntryPoint(MethodWrapper):
         path = self._path_to_resume(args, kwargs)
         journal, is_outermost = internals.journal_of(self.trainer), not internals.is_in_run(self.trainer)
         launches = is_outermost and internals.has_process_launcher(self.trainer) and not journal.is_in_worker
+        if self.name == "fit" and is_outermost:
+            self._note_call(_path_in(self.name, args, kwargs), launches)
         try:
             with journal.launching() if launches else nullcontext():
                 result = self.__wrapped__(*args, **kwargs | ({"ckpt_path": path} if path else {}))
@@ -81,9 +86,15 @@ class EntryPoint(MethodWrapper):
             self.resume_path = None
         return result
 
+    def _note_call(self, path: object, launches: bool) -> None:
+        """Tells the guard which fit this is. A forked or spawned rank would not know of the earlier ones."""
+        if hasattr(guard := internals.guard_of(self.trainer), "call"):
+            with reporter_for(self.trainer).optional("the repair auto-resume"):
+                guard.call = f"{identity.of_command()} {next(_launches) if launches else ''}", path == "last"
+
     def _path_to_resume(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | os.PathLike[str] | None:
         path = getattr(vars(self.trainer).get("fit"), "resume_path", None)
-        if not path or _is_given(self.name, args, kwargs):
+        if not path or _path_in(self.name, args, kwargs):
             return None
         lines = stack()
         if self.name == "fit":
@@ -104,9 +115,15 @@ class EntryPoint(MethodWrapper):
             report.annotate(error, [replace(finding, where=finding.where or user_place(stack()))])
 
 
-def _is_given(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    position = list(inspect.signature(getattr(Trainer, name)).parameters).index("ckpt_path") - 1
-    return len(args) > position or bool(kwargs.get("ckpt_path"))
+def _path_in(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """Returns the ``ckpt_path`` of a call. One that is given by position counts even if it is ``None``."""
+    position = _position_of_path(name)
+    return (args[position] or True) if len(args) > position else kwargs.get("ckpt_path")
+
+
+@functools.cache
+def _position_of_path(name: str) -> int:
+    return list(inspect.signature(getattr(Trainer, name)).parameters).index("ckpt_path") - 1
 
 
 def wrap_entry_points(trainer: Trainer, resume_path: str | os.PathLike[str] | None) -> None:

@@ -28,6 +28,7 @@ class SafeTrainer(SafePlugin, Trainer):
         stop_on: Ids of warnings that are to stop the run.
         disable: Names of checks and repairs to turn off.
         checks: Your own subclasses of `Check`.
+        resume: Each `fit` goes on from the newest valid checkpoint of the same job.
     """
 
     callbacks: list[Any]
@@ -43,9 +44,10 @@ class SafeTrainer(SafePlugin, Trainer):
         stop_on: Names = (),
         disable: Names = (),
         checks: Sequence[type[Check]] = (),
+        resume: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._accept(checked_options(ignore, stop_on, disable, checks))
+        self._accept(checked_options(ignore, stop_on, disable, checks, resume))
         # Lightning refuses these from the other package, while callbacks and loggers from there mostly work.
         named = namespace_among(kwargs.get(name) for name in ("strategy", "accelerator", "plugins"))
         guess = namespace_among([kwargs.get("callbacks"), *kwargs.values()]) or _likely_namespace()

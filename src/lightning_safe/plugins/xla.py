@@ -36,6 +36,7 @@ class SafeXLAStrategy(SafeStrategy, XLAStrategy):
         stop_on: Ids of warnings that are to stop the run.
         disable: Names of checks and repairs to turn off.
         checks: Your own subclasses of `Check`.
+        resume: Each `fit` goes on from the newest valid checkpoint of the same job.
     """
 
     # Off where it stands in for SingleDeviceXLAStrategy, since reading ahead changes which random numbers a batch gets.
@@ -50,10 +51,11 @@ class SafeXLAStrategy(SafeStrategy, XLAStrategy):
         stop_on: Names = (),
         disable: Names = (),
         checks: Sequence[type[Check]] = (),
+        resume: bool = False,
         **kwargs: Any,
     ) -> None:
         self._accept(
-            checked_options(ignore, stop_on, disable, checks),
+            checked_options(ignore, stop_on, disable, checks, resume),
             list(kwargs.keys()),
             SafeXLAStrategy.__init__,
             XLAStrategy.__init__,

@@ -13,6 +13,8 @@ from contextlib import suppress
 VARIABLE = "LIGHTNING_SAFE_WATCHER"
 # The files in that folder: Python's stacks after a crash, a line for each watched process, and how the first has ended.
 STACKS, WATCHED, ENDING = "stacks", "watched", "ending"
+# Under `run --restarts`, the folder of this attempt, and its files: the latest step, and a line for each error.
+ATTEMPT_VARIABLE, STEP, ERRORS = "LIGHTNING_SAFE_ATTEMPT", "step", "errors"
 
 
 def folder() -> str:
@@ -25,6 +27,18 @@ def enable() -> None:
         faulthandler.enable(stacks)
     if os.environ.get(VARIABLE, "").startswith(f"{os.getpid()} "):
         atexit.register(_at_exit, os.getpid(), folder())
+    atexit.register(lambda: note_error(uncaught_error()))
+
+
+def note_error(error: BaseException | None) -> None:
+    """Tells `run --restarts` the type and the place of an error. Ours have no place, as they echo another rank's."""
+    trace, kind = error and error.__traceback__, type(error).__name__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace and (attempt := os.environ.get(ATTEMPT_VARIABLE)):
+        place = "" if kind == "LightningSafeError" else f"{trace.tb_frame.f_code.co_name} {trace.tb_lineno}"
+        with suppress(OSError), open(os.path.join(attempt, ERRORS), "a") as file:
+            print(kind, place, file=file)
 
 
 def announce(record: object = "") -> None:

@@ -1,6 +1,7 @@
 """Writes and reads the files of records. Each line is one JSON object, and docs/records.md gives the format."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +18,11 @@ _MOST_BYTES = 64 * 2**20
 _LEAST_BYTES = 128 * 2**10
 # A run writes at least once a minute, so a record that is older belongs to none.
 QUIET_SECONDS = 300
+
+
+def heartbeat_seconds(age: float) -> float:
+    """Returns the time between two heartbeats of a run that is so many seconds old."""
+    return min(math.sqrt(age) / 10, 60)
 
 
 def folder() -> Path:

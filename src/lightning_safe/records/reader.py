@@ -5,7 +5,7 @@ import platform
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from time import time
+from time import sleep, time
 from typing import Any
 
 import psutil
@@ -63,6 +63,17 @@ def _completed(finding: Finding) -> dict[str, Any]:
     if not finding.message and (entry := catalogue.entries().get(finding.id)):
         finding = replace(finding, message=entry.cause, fix=entry.fix)
     return asdict(finding)
+
+
+def is_alive(path: Path) -> bool:
+    """Tells whether a job that is in a run still exists. For another machine, it waits for the next heartbeat."""
+    header, written = next(files.entries(path)), path.stat().st_mtime
+    if header["host"] == platform.node() or read(path)["ending"]["state"] != "running":
+        return _is_running(header, path) and header["host"] == platform.node()
+    deadline = min(written, time()) + 5 + 2 * files.heartbeat_seconds(max(written - header["started"], 0))
+    while time() < deadline and path.stat().st_mtime == written:
+        sleep(0.2)
+    return path.stat().st_mtime != written
 
 
 def _is_running(header: dict[str, Any], path: Path) -> bool:

@@ -36,7 +36,7 @@ class ExactResume(Repair):
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
         self._trainer = run.trainer
-        self._recorder = Recorder(run.trainer, run.peers, self.guarded)
+        self.recorder = Recorder(run.trainer, run.peers, self.guarded)
         self._exchange = Exchange("during")
         self._differences: list[str] = []
         self._said: set[str] = set()
@@ -55,13 +55,13 @@ class ExactResume(Repair):
 
     def on_connected(self) -> None:
         """Hooks the loops before the set-up, since ``estimated_stepping_batches`` makes the first iterator there."""
-        own, recorder = self.patches, self._recorder
+        own, recorder = self.patches, self.recorder
         fit_loop, connector = self._trainer.fit_loop, loop_internals.checkpoint_connector(self._trainer)
         loop = fit_loop.epoch_loop
         internals.guard_of(self._trainer).last_run = None
         self.run.peers.obstacle_to_saving = functools.partial(self.guarded, recorder.obstacle)
         # A resume that has begun is finished even if this repair is dropped. Half of one would train on no batch.
-        lasting = self.run.patches if self.run.arguments.get("ckpt_path") else own
+        lasting = self.run.patches if any(map(self.run.arguments.get, ("ckpt_path", "may_resume"))) else own
         lasting.around(connector, "restore", self._restore_for_tuner)
         lasting.around(connector, "restore_model", self._restore_model)
         lasting.around(connector, "restore_callbacks", self._load_with)
@@ -86,19 +86,24 @@ class ExactResume(Repair):
         """Remembers the place after a signal, since ``on_exception`` may save it again once the hooks are off."""
         if self._restorer is not None:
             self._restorer.close()
-        self._recorder.close()
-        if self._trainer.received_sigterm and self._recorder.phase in _WHOLE_STEPS:
+        self.recorder.close()
+        if self._trainer.received_sigterm and self.recorder.phase in _WHOLE_STEPS:
             self._remember_place()
 
+    def restore_random(self) -> None:
+        """Gives the generators their saved states, for a script that goes on after a fit with nothing left to do."""
+        if self._restorer is not None:
+            self._restorer.saved.restore_random(self._restorer.saved["random"])
+
     def _add_state(self, checkpoint: dict[str, Any]) -> None:
-        if self._recorder.phase is not None:
-            self._exchange.add(checkpoint, self._recorder.state(), self._trainer, self.run.peers)
+        if self.recorder.phase is not None:
+            self._exchange.add(checkpoint, self.recorder.state(), self._trainer, self.run.peers)
         elif self._has_trained and self._trainer.global_step:
             checkpoint[stored.KEY] = stored.entry(self._trainer, [], "it was saved before an epoch's first batch")
 
     def _remember_place(self) -> None:
-        if self._recorder.phase is not None:
-            state = self._recorder.state(is_after_fit=True)
+        if self.recorder.phase is not None:
+            state = self.recorder.state(is_after_fit=True)
             last_run = LastRun(stored.counters(self._trainer), state, self.run.group, self.run.peers.run)
             internals.guard_of(self._trainer).last_run = last_run
 
@@ -125,13 +130,13 @@ class ExactResume(Repair):
     def _load_with(self, proceed: Callable[[], None]) -> None:
         stack = ExitStack()
         if self._entry() is not None:
-            self.guarded(stack.enter_context, self._recorder.loading())
+            self.guarded(stack.enter_context, self.recorder.loading())
         proceed()
         self.guarded(stack.close)
 
     def _restore_training_state(self, proceed: Callable[[], None]) -> None:
         if not self._is_tuners:
-            self._recorder.configured_rates = self.guarded(settings.learning_rates, self._trainer, "initial_lr")
+            self.recorder.configured_rates = self.guarded(settings.learning_rates, self._trainer, "initial_lr")
         proceed()
         if (entry := self._entry()) is not None:
             self._is_resuming = True
@@ -155,7 +160,7 @@ class ExactResume(Repair):
             return None
         rank = trainer.global_rank if ranks == trainer.world_size else 0
         state = format1.state_of(entry, rank, trainer) if is_old else stored.state_of(entry, rank)
-        restorer = Restorer(self._recorder, SavedRun(self._recorder, state, ranks, self._differences))
+        restorer = Restorer(self.recorder, SavedRun(self.recorder, state, ranks, self._differences))
         if restorer.takes_over:
             return restorer
         self._differences[-1] += f", so {_AS_STOCK}"
@@ -179,22 +184,22 @@ class ExactResume(Repair):
 
     def _setup_data(self, proceed: Callable[[], None]) -> None:
         if loop_internals.is_reloading(self._trainer):
-            self.guarded(self._recorder.before_load)
+            self.guarded(self.recorder.before_load)
         with self._unread:
             proceed()
         if self._is_starting_epoch:
-            self.guarded(self._recorder.before_epoch_hooks)
+            self.guarded(self.recorder.before_epoch_hooks)
 
     def _before_first_iter(self) -> None:
         """Keeps an iterator that a resume will replace from reading. What it took from a queue would be lost."""
-        self.guarded(self._recorder.before_first_iter)
+        self.guarded(self.recorder.before_first_iter)
         is_coming = not self._has_begun and self._entry() is not None and not internals.is_tuning()
         self._is_unread = not self._starting.is_reload_due if self._starting else is_coming
         if self._is_unread:
             self._unread.enter_context(loop_internals.loaders_unread(self._trainer))
 
     def _epoch_hooks(self, proceed: Callable[[], None]) -> None:
-        restorer, recorder = self._starting, self._recorder
+        restorer, recorder = self._starting, self.recorder
         if not self._has_trained:
             self._has_trained = True
             recorder.seeds.note_start()
@@ -211,7 +216,7 @@ class ExactResume(Repair):
             self._report_start()
 
     def _epoch_start(self, proceed: Callable[[Any], None], fetcher: Any) -> None:
-        recorder, restorer = self._recorder, self._starting
+        recorder, restorer = self.recorder, self._starting
         self._starting = None
         self.guarded(recorder.before_epoch)
         if restorer is None:
@@ -229,11 +234,11 @@ class ExactResume(Repair):
             self.run.patches.after(self._trainer.fit_loop.epoch_loop, "advance", self._report)
 
     def _continue_sum(self, key: str, *_: Any) -> None:
-        if key in self._recorder.waiting_sums:
-            metric_internals.continue_sum(self._trainer, key, self._recorder.waiting_sums.pop(key))
+        if key in self.recorder.waiting_sums:
+            metric_internals.continue_sum(self._trainer, key, self.recorder.waiting_sums.pop(key))
 
     def _epoch_end(self, proceed: Callable[[], None]) -> None:
-        recorder, restorer = self._recorder, self._ending
+        recorder, restorer = self.recorder, self._ending
         results, sums = metric_internals.training_results(self._trainer), recorder.waiting_sums
         added = [key for key in sums if key not in results]
         for key in added:

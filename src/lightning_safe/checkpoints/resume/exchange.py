@@ -43,7 +43,7 @@ class Exchange:
             return
         self._has_loader_states = bool(loop_internals.loader_states_in(checkpoint))
         if peers.rank:  # Lightning saves the state of rank 0's loaders.
-            state = state | {"loaders": _packed(loop_internals.loader_states_in(checkpoint))}
+            state = state | {"loaders": packed_loader_states(trainer, checkpoint)}
         callers = [line for line in stack() if line.function.endswith("save_checkpoint")]
         # Trainer.save_checkpoint ends in a barrier. Any other call may be this rank's alone.
         is_collective = any(line.function == "save_checkpoint" for line in callers)
@@ -83,9 +83,11 @@ class Exchange:
         return [packed, *(other[len(label) :] for other in others)]
 
 
-def _packed(loader_states: list[Any]) -> bytes | None:
+def packed_loader_states(trainer: Trainer, checkpoint: dict[str, Any] | None = None) -> bytes | None:
+    """Packs the loaders' states that a checkpoint holds, or else those that they have now."""
     try:
-        packed = stored.pack(loader_states)
+        now = {"loops": {"fit_loop": trainer.fit_loop.state_dict()}} if checkpoint is None else checkpoint
+        packed = stored.pack(loop_internals.loader_states_in(now))
     except Exception:  # The resume says so.
         return None
     return packed if len(packed) <= _MOST_LOADER_BYTES else None

@@ -44,7 +44,7 @@ class Place:
     def take_states(self) -> None:
         """Takes the loaders' states from Lightning, which has only rank 0's."""
         saved, self._states = self._saved, loop_internals.take_loader_states(self._trainer)
-        if self._states and self._trainer.global_rank and saved.has_same_ranks:
+        if self._states and (self._trainer.global_rank or saved.loader_states()) and saved.has_same_ranks:
             if (own := saved.loader_states()) is None:
                 saved.differences.append("a loader's state is too large or not plain, so every rank got rank 0's")
             self._states = own or self._states

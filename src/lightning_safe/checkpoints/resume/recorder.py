@@ -92,6 +92,10 @@ class Recorder:
     def close(self) -> None:
         self._observing.close()
 
+    def progress_dicts(self) -> list[dict[str, Any]]:
+        """Returns the dicts that hold where the run stands. Copies of them bring the recorder back to this moment."""
+        return [vars(self), self._snapshots, self._fetches]
+
     def search(self) -> None:
         """Finds the generators, metrics and other objects that the program has now."""
         self.changes.search()
@@ -167,7 +171,8 @@ class Recorder:
         return f"a resume inside this epoch would lack {names}, since on_train_epoch_start also writes files."
 
     def before_epoch(self) -> None:
-        self._fetches, self._periods, self._beginning = {}, {}, None
+        self._fetches.clear()
+        self._periods, self._beginning = {}, None
         self._at_cut = self._at_stop = None
         self.has_ended = self._has_validated_to_stop = False
         trainer, training = self.trainer, loop_internals.training_loaders(self.trainer)

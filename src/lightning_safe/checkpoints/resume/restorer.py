@@ -24,7 +24,7 @@ class Restorer:
     """
 
     def __init__(self, recorder: Recorder, saved: SavedRun) -> None:
-        self._recorder, self._saved, self._trainer = recorder, saved, recorder.trainer
+        self._recorder, self.saved, self._trainer = recorder, saved, recorder.trainer
         self._loop, self._place = self._trainer.fit_loop.epoch_loop, Place(recorder, saved)
         self._configured_rates = recorder.configured_rates
         recorder.configured_rates = saved["configured rates"] or recorder.configured_rates
@@ -37,7 +37,7 @@ class Restorer:
 
     def before_fit(self) -> None:
         """Sets Lightning's counters and logged values to the saved ones, and takes the resume over from it."""
-        trainer, saved = self._trainer, self._saved
+        trainer, saved = self._trainer, self.saved
         self._place.take_states()
         loop_internals.forget_restart(trainer)
         loop_internals.set_count(trainer.fit_loop.epoch_progress, saved["epoch"])
@@ -54,7 +54,7 @@ class Restorer:
 
     def before_epoch_hooks(self) -> None:
         """Compares the settings, and restores what the first hooks need. It runs after ``on_train_start``."""
-        saved = self._saved
+        saved = self.saved
         self._prepare_validation()
         self._recorder.before_epoch_hooks()
         self._compare_settings()
@@ -68,14 +68,14 @@ class Restorer:
         saved.restore_random(saved["hooks"])
 
     def epoch_hooks(self, proceed: Callable[[], None]) -> None:
-        with self._saved.losses.comparing_frozen(self._trainer.lightning_module, self._saved.differences):
+        with self.saved.losses.comparing_frozen(self._trainer.lightning_module, self.saved.differences):
             self._epoch.start_again(proceed) if self._epoch else proceed()
         if not self.is_mid_epoch:
-            self._saved.losses.before_first_step(is_mid_epoch=False)
+            self.saved.losses.before_first_step(is_mid_epoch=False)
 
     def in_place_of_epoch_start(self) -> None:
         """Puts the loaders, metrics and random state back in the middle of the interrupted epoch."""
-        saved = self._saved
+        saved = self.saved
         self._recorder.search()
         saved.losses.compare()
         self._keep_seed_of_hook()
@@ -103,16 +103,16 @@ class Restorer:
 
     def note_differences(self) -> None:
         """Adds the differences that show only as the run goes on."""
-        self._saved.differences += self._saved.losses.differences()
+        self.saved.differences += self.saved.losses.differences()
         self._place.note_differences()
 
     def close(self) -> None:
-        self._saved.losses.close()
+        self.saved.losses.close()
         self._place.close()
 
     def _make_loaders(self) -> None:
         """Makes them once, in the epoch and with the random state in which the interrupted run makes them."""
-        trainer, saved, recorder = self._trainer, self._saved, self._recorder
+        trainer, saved, recorder = self._trainer, self.saved, self._recorder
         epoch = saved["epoch"] if self.is_reload_due else saved["reloaded"]
         if loop_internals.reload_epoch(trainer) == epoch:  # estimated_stepping_batches has made them.
             return
@@ -128,7 +128,7 @@ class Restorer:
         recorder.restore(scripts)
 
     def _compare_settings(self) -> None:
-        trainer, saved, differences = self._trainer, self._saved, self._saved.differences
+        trainer, saved, differences = self._trainer, self.saved, self.saved.differences
         saved.reseeded |= self._recorder.seeds.changed(saved["seeds"])
         if saved.reseeded and saved.has_same_ranks:
             whose = "" if "torch" in saved.reseeded else f" for {listed(sorted(saved.reseeded), 3)}"
@@ -143,7 +143,7 @@ class Restorer:
 
     def _keep_seed_of_hook(self) -> None:
         """Keeps and reports a seed that ``on_train_epoch_start`` has given torch, if it is not the earlier one."""
-        saved, seed = self._saved, rng.chosen_seed(torch.default_generator)
+        saved, seed = self.saved, rng.chosen_seed(torch.default_generator)
         states = [snapshot.get("torch") for snapshot in (saved["hooks"], saved["fetches"].get(0, {}))]
         is_known = seed is not None and "torch" not in saved.reseeded and all(state is not None for state in states)
         if is_known and seed not in [rng.seed_in(state) for state in states]:
@@ -155,19 +155,19 @@ class Restorer:
 
         That draws a random number, which the interrupted run had already drawn.
         """
-        trainer, running = self._trainer, self._saved["validation workers"]
+        trainer, running = self._trainer, self.saved["validation workers"]
         if running and trainer.enable_validation:
             trainer.validating = True
             self._loop.val_loop.setup_data()
             trainer.training = True
-            if trainer.reload_dataloaders_every_n_epochs and self._saved["validation reloaded"] is not None:  # type: ignore[attr-defined]
-                loop_internals.set_validation_reload_epoch(trainer, self._saved["validation reloaded"])
+            if trainer.reload_dataloaders_every_n_epochs and self.saved["validation reloaded"] is not None:  # type: ignore[attr-defined]
+                loop_internals.set_validation_reload_epoch(trainer, self.saved["validation reloaded"])
         for loader, was_running in zip(internals.validation_loaders(trainer), running, strict=False):
             if was_running and loaders.has_persistent_workers(loader):
                 iter(loader)
 
     def _start_between_epochs(self) -> None:
-        saved = self._saved
+        saved = self.saved
         if not self.is_reload_due:  # A loader's state takes up the old epoch, and Lightning then starts the next.
             self._place.start()
             self._place.end_epoch()
@@ -184,7 +184,7 @@ class Restorer:
                 self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
     def _restore_running_state(self) -> None:
-        saved, recorder = self._saved, self._recorder
+        saved, recorder = self.saved, self._recorder
         recorder.search()  # Loading a batch may have made a generator.
         metrics = recorder.metrics
         for path in sorted(saved["metrics"].keys() & metrics.keys()) if saved.has_same_ranks else ():

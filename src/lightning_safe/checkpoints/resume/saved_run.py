@@ -39,8 +39,8 @@ class SavedRun:
         return self.state[name]
 
     def loader_states(self) -> list[Any] | None:
-        """Returns this rank's own loader states. Only ranks other than 0 have them here: Lightning saves rank 0's."""
-        return stored.unpack(self["loaders"]) if self["loaders"] else None
+        """Returns this rank's own loader states. Lightning's part has those of the rank that wrote the file."""
+        return stored.unpack(self["loaders"]) if self.state.get("loaders") else None
 
     def batches_ahead(self) -> list[Any]:
         """Returns the batches that Lightning had fetched ahead. Only format 1 kept them."""
@@ -55,5 +55,8 @@ class SavedRun:
         if "torch" in self.reseeded or not self.has_same_ranks:
             return
         wanted = {name: value for name, value in snapshot.items() if name not in self.reseeded}
+        if self.state.get("borrowed"):  # This rank's own was lost. Another's is its equal only by the same seed.
+            seeds = {name: self["seeds"].get(name if name in ("python", "numpy") else "torch") for name in wanted}
+            wanted = {name: wanted[name] for name, seed in seeds.items() if seed and seed[0] not in (None, rng.UNKNOWN)}
         if refused := rng.restore(wanted, self._recorder.generators):
             self.differences.append(f"the generator {listed(refused, 3)} is of another kind now, and starts anew")

@@ -93,7 +93,8 @@ class Skipper:
     def _is_same(self, now: dict[str, Any]) -> bool:
         if self._saved.is_old:
             return format1.begins_alike(self._saved.state, self._trainer)
-        before = self._saved["beginning"]
+        if (before := self._saved["beginning"]) is None:  # It was lost with this rank.
+            return True
         has_indices = None not in (before["indices"], now["indices"])
         if has_indices and before["indices"] != now["indices"]:
             return False

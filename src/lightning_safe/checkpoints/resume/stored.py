@@ -4,7 +4,8 @@ Format 2 is a dict of ``format``, ``counters``, ``states``, ``sizes`` and ``prob
 with one packed state after the other, so that rank 0 need not unpack the others' and each rank unpacks only its own.
 If ``even-epochs`` has cut the run's epochs, ``cut`` holds its reason, the rank that gave it and the number of ranks.
 After a validation on several ranks, ``evaluation`` says whether its steps draw random numbers, work across ranks, and
-need stock's batches.
+need stock's batches. ``job`` is the stamp by which ``auto-resume`` knows the file. In the save after a failure, a rank
+that was lost has the writer's state, marked as ``borrowed``.
 """
 
 import io

@@ -56,7 +56,7 @@ class SaveOnSignal(Repair):
     def __init__(self, run: TrainerRun) -> None:
         super().__init__(run)
         self._trainer, self._validation = run.trainer, run.trainer.fit_loop.epoch_loop.val_loop
-        self._peers, self._files = run.peers, last_checkpoint.SignalFiles(run.trainer)
+        self._peers, self._files = run.peers, last_checkpoint.EmergencyFiles(run.trainer)
         self._gradients = _Gradients(run.trainer, self.patches)
         self._stream = StreamPlace(run.trainer, self.patches)
         self._keep_workers: Callable[[], None] = lambda: None
@@ -126,10 +126,7 @@ class SaveOnSignal(Repair):
 
     def _run(self, proceed: Callable[[], None]) -> None:
         if self.run.rank == 0:
-            with self.run.report.optional("the removal of a signal's checkpoint"):
-                self._files.find_earlier()
-            if self._files.earlier:
-                self.patches.around(self._trainer, "save_checkpoint", self._remove_passed_files)
+            self._files.watch(self.patches, self.run.report)
         try:
             proceed()
         except SystemExit:
@@ -144,11 +141,6 @@ class SaveOnSignal(Repair):
         self._agreement.place = (self._batches, _RUN_END)
         if self._peers.signal and self._meet(None) and self._peers.signal != signal.SIGTERM:
             self._save_and_stop()
-
-    def _remove_passed_files(self, proceed: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        proceed(filepath, *args, **kwargs)
-        with self.run.report.optional("the removal of a signal's checkpoint"):
-            self._files.after_save(filepath, args[0] if args else kwargs.get("weights_only"))
 
     def _meet(self, opinion: object) -> list[Any]:
         """Returns every rank's opinion if all are here.
@@ -259,7 +251,7 @@ class SaveOnSignal(Repair):
         trainer, path, objection = self._trainer, None, ""
         try:
             if self.run.rank == 0:
-                path = signal_internals.requeue_path(trainer) if requeues else self._files.new_path()
+                path = signal_internals.requeue_path(trainer) if requeues else self._files.new_path("signal")
             if not requeues and any(own_values(weight).isnan().any() for weight in _optimized(*trainer.optimizers)):
                 objection = 'the weights contain NaN, and ckpt_path="last" would prefer them to a good file.'
             objection = objection or ("" if requeues else self._peers.obstacle_to_saving() or "")
@@ -270,20 +262,13 @@ class SaveOnSignal(Repair):
 
     def _save(self, path: str, must_exist: bool) -> str:
         """Returns why the save failed, if it did on any rank."""
-
-        def barrier(proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            if args != (signal_internals.SAVE_BARRIER,):  # A rank whose save has raised would not come to that one.
-                proceed(*args, **kwargs)
-
-        trainer, patches, failure = self._trainer, Patches(), ""
-        patches.around(trainer.strategy, "barrier", barrier)
+        trainer, failure = self._trainer, ""
         try:
-            with scoped.attribute(self._files, "earlier", {}):  # They stay until every rank has written its part.
+            # The earlier files stay until every rank has written its part.
+            with signal_internals.without_save_barrier(trainer), scoped.attribute(self._files, "earlier", {}):
                 trainer.save_checkpoint(path, weights_only=False)
         except Exception as error:  # The script's own hooks run in there, and the run must still end as a signal's.
             failure = summarise(error)
-        finally:
-            patches.remove()
         with suppress(Exception):
             if late_error := signal_internals.wait_for_writes(trainer, take_error=True):
                 failure = summarise(late_error)

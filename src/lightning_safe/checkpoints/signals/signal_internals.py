@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +10,7 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.core import scoped
 from lightning_safe.core.frames import unwound
-from lightning_safe.core.patches import unhooked
+from lightning_safe.core.patches import Patches, unhooked
 from lightning_safe.core.private import Private
 from lightning_safe.core.usercode import inherits
 
@@ -79,6 +80,17 @@ def requeue(trainer: Trainer, number: int) -> None:
     """Runs Lightning's handler of the requeue signal without its save."""
     with scoped.attribute(trainer, "save_checkpoint", lambda *_, **__: None):
         unhooked(getattr(signal_connector(trainer), REQUEUE_HANDLER))(number, None)
+
+
+def without_save_barrier(trainer: Trainer) -> Patches:
+    """Leaves out the barrier after a save, for a ``with`` block. A rank whose save has raised would not come to it."""
+
+    def barrier(proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if args != (SAVE_BARRIER,):
+            proceed(*args, **kwargs)
+
+    (patches := Patches()).around(trainer.strategy, "barrier", barrier)
+    return patches
 
 
 def wait_for_writes(trainer: Trainer, take_error: bool = False) -> BaseException | None:

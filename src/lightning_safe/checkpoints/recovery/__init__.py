@@ -1,0 +1,1 @@
+"""Saves a run that has failed, and lets the same job go on by itself."""
