@@ -25,6 +25,7 @@ STRATEGIES = {
 def applies(check, strategy, device, stage="fit"):
     common = {
         "is_smoke_test": False,
+        "saves_checkpoints": True,
         "stage": stage,
         "device": torch.device(device),
         "rank": 0,

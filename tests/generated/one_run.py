@@ -28,11 +28,13 @@ class Rank:
     schedule_steps: int
 
 
-def run(program, safe, interruption=None, resuming=False):
+def run(program, safe, interruption=None, resuming=False, failure=None):
     pl.seed_everything(program.seed, workers=True, verbose=False)
     script = Script(interruption, resuming)
     for kind in program.kinds:
         kind.apply(script)
+    if failure:
+        failure.apply(script)
     trainer, model = script.build(_trainer_class(safe))
     ending = _fit(script, trainer, model)
     assert safe or "lightning_safe" not in sys.modules, "the stock run has imported us"

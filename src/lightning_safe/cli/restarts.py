@@ -17,7 +17,7 @@ from lightning_safe.records import crashes
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
 # What is left of an attempt gets so long to end by itself, and so long after SIGTERM. A rank may still be saving.
-_SECONDS_ALONE, _SECONDS_TOLD = 3.0, 120.0
+_SECONDS_ALONE, _SECONDS_TOLD = 3.0, 30.0
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _WRONG_USAGE, _SET_CHILD_SUBREAPER = 2, 36
 _ON_PURPOSE = {"KeyboardInterrupt", "SIGTERMException", "SignalException", "ArgumentError"}

@@ -197,6 +197,10 @@ class TrainerRun(BuiltinRun):
         return scaler if scaler is not None and scaler.is_enabled() else None
 
     @_fact
+    def saves_checkpoints(self) -> bool:
+        return any(inherits(callback, "ModelCheckpoint") for callback in self.trainer.checkpoint_callbacks)
+
+    @_fact
     def is_smoke_test(self) -> bool:
         return bool(self.trainer.fast_dev_run)  # type: ignore[attr-defined]
 

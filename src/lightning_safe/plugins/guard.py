@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -25,7 +26,7 @@ class Guard:
     fallback: tuple[str, Finding] | None = None
     last_run: LastRun | None = None
     # For the coming fit, a digest of the command, and whether the script has passed ckpt_path="last".
-    call: tuple[str, bool] | None = None
+    call = "", False
 
     def __init__(self, trainer: Trainer, options: Options, journal: Journal) -> None:
         self.trainer = trainer
@@ -40,7 +41,7 @@ class Guard:
         """Loads a pickle. Those of 66bbf58 have ``ignore`` in place of the options."""
         self.trainer = state["trainer"]
         self.options = state.get("options") or Options(ignore=state["ignore"])
-        self.call, parent = state.get("call"), state.get("journal")
+        self.call, parent = state.get("call", self.call), state.get("journal")
         self.journal = Journal(records=False, parent=parent if parent and os.path.exists(parent[1] or "") else None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +72,7 @@ class Guard:
                 raise
             raise cause.with_traceback(error.__traceback__) from None
         finally:
+            crashes.note_error(sys.exception() if failed else None)
             host.close(failed)
         return results
 

@@ -23,10 +23,11 @@ class FreshStore(Repair):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.world_size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return run.world_size > 1 and run.device.type != "xla"
 
     def before_rendezvous(self) -> None:
-        self.patches.enter(scoped.wrapped(distributed_c10d, "rendezvous", self._meet))
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            self.patches.enter(scoped.wrapped(distributed_c10d, "rendezvous", self._meet))
 
     def after_rendezvous(self) -> None:
         self.patches.remove()

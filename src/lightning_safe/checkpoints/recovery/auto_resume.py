@@ -1,8 +1,7 @@
 import json
 import os
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from lightning_safe.checkpoints import checkpoint_internals, files, folders, last_checkpoint
@@ -45,14 +44,17 @@ class AutoResume(Repair):
 
     @classmethod
     def applies(cls, run: Any) -> bool:
-        is_trial = run.trainer.fast_dev_run or internals.is_tuners_fit(run.trainer)
-        saves = run.trainer.checkpoint_callbacks or options_of(run.trainer).resumes()
-        return bool(saves and not is_trial and guard_of(run.trainer).call)
+        if not run.saves_checkpoints and not options_of(run.trainer).resumes():
+            return False
+        return not run.is_smoke_test and (run.world_size == 1 or run.group is not None)
 
     def on_connected(self) -> None:
         run, trainer = self.run, self._trainer
+        if not self._command or internals.is_tuners_fit(trainer):
+            self._looks = False
+            return
         if self._looks and run.world_size > 1:  # A rank that resumed alone would corrupt the run.
-            self._looks = run.group is not None and bool(run.peers.vote(self.name, 0, 0))
+            self._looks = bool(run.peers.vote(self.name, 0, 0))
             self._say("" if self._looks else "fit cannot go on by itself, as not every rank takes part.")
         if self._looks:
             run.arguments["may_resume"] = True
@@ -84,8 +86,6 @@ class AutoResume(Repair):
 
     def close(self) -> None:
         self._record(self._outcome)
-        if not isinstance(error := sys.exception(), Exception):  # Lightning ends the program without a traceback.
-            crashes.note_error(error)
 
     def newest(self) -> str | None:
         """Returns the newest valid checkpoint that this run has saved or has started from."""
@@ -114,36 +114,42 @@ class AutoResume(Repair):
         _fits[setup] += 1
         job, given = digest(f"{setup} {_fits[setup]}"), search.stamp_of(path) if path else {}
         origin = given["origin"] if given.get("job") == job else "" if self._wants_last else digest(str(path))
-        launches = launchers.launches()
-        self._stamp = {"job": job, "origin": origin, "launches": list(map(digest, launches)), "asked": self._is_asked}
+        launches = [[digest(name), count] for name, count in launchers.launches().items()]
+        self._stamp = {"job": job, "origin": origin, "launches": launches, "asked": self._is_asked}
         self.run.peers.post("stamp", json.dumps(self._stamp))
-        found = next(self._candidates(path), None) if self._looks else None
+        found = self._search(path) if self._looks else None
         self._record("")
         return found
 
-    def _candidates(self, given: Any) -> Iterator[Found]:
+    def _search(self, given: Any) -> Found | None:
         trainer, history = self._trainer, search.History(self._stamp["job"])
         if history.running:
-            return self._say(f"this fit does not go on from a copy that is still running ({history.running.stem}).")
+            self._say(f"this fit does not go on from a copy that is still running ({history.running.stem}).")
+            return None
         own, version = self._folders(), trainer.logger and trainer.logger.version
         siblings = [search.siblings_of(folder, version) for folder in own]
-        restarts = {digest(name): count for name, count in launchers.launches().items()}
         for found in search.checkpoints({*own, *history.folders}, self._suffixes(), siblings):
-            stamp = found.stamp
-            if (stamp["job"], stamp["origin"]) != (self._stamp["job"], self._stamp["origin"]):
+            if any(found.stamp[key] != self._stamp[key] for key in ("job", "origin")):
                 continue
-            is_ours = last_checkpoint.is_emergency_file(found.path) and found.time > history.finished
-            is_unfinished = (is_ours or found.time >= history.unfinished_since) and not stamp.get("final")
-            counts = [restarts[name] for name in stamp["launches"] if name in restarts]
-            is_restart = launchers.torchrun_restarts() and list(restarts)[-1] in stamp["launches"]
-            if self._is_asked or any(counts) or (is_unfinished and (is_restart or (self._wants_last and not given))):
-                if self._is_asked or not (blocking := self._blocking(found.path)):
-                    yield found
-                else:  # Stock Lightning would train, so we must not fail.
-                    return self._say(f"fit cannot go on from {found.path}: pass weights_only=False for {blocking[0]}.")
-        if self._is_asked or any(restarts.values()):
+            if not self._is_asked and not self._is_same_job_again(found, history, self._wants_last and not given):
+                break
+            if not self._is_asked and (blocking := self._blocking(found.path)):  # Stock Lightning would train.
+                self._say(f"fit cannot go on from {found.path}: pass weights_only=False for {blocking[0]}.")
+                return None
+            return found
+        if self._is_asked or any(launchers.launches().values()):
             start = given or "the beginning"
             self._say(f"no checkpoint has this fit's command, model, data and settings, so it starts from {start}.")
+        return None
+
+    def _is_same_job_again(self, found: Found, history: search.History, lacks_last: bool) -> bool:
+        """Tells whether there is reason to take a file although nobody has asked to resume."""
+        before, now = dict(found.stamp["launches"]), self._stamp["launches"]
+        if any(count > before.get(name, count) for name, count in now):
+            return True
+        is_ours = last_checkpoint.is_emergency_file(found.path) and found.time > history.finished
+        is_unfinished = (is_ours or found.time >= history.unfinished_since) and not found.stamp.get("final")
+        return is_unfinished and (lacks_last or (launchers.torchrun_restarts() and now[-1][0] in before))
 
     def _blocking(self, path: str) -> list[str]:
         file = folders.local_path(path) if checkpoint_internals.loads_weights_only(self.run.arguments) else None
@@ -171,7 +177,7 @@ class AutoResume(Repair):
 
     def _add_stamp(self, checkpoint: dict[str, Any]) -> None:
         trainer, self._saved_step = self._trainer, self._trainer.global_step
-        if self._stamp and (self._looks or self._stamp["launches"]):
+        if self._stamp and (self._looks or self._stamp["launches"]) and not self.run.checks.find(ExactResume):
             checkpoint.setdefault(stored.KEY, stored.entry(trainer, [], "exact-resume was off when it was saved"))
         if self._stamp and stored.KEY in checkpoint:
             checkpoint[stored.KEY]["job"] = search.as_text(self._stamp | {"step": trainer.global_step})

@@ -59,7 +59,7 @@ class SaveOnFailure(Repair):
 
     @classmethod
     def applies(cls, run: Any) -> bool:
-        return bool(checkpoint_internals.savers(run.trainer)) and not run.trainer.fast_dev_run
+        return bool(run.saves_checkpoints and not run.is_smoke_test)
 
     def start(self) -> None:
         trainer, patches = self._trainer, self.patches
@@ -223,9 +223,8 @@ class SaveOnFailure(Repair):
         path, reason = None, "the rank that was saving did not answer"
         with suppress(StoreLost):
             with suppress(Unsaved):
-                peers.store.set(
-                    f"{_STATE}/{peers.run}/{peers.rank}", self._bounded(lambda: self._part(*json.loads(place)))
-                )
+                part: Any = self._bounded(lambda: self._part(*json.loads(place)))
+                peers.store.set(f"{_STATE}/{peers.run}/{peers.rank}", part)
             peers.count(_STATE)
             wait_until(lambda: peers.read(_OUTCOME), timeouts.GATHER + 2 * self._seconds())
             path, reason = json.loads(peers.read(_OUTCOME) or json.dumps([path, reason]))
