@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import os
 import socket
+import tempfile
 import time
 import warnings
 from typing import NamedTuple
@@ -105,6 +106,8 @@ def fit(model, ranks, steps, safe, sized=True):
     if safe:
         import lightning_safe  # noqa: F401
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    if folder := os.environ.get("BENCHMARK_CHECKPOINTS"):
+        quiet |= {"enable_checkpointing": True, "default_root_dir": folder}
     trainer = pl.Trainer(
         accelerator="safe_cpu" if safe else "cpu", devices=ranks, max_epochs=1, use_distributed_sampler=False, **quiet
     )
@@ -150,8 +153,12 @@ def against(stock, other):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", action="store_true", help="watch the memory over 100,000 safe steps instead")
+    parser.add_argument("--resume", action="store_true", help="with checkpoints, and ready to save on a failure")
     parser.add_argument("only", nargs="?", default="", help="words in the names of the cases to run")
     arguments = parser.parse_args()
+    folder = tempfile.TemporaryDirectory()
+    if arguments.resume:
+        os.environ.update(BENCHMARK_CHECKPOINTS=folder.name, SLURM_JOB_ID="1")
     if arguments.memory:
         fit(WatchingMemory(), 2, 100_000, safe=True)
         return

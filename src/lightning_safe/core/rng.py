@@ -4,7 +4,7 @@ import ctypes
 import functools
 import random
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomS
 UNKNOWN = -1
 # The RandomState behind the functions of `np.random`.
 _LEGACY: Any = getattr(np.random.mtrand, "_rand", None)
+# The same for `random`.
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
 
 
 def is_generator(value: object) -> bool:
@@ -100,35 +102,46 @@ def to_plain(value: Any) -> Any:
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
-class _NumPyState:
-    """Copies the state of NumPy's global generator, which is slow, only if the memory that holds it has changed."""
+class _GlobalState:
+    """Copies the state of a global generator, which is slow, only if the memory that holds it has changed.
 
-    _TWISTER_BYTES = 625 * 4  # Its key and its position.
+    Args:
+        owner: Returns the object that has the memory now. It is held, so that its memory stays.
+        places: Returns the addresses and lengths of that memory, if they are known.
+    """
 
-    def __init__(self) -> None:
-        # The bit generator is held, so that its memory stays.
-        self._bits: object = None
+    def __init__(self, read: Callable[[], Any], owner: Callable[[], Any], places: Callable[[Any], list[Any]]) -> None:
+        self._read, self._owner, self._places = read, owner, places
+        self._held: object = None
         self._views: list[Any] = []
         self._last: tuple[list[bytes], Any] = [], None
 
     def __call__(self) -> Any:
-        if (bits := getattr(_LEGACY, "_bit_generator", None)) is not self._bits:
-            self._views, self._bits = self._views_of(bits), bits
+        if (owner := self._owner()) is not self._held:
+            self._views = [(ctypes.c_char * length).from_address(start) for start, length in self._places(owner)]
+            self._held = owner
         memory, (last_memory, state) = [view.raw for view in self._views], self._last
         if memory != last_memory or not memory:
-            self._last = memory, (state := np.random.get_state(legacy=False))
+            self._last = memory, (state := self._read())
         return state
 
-    def _views_of(self, bits: Any) -> list[Any]:
-        """Returns that memory, if it is known. The RandomState object keeps the second of a pair of normal numbers."""
-        if type(bits) is not np.random.MT19937:
-            return []
-        header, size = object.__basicsize__, type(_LEGACY).__basicsize__
-        places = (bits.ctypes.state_address, self._TWISTER_BYTES), (id(_LEGACY) + header, size - header)
-        return [(ctypes.c_char * length).from_address(address) for address, length in places]
+
+def _fields_of(value: object, kind: type) -> tuple[int, int]:
+    return id(value) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__
 
 
-numpy_state = _NumPyState()
+def _numpy_places(bits: Any) -> list[tuple[int, int]]:
+    """Returns the twister's key and position, and the RandomState, which keeps the second of two normal numbers."""
+    is_known = type(bits) is np.random.MT19937
+    return [(bits.ctypes.state_address, 625 * 4), _fields_of(_LEGACY, type(_LEGACY))] if is_known else []
+
+
+numpy_state = _GlobalState(
+    lambda: np.random.get_state(legacy=False), lambda: getattr(_LEGACY, "_bit_generator", None), _numpy_places
+)
+_twister_state = _GlobalState(
+    lambda: _PYTHON.getstate()[:2], lambda: _PYTHON, lambda own: [_fields_of(own, random.Random.__mro__[1])]
+)
 
 
 def _state_of(generator: Any) -> Any:
@@ -136,10 +149,12 @@ def _state_of(generator: Any) -> Any:
         return torch.get_device_module(generator).get_rng_state(generator)
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
+    if generator is random:
+        return (*_twister_state(), _PYTHON.gauss_next)
     if generator is np.random:
         return numpy_state()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
     return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
 
 

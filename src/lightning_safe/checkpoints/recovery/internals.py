@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-import torch
 from lightning_fabric.utilities.cloud_io import get_filesystem
 from pytorch_lightning import Trainer
-from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_safe.core import scoped
@@ -18,7 +16,6 @@ from lightning_safe.core.private import Private
 from lightning_safe.core.usercode import inherits
 
 FAILURE_NAMES = (
-    Private("torch", "_foreach_mul"),
     Private("torch.utils._python_dispatch", "TorchDispatchMode"),
     Private("torchmetrics.metric", "_defaults _update_count"),
 )
@@ -27,11 +24,6 @@ RESUME_NAMES = (
     Private(".loggers.csv_logs", "_experiment"),
     Private("lightning_fabric.loggers.csv_logs", "_check_log_dir_exists"),
 )
-
-
-def copies(tensors: list[Tensor]) -> tuple[Tensor, ...]:
-    """Copies tensors in one call, which on a GPU is one kernel if they have one dtype."""
-    return torch._foreach_mul(tensors, True)
 
 
 def state_names(metric: Any) -> list[str]:

@@ -22,7 +22,7 @@ from lightning_safe.host import loop_internals
 
 # These keep a mark cheap. What a step changes beyond them is named at the resume.
 _LARGEST, _MOST_BYTES, _MOST_PLACES, _MOST_GENERATORS = 2**14, 2**19, 512, 8
-_WITNESSES = 8
+_WITNESSES = 7
 Place = tuple[dict[str, Any], str]
 
 
@@ -37,8 +37,8 @@ class Kept(NamedTuple):
 
     Attributes:
         dicts: Those that are small enough to copy whole, such as Lightning's counters.
-        tensors: In groups of one dtype and device.
-        witnesses: A few parameters, whose values show whether the weights have changed.
+        tensors: In groups that can be stacked.
+        witnesses: A few parameters, whose versions or values show whether the weights have changed.
         too_large: Each buffer that is left out, by name, with its place, identity and version.
     """
 
@@ -59,9 +59,9 @@ class Mark(NamedTuple):
     kept: Kept
     dicts: list[dict[Any, Any]]
     numbers: list[Any]
-    tensors: list[tuple[Tensor, ...]]
+    tensors: list[Tensor]
     random: rng.Snapshot
-    weights: tuple[Tensor, ...]
+    weights: list[Any]
 
 
 class Marks:
@@ -71,7 +71,9 @@ class Marks:
         self.latest: deque[Mark] = deque(maxlen=len(Moment))
         self._recorder, self._trainer = recorder, recorder.trainer
         self._progress = recorder.trainer.fit_loop.epoch_loop.batch_progress
+        self._is_automatic = recorder.trainer.lightning_module.automatic_optimization
         self._results = metric_internals.training_results(recorder.trainer)
+        self._versions: dict[str, object] = {}
         self._kept, self._count, self._logged = self._list(), 0, len(self._results)
 
     def take(self, moment: Moment, phase: Phase, updates: int) -> None:
@@ -79,18 +81,19 @@ class Marks:
         if is_power_of_two(self._count) or len(self._results) != self._logged:
             self._kept, self._logged = self._list(), len(self._results)
         try:
-            tensors, weights = self._copy(self._kept)
+            tensors = self._copy() if self._kept.tensors else []
         except (KeyError, RuntimeError, TypeError):  # An attribute has gone, or holds something else now.
             self._kept = self._list()
-            tensors, weights = self._copy(self._kept)
+            tensors = self._copy()
         kept, place = self._kept, (self._progress.total.ready, moment)
+        weights = self._traces(kept.witnesses, moment)
         dicts, numbers = list(map(dict.copy, kept.dicts)), [store.get(name) for store, name in kept.numbers]
         random = rng.capture(kept.generators)
         self.latest.append(Mark(place, phase, updates, kept, dicts, numbers, tensors, random, weights))
 
     def has_same_weights(self, mark: Mark) -> bool:
-        now = _samples(mark.kept.witnesses)
-        return all(old.cpu().equal(new.cpu()) for old, new in zip(mark.weights, now, strict=True))
+        pairs = zip(mark.weights, self._traces(mark.kept.witnesses, mark.place[1]), strict=True)
+        return all(old.cpu().equal(new.cpu()) if isinstance(old, Tensor) else old == new for old, new in pairs)
 
     def skips_batches(self, mark: Mark) -> int:
         """Returns how many batches a resume must leave out. A loader's own state cannot be turned back."""
@@ -103,7 +106,7 @@ class Marks:
         kept = mark.kept
         values = [*zip(kept.numbers, mark.numbers, strict=True)]
         for places, tensors in zip(kept.tensors, mark.tensors, strict=True):
-            values += zip(places, tensors, strict=True)
+            values += zip(places, map(Tensor.clone, tensors.unbind()), strict=True)
         with ExitStack() as stack:
             for store, earlier in zip(kept.dicts, mark.dicts, strict=True):
                 stack.callback(_fill, store, store.copy())
@@ -130,15 +133,20 @@ class Marks:
             state["notes"].append("a loader's state had moved on, so the batches of the step that failed are left out")
         return state
 
-    def _copy(self, kept: Kept) -> tuple[list[tuple[Tensor, ...]], tuple[Tensor, ...]]:
+    def _copy(self) -> list[Tensor]:
         with torch.no_grad():
-            tensors = [internals.copies([store[name] for store, name in places]) for places in kept.tensors]
-            return tensors, internals.copies(_samples(kept.witnesses)) if kept.witnesses else ()
+            return [torch.stack([store[name] for store, name in places]) for places in self._kept.tensors]
+
+    def _traces(self, weights: list[Tensor], moment: Moment) -> list[Any]:
+        """Returns some values of the weights, which show even a write through ``data``; in a step, their versions."""
+        if moment is Moment.STEP and self._is_automatic:
+            return list(map(torch_internals.version_of, weights))
+        return [weight.detach()[(slice(-16, None),) * weight.dim()].clone() for weight in weights]
 
     def _list(self) -> Kept:
         trainer, recorder, model = self._trainer, self._recorder, self._trainer.lightning_module
         places: dict[str, Place] = {}
-        for path, metric in (*recorder.metrics.items(), *(item for item in self._results.items())):
+        for path, metric in (*recorder.metrics.items(), *self._results.items()):
             places |= {f"{path}.{name}": (vars(metric), name) for name in internals.state_names(metric)}
         for path in sorted(recorder.changes.known | recorder.changes.by_steps):
             holder, name = recorder.changes.attributes.locate(path)
@@ -153,29 +161,23 @@ class Marks:
                 numbers.append((store, name))
             elif is_dense(value) and value.numel() <= _LARGEST and count < _MOST_PLACES and room >= value.nbytes:
                 room -= value.nbytes
-                groups[value.dtype, value.device].append((store, name))
+                groups[value.dtype, value.device, value.shape].append((store, name))
             elif isinstance(value, Tensor) and not path.startswith(("model.", "callbacks.")):
-                too_large[path] = (store, name), _version((store, name))
-        too_large |= self._kept.too_large if hasattr(self, "_kept") else {}
+                too_large[path] = (store, name), self._versions.setdefault(path, _version((store, name)))
         counters = (self._progress, trainer.fit_loop.epoch_progress)
         owners: list[object] = [*counters, *(tracker for one in counters for tracker in (one.total, one.current))]
         owners += [config.scheduler for config in trainer.lr_scheduler_configs]
         owners += [callback for callback in trainer.callbacks if inherits(callback, "EarlyStopping")]  # type: ignore[attr-defined]
         rates = islice((group for optimizer in trainer.optimizers for group in optimizer.param_groups), 32)
         weights: list[Tensor] = list(filter(is_plain, model.parameters()))
-        weights = [weight for weight in weights if weight.numel() <= _LARGEST] or weights[-2:]
         return Kept(
             [*map(vars, owners), *rates, *recorder.progress_dicts()],
             numbers,
             list(groups.values()),
             dict(islice(recorder.generators.items(), _MOST_GENERATORS)),
-            weights[:: -(len(weights) // _WITNESSES + 1)],
+            [*weights[:: len(weights) // _WITNESSES + 1], *weights[-1:]],
             too_large,
         )
-
-
-def _samples(weights: list[Tensor]) -> list[Tensor]:
-    return [weight if weight.numel() <= _LARGEST else weight[-1].ravel()[:_LARGEST] for weight in weights]
 
 
 def _version(place: Place) -> object:

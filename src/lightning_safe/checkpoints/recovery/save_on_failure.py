@@ -257,8 +257,8 @@ class SaveOnFailure(Repair):
         with self._marks.rewound(mark, Phase(phase)):
             mark = mark._replace(place=(batches, Moment(moment)))
             state = self._marks.state(mark) | {"loaders": exchange.packed_loader_states(self._trainer)}
-            copies = {id(tensor) for group in mark.tensors for tensor in group} if self.run.rank == 0 else set()
-            buffers = {name: value for name, value in self.run.model.named_buffers() if id(value) in copies}
+            kept = {id(store.get(name)) for places in mark.kept.tensors for store, name in places if not self.run.rank}
+            buffers = {name: value for name, value in self.run.model.named_buffers() if id(value) in kept}
             return stored.pack([state, buffers])
 
     def _write(self, mark: Mark, parts: dict[int, Any]) -> str:
