@@ -108,3 +108,25 @@ def test_the_requeue_signal_saves_and_the_job_comes_back_to_the_same_weights(clu
     steps, is_same = json.loads(Path("result").read_text())
     assert outcome.code == 0 and "SIGUSR1 stopped the run" in outcome.finding("stopped-by-signal")
     assert steps <= 3 and is_same
+
+
+FAILS = """
+    import json
+    from pathlib import Path
+    from tests.support.models import os, weights
+    from tests.support.recovery import fault
+    from tests.support.resumable import fit
+
+    flags = dict(devices=1, num_nodes=2, strategy="ddp")
+    os.environ["LOCAL_RANK"] = os.environ["SLURM_PROCID"]
+    resumed = fit(True, callbacks=fault("on_before_backward", 3, on_rank=1), **flags)
+    whole = fit(False, default_root_dir="whole", **flags)
+    if resumed.global_rank == 0:
+        Path("result").write_text(json.dumps([len(resumed.steps), weights(resumed) == weights(whole)]))
+"""
+
+
+def test_a_job_that_fails_and_is_requeued_goes_on_unasked(cluster):
+    outcome = cluster.run(f"srun python {write_script(FAILS)} || scontrol requeue $SLURM_JOB_ID")
+    assert "last-failure-3" in outcome.findings("save-on-failure")[0], outcome
+    assert json.loads(Path("result").read_text()) == [3, True]

@@ -36,9 +36,6 @@ RESTARTED = """
     is_first_attempt = not Path("failed").exists()
 
     class Model(Net):
-        def on_train_start(self):
-            forget_gloos_addresses()
-
         def on_train_epoch_end(self):
             if is_first_attempt and self.global_rank == 1:
                 Path("failed").touch()
@@ -53,15 +50,15 @@ RESTARTED = """
 
     timeouts.IDLE = 0.5
     spy(watchdog.Watchdog, "look", note)
-    ddp(devices=1, num_nodes=2, max_epochs=1).fit(Model(), loader())
-    print("trained in the second attempt")
+    (trainer := ddp(devices=1, num_nodes=2, max_epochs=1, enable_checkpointing=True)).fit(Model(), loader())
+    print("trained in the second attempt, from", Path(trainer.ckpt_path).name)
 """
 
 
 @pytest.mark.slow
-def test_two_agents_restart_and_the_second_attempt_knows_nothing_of_the_first():
+def test_two_agents_restart_and_connect_and_the_second_attempt_goes_on():
     rendezvous = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=tests"
     agent = [*TORCHRUN, *rendezvous, "--nnodes=2", "--max-restarts=3", write_script(RESTARTED)]
     outcomes = run_commands(agent, agent)
     assert [outcome.code for outcome in outcomes] == [0, 0], outcomes[0]
-    assert "a fault that passes" in outcomes[0].output and outcomes[0].output.count("in the second attempt") == 2
+    assert "a fault that passes" in outcomes[0].output and outcomes[0].output.count("from last-failure-4.ckpt") == 2

@@ -23,14 +23,14 @@ _PACKAGES = ("torch", "pytorch_lightning", "lightning", "torch_xla")
 _jobs: dict[tuple[int, str | None], "Job"] = {}
 
 
-def _working_folder() -> list[str]:
+def working_folder() -> list[str]:
     with suppress(OSError):
         return [os.getcwd()]
     return []
 
 
 # Hydra moves to another folder before the first run.
-FIRST_FOLDER = _working_folder()
+_FIRST_FOLDER = working_folder()
 
 
 @dataclass
@@ -66,7 +66,7 @@ def _create() -> Path:
     versions = {name: getattr(sys.modules[name], "__version__", "") for name in _PACKAGES if sys.modules.get(name)}
     return files.create(
         command=without_secrets(list(public_words(list(map(str, sys.argv))))),
-        folders=list(dict.fromkeys(_working_folder() + FIRST_FOLDER)),
+        folders=list(dict.fromkeys(working_folder() + _FIRST_FOLDER)),
         versions={"lightning_safe": __version__, "python": platform.python_version(), **versions},
         host=platform.node(),
         pid=os.getpid(),

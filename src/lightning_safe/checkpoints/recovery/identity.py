@@ -27,7 +27,7 @@ from lightning_safe.checkpoints.resume import attributes
 from lightning_safe.core import rng, usercode
 from lightning_safe.distributed.store import digest
 from lightning_safe.host import loop_internals
-from lightning_safe.records import job
+from lightning_safe.records.job import working_folder
 
 _CONFIGS, _LARGEST_CONFIG = (".yaml", ".yml", ".toml", ".json", ".gin", ".ini", ".cfg"), 2**18
 _OF_ONE_ATTEMPT = re.compile(r"^_|^training$|workers|prefetch|pin_mem|(local|global|node)_rank|world_size|resum|ckpt_p")
@@ -40,7 +40,7 @@ _first_seen: dict[int, str] = {}
 
 def of_command() -> str:
     """Returns a digest of the folder, the arguments, and the configuration files that they name."""
-    folder, task = job.FIRST_FOLDER, [os.environ.get("SLURM_ARRAY_TASK_ID")]
+    folder, task = working_folder(), [os.environ.get("SLURM_ARRAY_TASK_ID")]
     if (hydra := sys.modules.get("hydra.core.hydra_config")) and hydra.HydraConfig.initialized():
         folder, task = [hydra.HydraConfig.get().runtime.cwd], [*task, *hydra.HydraConfig.get().overrides.task]
     for name in (word.rpartition("=")[2] for word in map(str, sys.argv[1:])):

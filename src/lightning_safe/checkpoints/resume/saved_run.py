@@ -56,7 +56,17 @@ class SavedRun:
             return
         wanted = {name: value for name, value in snapshot.items() if name not in self.reseeded}
         if self.state.get("borrowed"):  # This rank's own was lost. Another's is its equal only by the same seed.
-            seeds = {name: self["seeds"].get(name if name in ("python", "numpy") else "torch") for name in wanted}
-            wanted = {name: wanted[name] for name, seed in seeds.items() if seed and seed[0] not in (None, rng.UNKNOWN)}
+            wanted = {name: value for name, value in wanted.items() if self._has_same_seed(name)}
         if refused := rng.restore(wanted, self._recorder.generators):
             self.differences.append(f"the generator {listed(refused, 3)} is of another kind now, and starts anew")
+
+    def _has_same_seed(self, name: str) -> bool:
+        """Asks NumPy's seed for Python's, and torch's for the device's, since those cannot be read."""
+        witness = (
+            "numpy"
+            if name == "python"
+            else "torch"
+            if name == self._recorder.trainer.strategy.root_device.type
+            else name
+        )
+        return witness not in self.reseeded and self["seeds"].get(witness, [None])[0] not in (None, rng.UNKNOWN)
