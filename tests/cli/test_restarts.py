@@ -9,10 +9,13 @@ import pytest
 from tests.support.programs import run_commands, write_script
 
 SUPERVISOR = """
-import sys
+import subprocess, sys
 from lightning_safe.cli import main, restarts
 restarts.FIRST_PAUSE = restarts._SECONDS_ALONE = 0.1
-sys.exit(main(sys.argv[1:]))
+given_by_the_shell = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+code = main(sys.argv[1:])
+assert given_by_the_shell.poll() is None
+sys.exit(code)
 """
 SCRIPT = """
 import os, signal, subprocess, sys

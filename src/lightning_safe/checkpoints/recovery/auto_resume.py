@@ -1,7 +1,9 @@
 import json
 import os
+import tempfile
 from collections import Counter
 from collections.abc import Callable
+from fnmatch import fnmatch
 from typing import Any
 
 from lightning_safe.checkpoints import checkpoint_internals, files, folders, last_checkpoint
@@ -10,7 +12,7 @@ from lightning_safe.checkpoints.recovery.search import Found
 from lightning_safe.checkpoints.resume import settings, stored, writes
 from lightning_safe.checkpoints.resume.exact_resume import ExactResume
 from lightning_safe.checkpoints.signals import signal_internals
-from lightning_safe.core import display, scoped
+from lightning_safe.core import display
 from lightning_safe.core.usercode import inherits
 from lightning_safe.distributed.store import LONGEST_WAIT, digest
 from lightning_safe.findings import one_line, summarise
@@ -39,6 +41,7 @@ class AutoResume(Repair):
         self._looks = self._is_asked or self._wants_last or launchers.is_requeued() or launchers.torchrun_restarts()
         self._stamp: search.Stamp = {}
         self._resumed: search.Stamp | None = None
+        self._first_shapes: dict[str, object] = {}
         self._logs: list[Callable[[bool], None]] = []
         self._outcome, self._has_chosen, self._has_trained, self._saved_step = "stopped", False, False, -1
 
@@ -58,15 +61,16 @@ class AutoResume(Repair):
             self._say("" if self._looks else "fit cannot go on by itself, as not every rank takes part.")
         if self._looks:
             run.arguments["may_resume"] = True
-            self._logs = [] if run.rank else list(internals.open_csv_logs(trainer, run.package))
-        for callback in trainer.callbacks if launchers.is_requeued() else ():  # type: ignore[attr-defined]
-            if inherits(callback, "SaveConfigCallback"):  # It would refuse the file that this job has written.
-                self.patches.enter(scoped.attribute(callback, "overwrite", True))
+        if self._looks and run.rank == 0:
+            self._logs = list(internals.open_csv_logs(trainer, run.package))
+            internals.remove_same_config(trainer)
         self.patches.around(loop_internals.checkpoint_connector(trainer), "resume_start", self._load)
 
     def start(self) -> None:
         trainer = self._trainer
         self.patches.after(trainer.precision_plugin, "on_save_checkpoint", self._add_stamp, with_arguments=True)
+        if self._looks or self._stamp.get("launches"):
+            self._first_shapes = self._shapes()
         if self._looks:
             self.patches.around(trainer.fit_loop, "run", self._run)
         if (attempt := os.environ.get(crashes.ATTEMPT_VARIABLE, "")) and self.run.rank == 0 and os.path.isdir(attempt):
@@ -108,6 +112,11 @@ class AutoResume(Repair):
         self._say(f"this fit {doing} from {found.path}, which an earlier attempt saved at step {found.stamp['step']}.")
         proceed(found.path, *args, **kwargs)
         self.guarded(self._keep_best_scores)
+        self.patches.around(loop_internals.checkpoint_connector(self._trainer), "restore", self._restore_for_tuner)
+
+    def _restore_for_tuner(self, proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with internals.keeping_loaded_checkpoint(self._trainer):
+            proceed(*args, **kwargs)
 
     def _choose(self, path: Any) -> Found | None:
         setup = self._command + identity.of_setup(self._trainer)
@@ -115,26 +124,29 @@ class AutoResume(Repair):
         job, given = digest(f"{setup} {_fits[setup]}"), search.stamp_of(path) if path else {}
         origin = given["origin"] if given.get("job") == job else "" if self._wants_last else digest(str(path))
         launches = [[digest(name), count] for name, count in launchers.launches().items()]
-        self._stamp = {"job": job, "origin": origin, "launches": launches, "asked": self._is_asked}
+        self._stamp = {
+            "job": job,
+            "origin": origin,
+            "launches": launches,
+            "weights": identity.of_weights(self.run.model),
+        }
         self.run.peers.post("stamp", json.dumps(self._stamp))
         found = self._search(path) if self._looks else None
         self._record("")
         return found
 
     def _search(self, given: Any) -> Found | None:
-        trainer, history = self._trainer, search.History(self._stamp["job"])
+        history = search.History(self._stamp["job"])
         if history.running:
             self._say(f"this fit does not go on from a copy that is still running ({history.running.stem}).")
             return None
-        own, version = self._folders(), trainer.logger and trainer.logger.version
-        siblings = [search.siblings_of(folder, version) for folder in own]
-        for found in search.checkpoints({*own, *history.folders}, self._suffixes(), siblings):
+        for found in search.checkpoints({*self._folders(), *history.folders}, self._suffixes(), self._siblings()):
             if any(found.stamp[key] != self._stamp[key] for key in ("job", "origin")):
                 continue
             if not self._is_asked and not self._is_same_job_again(found, history, self._wants_last and not given):
                 break
-            if not self._is_asked and (blocking := self._blocking(found.path)):  # Stock Lightning would train.
-                self._say(f"fit cannot go on from {found.path}: pass weights_only=False for {blocking[0]}.")
+            if not self._is_asked and (obstacle := self._obstacle(found, history)):
+                self._say(f"fit does not go on from {found.path} by itself, since {obstacle}.")
                 return None
             return found
         if self._is_asked or any(launchers.launches().values()):
@@ -145,15 +157,28 @@ class AutoResume(Repair):
     def _is_same_job_again(self, found: Found, history: search.History, lacks_last: bool) -> bool:
         """Tells whether there is reason to take a file although nobody has asked to resume."""
         before, now = dict(found.stamp["launches"]), self._stamp["launches"]
+        if found.stamp["weights"] != self._stamp["weights"]:
+            return False
         if any(count > before.get(name, count) for name, count in now):
-            return True
+            return now not in history.finished_under  # A batch script may repeat a command on purpose.
         is_ours = last_checkpoint.is_emergency_file(found.path) and found.time > history.finished
         is_unfinished = (is_ours or found.time >= history.unfinished_since) and not found.stamp.get("final")
-        return is_unfinished and (lacks_last or (launchers.torchrun_restarts() and now[-1][0] in before))
+        # A test suite gives each of its runs a temporary folder, and some of those runs fail on purpose.
+        is_near = not found.path.startswith(tempfile.gettempdir()) or any(
+            fnmatch(found.path, f"{s}/*") for s in self._siblings()
+        )
+        return is_unfinished and ((lacks_last and is_near) or (launchers.torchrun_restarts() and now[-1][0] in before))
 
-    def _blocking(self, path: str) -> list[str]:
-        file = folders.local_path(path) if checkpoint_internals.loads_weights_only(self.run.arguments) else None
-        return files.blocking_classes(file) if file else []
+    def _obstacle(self, found: Found, history: search.History) -> str:
+        """Says why going on might fail or be wrong, where stock Lightning would train from the beginning."""
+        file = folders.local_path(found.path) if checkpoint_internals.loads_weights_only(self.run.arguments) else None
+        if file and (blocking := files.blocking_classes(file)):
+            return f"it holds a {blocking[0]}, for which fit needs weights_only=False"
+        if found.stamp["grown"]:
+            return "the run had changed its model's layers or its optimizer's groups"
+        if history.finished > found.time and not found.stamp.get("final") and self._has_last_hooks():
+            return "it lacks what on_train_end has done"
+        return ""
 
     def _agree(self, found: Found | None) -> Found | None:
         """Returns rank 0's choice, if every rank sees that file."""
@@ -173,14 +198,24 @@ class AutoResume(Repair):
         states = loop_internals.loaded_checkpoint(self._trainer).get("callbacks", {})
         for saver in checkpoint_internals.savers(self._trainer):
             if (state := states.get(saver.state_key)) and state.get("dirpath") != saver.dirpath:
-                state |= {"dirpath": saver.dirpath, "last_model_path": ""}
+                state["dirpath"] = saver.dirpath
 
     def _add_stamp(self, checkpoint: dict[str, Any]) -> None:
         trainer, self._saved_step = self._trainer, self._trainer.global_step
-        if self._stamp and (self._looks or self._stamp["launches"]) and not self.run.checks.find(ExactResume):
+        shapes = self._shapes() if self._first_shapes else {}
+        has_grown = shapes.keys() != self._first_shapes.keys()
+        has_grown |= any(shape not in (None, shapes.get(name)) for name, shape in self._first_shapes.items())
+        if self._stamp and shapes and not self.run.checks.find(ExactResume):
             checkpoint.setdefault(stored.KEY, stored.entry(trainer, [], "exact-resume was off when it was saved"))
         if self._stamp and stored.KEY in checkpoint:
-            checkpoint[stored.KEY]["job"] = search.as_text(self._stamp | {"step": trainer.global_step})
+            checkpoint[stored.KEY]["job"] = search.as_text(
+                self._stamp | {"step": trainer.global_step, "grown": has_grown}
+            )
+
+    def _shapes(self) -> dict[str, object]:
+        """Returns what a checkpoint must fit to be loaded."""
+        groups = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in self._trainer.optimizers]
+        return identity.shapes([*self.run.model.named_parameters(), *self.run.model.named_buffers()]) | {"": groups}
 
     def _run(self, proceed: Callable[[], None]) -> None:
         trainer, resumed = self._trainer, self._resumed
@@ -192,7 +227,7 @@ class AutoResume(Repair):
         if resumed and not self._has_trained:
             if exact := self.run.checks.find(ExactResume):
                 self.guarded(exact.restore_random)
-            if resumed["asked"] and not resumed.get("final") and self._has_last_hooks():
+            if not resumed.get("final") and self._has_last_hooks():
                 trainer.fit_loop.on_run_start()  # The earlier attempt did not get through on_train_end.
                 trainer.fit_loop.on_run_end()
             else:
@@ -226,13 +261,17 @@ class AutoResume(Repair):
             folders.name_of(name) for name in (*(s.dirpath for s in savers), self._trainer.default_root_dir) if name
         ]
 
+    def _siblings(self) -> list[str]:
+        version = self._trainer.logger and self._trainer.logger.version
+        return [search.siblings_of(folder, version) for folder in self._folders()]
+
     def _suffixes(self) -> set[str]:
         return {".ckpt", *(saver.FILE_EXTENSION for saver in checkpoint_internals.savers(self._trainer))}
 
     def _record(self, outcome: str) -> None:
         if self._stamp:
-            known = without_secrets(self._folders(), keeps_home=True)
-            self._journal.write("attempt", job=self._stamp["job"], folders=known, outcome=outcome)
+            fields = {"folders": without_secrets(self._folders(), keeps_home=True), "launches": self._stamp["launches"]}
+            self._journal.write("attempt", job=self._stamp["job"], outcome=outcome, **fields)
 
     def _say(self, text: str) -> None:
         if text and self.run.rank == 0:

@@ -13,15 +13,21 @@ import re
 import sys
 import time
 import weakref
+import zlib
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path, PurePath
+from types import FunctionType
 from typing import Any
 
+import numpy as np
+import psutil
 import torch
 from pytorch_lightning import Trainer
-from torch import nn
-from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
+from torch import Tensor, nn
+from torch.utils.data import Subset, SubsetRandomSampler
 
 from lightning_safe.checkpoints.resume import attributes
 from lightning_safe.core import rng, usercode
@@ -30,22 +36,27 @@ from lightning_safe.host import loop_internals
 from lightning_safe.records.job import working_folder
 
 _CONFIGS, _LARGEST_CONFIG = (".yaml", ".yml", ".toml", ".json", ".gin", ".ini", ".cfg"), 2**18
-_OF_ONE_ATTEMPT = re.compile(r"^_|^training$|workers|prefetch|pin_mem|(local|global|node)_rank|world_size|resum|ckpt_p")
+_OF_ONE_ATTEMPT = re.compile(r"^(_|training$|ckpt_path$|resum|prefetch|pin_mem|world_size$)|workers$|(al|node)_rank$")
 _FLAGS = ("max_epochs", "max_steps", "precision", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
-_DEEPEST, _MOST_ITEMS = 5, 256
-_FIRST_DAY = time.localtime()
+# These keep the digests quick, whatever the size of the data.
+_DEEPEST, _MOST_KEYS, _MOST_ITEMS, _MOST_NAMES, _LONGEST_TEXT = 4, 256, 32, 200_000, 10_000
+_CLOCKS = (time.time, time.monotonic, time.perf_counter)
+_STARTED = psutil.Process().create_time()
 # What each object held when a fit first saw it. A finished fit is not run again, so what it changes must not count.
-_first_seen: dict[int, str] = {}
+_seen: dict[object, str] = {}
 
 
 def of_command() -> str:
     """Returns a digest of the folder, the arguments, and the configuration files that they name."""
     folder, task = working_folder(), [os.environ.get("SLURM_ARRAY_TASK_ID")]
-    if (hydra := sys.modules.get("hydra.core.hydra_config")) and hydra.HydraConfig.initialized():
-        folder, task = [hydra.HydraConfig.get().runtime.cwd], [*task, *hydra.HydraConfig.get().overrides.task]
-    for name in (word.rpartition("=")[2] for word in map(str, sys.argv[1:])):
+    names = [word.rpartition("=")[2] for word in map(str, sys.argv[1:])]
+    if (module := sys.modules.get("hydra.core.hydra_config")) and module.HydraConfig.initialized():
+        hydra = module.HydraConfig.get()
+        folder, task = [hydra.runtime.cwd], [*task, *hydra.overrides.task]
+        names.append(f"{hydra.runtime.output_dir}/{hydra.output_subdir}/config.yaml")
+    for name in (name for name in names if name.endswith(_CONFIGS)):
         with suppress(OSError):
-            if name.endswith(_CONFIGS) and 0 < (file := Path(*folder, name)).stat().st_size < _LARGEST_CONFIG:
+            if 0 < (file := Path(*folder, name)).stat().st_size < _LARGEST_CONFIG:
                 task.append(file.read_text(errors="replace"))
     return _steady([folder, sys.argv, task])
 
@@ -55,26 +66,41 @@ def of_setup(trainer: Trainer) -> str:
     model, datamodule = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
     seed, data = rng.chosen_seed(torch.default_generator), attributes.Attributes()
     data.search({"loaders": loop_internals.given_loaders(trainer), "datamodule": datamodule})
-    holders = [*model.modules(), *(holder for _, holder in islice(data.holders(), _MOST_ITEMS))]
-    shapes = [(name, nn.parameter.is_lazy(p) or p.shape) for name, p in model.named_parameters()]
+    hyperparameters = [_plain(getattr(owner, "hparams", None), True) for owner in (model, datamodule)]
     chosen = [seed, [getattr(trainer, name) for name in _FLAGS], _values_in(model.configure_optimizers)]
-    held = [_held_by(holder, seed is not None) for holder in holders]
-    return _steady([chosen, [_plain(getattr(owner, "hparams", None)) for owner in (model, datamodule)], shapes, held])
+    # A layer's tensors are left out, since a script with no seed draws them anew.
+    held = [_first_seen(layer, lambda layer: _plain(vars(layer), False, 1)) for layer in model.modules()]
+    held += [_first_seen(holder, lambda part: _samples(part, seed)) for _, holder in islice(data.holders(), _MOST_KEYS)]
+    return _steady([chosen, hyperparameters, shapes(model.named_parameters()), held])
 
 
-def _held_by(holder: object, is_seeded: bool) -> str:
-    if id(holder) not in _first_seen:
-        values = [type(holder).__name__, _plain(vars(holder), _DEEPEST - 1)]
-        if isinstance(holder, TensorDataset):
-            values += [attributes.digest(tensor) for tensor in holder.tensors if tensor.is_cpu]
-        elif isinstance(holder, Subset | SubsetRandomSampler):
-            first = holder.indices[:_MOST_ITEMS] if isinstance(holder.indices, list) else None
-            # Without a seed, random_split gives each attempt other samples. A fold's are in order.
-            if is_seeded or first is None or first == sorted(first):
-                values.append(attributes.digest(torch.as_tensor(holder.indices)) if first != [] else 0)
-        _first_seen[id(holder)] = repr(values)
-        weakref.finalize(holder, _first_seen.pop, id(holder), None)
-    return _first_seen[id(holder)]
+def of_weights(model: nn.Module) -> str:
+    """Returns a digest of some first weights, such as pretrained ones; or nothing if the script has no seed."""
+    if rng.chosen_seed(torch.default_generator) is None:
+        return ""
+    weights = [weight for weight in model.parameters() if weight.is_cpu]
+    return _first_seen(model, lambda _: list(map(attributes.digest, weights[:: len(weights) // 8 + 1])))
+
+
+def shapes(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
+    return {name: None if nn.parameter.is_lazy(tensor) else tensor.shape for name, tensor in tensors}
+
+
+def _first_seen(holder: Any, describe: Callable[[Any], object]) -> str:
+    if (key := (id(holder), describe.__code__)) not in _seen:
+        _seen[key] = _steady([type(holder).__name__, describe(holder)])
+        weakref.finalize(holder, _seen.pop, key, None)
+    return _seen[key]
+
+
+def _samples(holder: Any, seed: int | None) -> object:
+    """Describes a part of the data. Without a seed, the shuffled indices of a random_split are new in each attempt."""
+    values = vars(holder)
+    if isinstance(holder, Subset | SubsetRandomSampler) and type(keys := values.get("indices")) is list:
+        keys = keys[:: len(keys) // _MOST_NAMES + 1]
+        is_drawn = seed is None and set(map(type, keys)) == {int} and keys != sorted(keys)
+        values = {"indices": len(keys) if is_drawn else [len(keys), digest(repr(keys[:: len(keys) // 997 + 1]))]}
+    return _plain(values, True, 1)
 
 
 def _values_in(method: Any) -> list[object]:
@@ -86,30 +112,49 @@ def _values_in(method: Any) -> list[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is not assigned yet.
             values.append(cell.cell_contents)
-    return [_plain(value) for value in values if not isinstance(value, list)]
+    return [_plain(value, False) for value in values if not isinstance(value, list)]
 
 
-def _plain(value: Any, depth: int = 0) -> object:
+def _plain(value: Any, with_tensors: bool, depth: int = 0) -> object:
     """Returns the numbers and words in a value, and the type of anything else."""
     kind = type(value)
-    if kind is float and abs(value) > 1 and len(repr(value)) > 12:  # A clock's reading.
+    if issubclass(kind, str):
+        return str.__getitem__(value, slice(_LONGEST_TEXT))
+    if kind is float and len(repr(value)) > 12 and any(0 <= now() - value < time.time() - _STARTED for now in _CLOCKS):
         return None
-    if value is None or issubclass(kind, numbers.Number | str | PurePath | enum.Enum) or kind.__name__ == "DictConfig":
+    if (
+        value is None
+        or issubclass(kind, numbers.Number | PurePath | enum.Enum | range)
+        or kind.__name__ == "DictConfig"
+    ):
         return str(value)
+    if issubclass(kind, type) or kind is FunctionType:
+        return value.__qualname__
+    if with_tensors and ((kind is Tensor and value.is_cpu) or kind is np.ndarray):
+        return attributes.digest(value)
     if issubclass(kind, attributes.NAMESPACES) or (dataclasses.is_dataclass(kind) and kind.__dictoffset__):
         value = vars(value)
-    value = value.keywords if kind is functools.partial else value
-    if depth < _DEEPEST and isinstance(value, dict):
-        items = islice(dict.items(value), _MOST_ITEMS)
-        return sorted((k, _plain(v, depth + 1)) for k, v in items if type(k) is str and not _OF_ONE_ATTEMPT.search(k))
-    if depth < _DEEPEST and kind in (list, tuple):
-        return [_plain(item, depth + 1) for item in value[:_MOST_ITEMS]]
+    value = [value.func, value.args, value.keywords] if kind is functools.partial else value
+    inner = functools.partial(_plain, with_tensors=with_tensors, depth=depth + 1)
+    if depth < _DEEPEST and issubclass(type(value), dict):
+        items = ((str(k), v) for k, v in islice(dict.items(value), _MOST_KEYS) if type(k) in (str, int))
+        return sorted(((key, inner(item)) for key, item in items if not _OF_ONE_ATTEMPT.search(key)), key=itemgetter(0))
+    if depth < _DEEPEST and type(value) in (list, tuple):
+        if _MOST_ITEMS < len(value) <= _MOST_NAMES and type(value[0]) is str:  # Files are listed in any order.
+            return len(value), sum(
+                zlib.crc32(name[-99:].encode(errors="replace")) for name in value if type(name) is str
+            )
+        return len(value), list(map(inner, value[:_MOST_ITEMS]))
     return kind.__name__
 
 
 def _steady(value: object) -> str:
-    """Returns a digest of a value's text, without the times of today and the names of temporary folders."""
-    days = "|".join(time.strftime(r"%Y\D?%m\D?%d", day) for day in (_FIRST_DAY, time.localtime(), time.gmtime()))
+    """Returns a digest of a value's text, without the times of today, loggers' versions and temporary folders."""
+    days = "|".join(
+        time.strftime(r"%Y\D?%m\D?%d", day) for day in (time.localtime(_STARTED), time.localtime(), time.gmtime())
+    )
     folders = map(os.environ.get, ("TMPDIR", "SLURM_TMPDIR"))
     scratch = [re.escape(folder) for folder in folders if folder and re.search(r"\d", folder)]
-    return digest(re.sub("|".join([rf"({days})\D{{0,2}}\d\d\D?\d\d(\D?\d\d)?", *scratch]), "", repr(value)))
+    return digest(
+        re.sub("|".join([rf"({days})\D{{0,2}}\d\d\D?\d\d(\D?\d\d)?", r"/version_\d+", *scratch]), "", repr(value))
+    )

@@ -12,6 +12,7 @@ from pytorch_lightning import Trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_safe.core import scoped
+from lightning_safe.core.patches import Patches
 from lightning_safe.core.private import Private
 from lightning_safe.core.usercode import inherits
 
@@ -20,6 +21,7 @@ FAILURE_NAMES = (
     Private("torchmetrics.metric", "_defaults _update_count"),
 )
 RESUME_NAMES = (
+    Private(".trainer.connectors.checkpoint_connector", "_ckpt_path"),
     Private(".callbacks.lr_finder", "_early_exit"),
     Private(".loggers.csv_logs", "_experiment"),
     Private("lightning_fabric.loggers.csv_logs", "_check_log_dir_exists"),
@@ -41,6 +43,24 @@ class NoCollectives(TorchDispatchMode):
 
 def is_tuners_fit(trainer: Trainer) -> bool:
     return any(vars(callback).get("_early_exit") for callback in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def keeping_loaded_checkpoint(trainer: Trainer) -> Patches:
+    """Keeps the checkpoint that is half restored through a ``with`` block, in which the Tuner loads one of its own."""
+    connector, patches = trainer._checkpoint_connector, Patches()
+    for name in ("_loaded_checkpoint", "_ckpt_path"):
+        patches.on_removal(setattr, connector, name, getattr(connector, name))
+    return patches
+
+
+def remove_same_config(trainer: Trainer) -> None:
+    """Removes LightningCLI's config file if it is about to write the same one. It would refuse to replace that."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if inherits(callback, "SaveConfigCallback") and callback.save_to_log_dir and not callback.already_saved:
+            with suppress(Exception), scoped.attribute(trainer.strategy, "broadcast", lambda value, *_: value):
+                system = get_filesystem(path := os.path.join(trainer.log_dir or "", callback.config_filename))
+                if system.read_text(path) == callback.parser.dump(callback.config, skip_none=False):
+                    system.rm_file(path)
 
 
 def open_csv_logs(trainer: Trainer, package: str) -> Iterator[Callable[[bool], None]]:

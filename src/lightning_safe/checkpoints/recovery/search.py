@@ -75,6 +75,7 @@ class History:
 
     Attributes:
         finished: When the latest attempt finished that did.
+        finished_under: The launchers' jobs and restarts under which one did.
         unfinished_since: When the first attempt after that began.
         running: The record of an attempt that has not ended.
     """
@@ -82,6 +83,7 @@ class History:
     def __init__(self, job: str) -> None:
         self.folders: set[str] = set()
         self.finished, self.unfinished_since = 0.0, math.inf
+        self.finished_under: list[object] = []
         self.running: Path | None = None
         for path in reversed(files.records()):
             with suppress(OSError, KeyError, TypeError):
@@ -98,5 +100,6 @@ class History:
                 is_open, self.unfinished_since = not entry["outcome"], min(self.unfinished_since, entry["time"])
                 if entry["outcome"] == "finished":
                     self.finished, self.unfinished_since = entry["time"], math.inf
+                    self.finished_under.append(entry["launches"])
         if is_open and reader.is_alive(path):
             self.running = path
