@@ -194,7 +194,7 @@ def break_each_event(build, model_class, names):
             raise ZeroDivisionError("broken")
 
         with mock.patch.object(check, event, fail), mock.patch.object(check, "sleep"):
-            trained, said = fit(fails=event in ("on_failure", "explain"))
+            trained, said = fit(fails=event in ("on_failure", "explain", "after_failure"))
         assert trained == healthy or model_class is OnTheStandIn, (check.name, event)
         assert len(broken) <= 1 and not any(one.patches._undo for one in broken), (check.name, event)
         assert all(f"the check {check.name} is off" in finding.message for finding in said), (check.name, event, said)
@@ -209,7 +209,7 @@ def every_event_of(names):
 
 OF_RANKS = {
     *("even-epochs", "metric-order", "metric-names", "parameter-shapes", "data-split", "stream-shards"),
-    *("replica-drift", "unused-parameters", "rendezvous", "exact-metrics"),
+    *("replica-drift", "unused-parameters", "rendezvous", "exact-metrics", "fresh-store"),
 }
 OF_GPUS, OF_TPUS = {"warmup", "gpu-errors", "nccl-errors"}, {"xla-precision", "xla-compilations"}
 
@@ -228,10 +228,8 @@ def test_an_error_in_any_event_on_two_ranks(cpu):
         return break_each_event(lambda **flags: one_cpu(devices=2, strategy="ddp", **flags), Watched, OF_RANKS)
 
     missed = every_event_of(OF_RANKS) - cpu.run_ranks(program)[0].healthy()
-    assert missed == {
-        ("rendezvous", "before_rendezvous"),
-        ("rendezvous", "after_rendezvous"),
-    }  # The group is made once.
+    events = "before_rendezvous", "after_rendezvous"  # The group is made once.
+    assert missed == {(name, event) for name in ("rendezvous", "fresh-store") for event in events}
 
 
 @pytest.mark.parametrize("event", ["before_rendezvous", "after_rendezvous"])
@@ -281,8 +279,9 @@ def test_a_repair_that_is_dropped_in_mid_run_leaves_the_hooks_of_one_that_is_dis
             for check in [check for cls, check in self.run.checks._checks.items() if cls.name == name]:
                 check.guarded(lambda: 1 / 0)
 
-    def hooks(**options):
-        one_cpu(enable_checkpointing=True, **options).fit(model := CountsHooks(), loader(), loader())
+    def hooks(disable="", **options):
+        disable += ",save-on-failure"  # It hooks less without exact-resume.
+        one_cpu(enable_checkpointing=True, disable=disable, **options).fit(model := CountsHooks(), loader(), loader())
         return model.hooks
 
     with findings_warned() as said:

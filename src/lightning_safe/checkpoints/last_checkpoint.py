@@ -24,6 +24,8 @@ from lightning_safe.host import internals
 from lightning_safe.host.run import Repair, TrainerRun
 
 _CAUSES = "-(?:signal|failure)-"
+# What this process has saved after a failure. A script that catches an error and goes back wants its own file.
+hidden: set[Path] = set()
 _REMOVAL = "the removal of a checkpoint that a signal or a failure has left"
 
 
@@ -176,6 +178,8 @@ def _signal_step(saver: Any, path: object) -> int | None:
 def _is_stale(path: Path, step: int | None) -> bool:
     if step is None:
         return False
+    if path in hidden:
+        return True
     # Lightning's sharded strategies write meta.pt last, and DeepSpeed writes "latest".
     if path.is_dir() and files.kind_of(path / "meta.pt") in ("missing", "damaged") and not (path / "latest").exists():
         return True

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -30,6 +30,8 @@ _in_run = False
 _watcher: threading.Thread | None = None
 # Held while a run that has failed is being saved, which has a time limit of its own.
 saving = threading.RLock()
+# For each run, what tells whether it would save once its step has noticed that a rank has gone.
+unsaved_runs: set[Callable[[], bool]] = set()
 
 
 def has_living_parent() -> bool:
@@ -136,6 +138,7 @@ class Children:
 
     def _fail(self, code: int, rank: int) -> None:
         ending = _post(Ending((hang_findings.rank_exited(rank, code),)))
+        _wait_for_saves()
         started = time.monotonic()
         while time.monotonic() - started < (
             timeouts.CHILDREN_GRACE_WHILE_HANDLING if self.handling else timeouts.CHILDREN_GRACE
@@ -143,6 +146,10 @@ class Children:
             if self.reported.wait(0.1) or self.dismissed:
                 return
         exit_with(ending.findings, self)
+
+
+def _wait_for_saves() -> None:
+    wait_until(lambda: not any(is_unsaved() for is_unsaved in list(unsaved_runs)), timeouts.SAVE)
 
 
 def _post(ending: Ending) -> Ending:
@@ -204,6 +211,7 @@ def _watch_parent(file: Path, rank: int) -> None:
         file.unlink(missing_ok=True)
     except OSError:
         return
+    _wait_for_saves()
     time.sleep(timeouts.ORPHAN_GRACE / 2)
     if not code:
         exit_with([hang_findings.ranks_vanished([rank], "its process, which started this one, ended during a run.")])

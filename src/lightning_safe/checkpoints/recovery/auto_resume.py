@@ -13,6 +13,7 @@ from lightning_safe.checkpoints.resume import settings, stored, writes
 from lightning_safe.checkpoints.resume.exact_resume import ExactResume
 from lightning_safe.checkpoints.signals import signal_internals
 from lightning_safe.core import display
+from lightning_safe.core.reporting import must_arrive
 from lightning_safe.core.usercode import inherits
 from lightning_safe.distributed.store import LONGEST_WAIT, digest
 from lightning_safe.findings import one_line, summarise
@@ -119,7 +120,12 @@ class AutoResume(Repair):
             proceed(*args, **kwargs)
 
     def _choose(self, path: Any) -> Found | None:
-        setup = self._command + identity.of_setup(self._trainer)
+        try:
+            setup, weights = self._command + identity.of_setup(self._trainer), identity.of_weights(self.run.model)
+        except Exception as error:
+            if self._looks or must_arrive(error):
+                raise
+            return None  # A run that nobody wants to resume is not told that it has no stamp.
         _fits[setup] += 1
         job, given = digest(f"{setup} {_fits[setup]}"), search.stamp_of(path) if path else {}
         origin = given["origin"] if given.get("job") == job else "" if self._wants_last else digest(str(path))
@@ -128,7 +134,7 @@ class AutoResume(Repair):
             "job": job,
             "origin": origin,
             "launches": launches,
-            "weights": identity.of_weights(self.run.model),
+            "weights": weights,
         }
         self.run.peers.post("stamp", json.dumps(self._stamp))
         found = self._search(path) if self._looks else None

@@ -50,8 +50,8 @@ def of_command() -> str:
     """Returns a digest of the folder, the arguments, and the configuration files that they name."""
     folder, task = working_folder(), [os.environ.get("SLURM_ARRAY_TASK_ID")]
     names = [word.rpartition("=")[2] for word in map(str, sys.argv[1:])]
-    if (module := sys.modules.get("hydra.core.hydra_config")) and module.HydraConfig.initialized():
-        hydra = module.HydraConfig.get()
+    with suppress(Exception):  # Hydra is not in use, or has not started the program.
+        hydra = sys.modules["hydra.core.hydra_config"].HydraConfig.get()
         folder, task = [hydra.runtime.cwd], [*task, *hydra.overrides.task]
         names.append(f"{hydra.runtime.output_dir}/{hydra.output_subdir}/config.yaml")
     for name in (name for name in names if name.endswith(_CONFIGS)):

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -38,16 +38,14 @@ class Kept(NamedTuple):
     Attributes:
         dicts: Those that are small enough to copy whole, such as Lightning's counters.
         tensors: In groups that can be stacked.
-        witnesses: A few parameters, whose versions or values show whether the weights have changed.
-        too_large: Each buffer that is left out, by name, with its place, identity and version.
+        logged: The keys of the values that have been logged.
     """
 
     dicts: list[dict[Any, Any]]
     numbers: list[Place]
     tensors: list[list[Place]]
     generators: dict[str, Any]
-    witnesses: list[Tensor]
-    too_large: dict[str, tuple[Place, object]]
+    logged: set[str]
 
 
 class Mark(NamedTuple):
@@ -61,7 +59,7 @@ class Mark(NamedTuple):
     numbers: list[Any]
     tensors: list[Tensor]
     random: rng.Snapshot
-    weights: list[Any]
+    weights: Tensor | None
 
 
 class Marks:
@@ -71,29 +69,30 @@ class Marks:
         self.latest: deque[Mark] = deque(maxlen=len(Moment))
         self._recorder, self._trainer = recorder, recorder.trainer
         self._progress = recorder.trainer.fit_loop.epoch_loop.batch_progress
-        self._is_automatic = recorder.trainer.lightning_module.automatic_optimization
         self._results = metric_internals.training_results(recorder.trainer)
-        self._versions: dict[str, object] = {}
-        self._kept, self._count, self._logged = self._list(), 0, len(self._results)
+        self._witnesses = _Witnesses(recorder.trainer.lightning_module)
+        # Each tensor that is not kept, with its trace from before the first mark.
+        self._left_out: dict[str, tuple[Place, object]] = {}
+        self._kept, self._count = self._list(), 0
 
     def take(self, moment: Moment, phase: Phase, updates: int) -> None:
         self._count += 1
-        if is_power_of_two(self._count) or len(self._results) != self._logged:
-            self._kept, self._logged = self._list(), len(self._results)
+        if is_power_of_two(self._count) or len(self._results) != len(self._kept.logged):
+            self._kept = self._list()
         try:
             tensors = self._copy() if self._kept.tensors else []
         except (KeyError, RuntimeError, TypeError):  # An attribute has gone, or holds something else now.
             self._kept = self._list()
             tensors = self._copy()
         kept, place = self._kept, (self._progress.total.ready, moment)
-        weights = self._traces(kept.witnesses, moment)
+        weights = self._witnesses.read()
         dicts, numbers = list(map(dict.copy, kept.dicts)), [store.get(name) for store, name in kept.numbers]
         random = rng.capture(kept.generators)
         self.latest.append(Mark(place, phase, updates, kept, dicts, numbers, tensors, random, weights))
 
     def has_same_weights(self, mark: Mark) -> bool:
-        pairs = zip(mark.weights, self._traces(mark.kept.witnesses, mark.place[1]), strict=True)
-        return all(old.cpu().equal(new.cpu()) if isinstance(old, Tensor) else old == new for old, new in pairs)
+        now = self._witnesses.read()
+        return now is None or mark.weights is None or now.cpu().equal(mark.weights.cpu())
 
     def skips_batches(self, mark: Mark) -> int:
         """Returns how many batches a resume must leave out. A loader's own state cannot be turned back."""
@@ -125,7 +124,9 @@ class Marks:
         state["random"] |= rng.to_plain(mark.random)
         if mark.place[1] is Moment.STEP:  # The loaders have moved on.
             state |= {"indices": None, "next batch": None, "fetched": state["batches"]}
-        moved = [name for name, (place, version) in mark.kept.too_large.items() if _version(place) != version]
+        for key in self._results.keys() - mark.kept.logged:
+            state["logged"].pop(key, None)
+        moved = [name for name, (place, version) in self._left_out.items() if _trace(place) != version]
         moved += sorted(mark.random.keys() ^ self._recorder.generators.keys())
         if moved:
             state["notes"].append(f"the step that failed may have changed {listed(moved, 3)}, which we did not keep")
@@ -134,55 +135,72 @@ class Marks:
         return state
 
     def _copy(self) -> list[Tensor]:
+        groups = [[store[name] for store, name in places] for places in self._kept.tensors]
+        if not all(all(map(Tensor.data_ptr, group)) for group in groups):
+            raise RuntimeError("a tensor's memory has been freed")
         with torch.no_grad():
-            return [torch.stack([store[name] for store, name in places]) for places in self._kept.tensors]
-
-    def _traces(self, weights: list[Tensor], moment: Moment) -> list[Any]:
-        """Returns some values of the weights, which show even a write through ``data``; in a step, their versions."""
-        if moment is Moment.STEP and self._is_automatic:
-            return list(map(torch_internals.version_of, weights))
-        return [weight.detach()[(slice(-16, None),) * weight.dim()].clone() for weight in weights]
+            return list(map(torch.stack, groups))
 
     def _list(self) -> Kept:
         trainer, recorder, model = self._trainer, self._recorder, self._trainer.lightning_module
-        places: dict[str, Place] = {}
+        places, fixed = dict[str, Place](), set[str]()
         for path, metric in (*recorder.metrics.items(), *self._results.items()):
             places |= {f"{path}.{name}": (vars(metric), name) for name in internals.state_names(metric)}
+        for path, layer in model.named_modules():
+            buffers = torch_internals.tensor_stores(layer)[1]
+            for name in buffers:
+                places[key := f"{path}.{name}".lstrip(".")] = buffers, name
+                fixed |= {key} if isinstance(layer, torch.jit.ScriptModule) else set()
         for path in sorted(recorder.changes.known | recorder.changes.by_steps):
             holder, name = recorder.changes.attributes.locate(path)
             if holder is not None and not path.startswith(("loaders", "validation")):
-                places[path] = attributes.storage_of(holder, name), name
-        for path, layer in model.named_modules():
-            buffers = torch_internals.tensor_stores(layer)[1]
-            places |= {f"{path}.{name}".lstrip("."): (buffers, name) for name in buffers}
-        numbers, groups, too_large, room = [], defaultdict(list), {}, _MOST_BYTES
+                places[f"/{path}"] = attributes.storage_of(holder, name), name  # A resume reports its loss anyway.
+        numbers, groups, room = [], defaultdict(list), _MOST_BYTES
         for count, (path, (store, name)) in enumerate(places.items()):
-            if type(value := store.get(name)) in (bool, int, float) and count < _MOST_PLACES:
+            value, has_room = store.get(name), count < _MOST_PLACES and path not in fixed
+            if type(value) in (bool, int, float) and has_room:
                 numbers.append((store, name))
-            elif is_dense(value) and value.numel() <= _LARGEST and count < _MOST_PLACES and room >= value.nbytes:
+            elif _can_copy(value) and value.numel() <= _LARGEST and has_room and room >= value.nbytes:
                 room -= value.nbytes
                 groups[value.dtype, value.device, value.shape].append((store, name))
-            elif isinstance(value, Tensor) and not path.startswith(("model.", "callbacks.")):
-                too_large[path] = (store, name), self._versions.setdefault(path, _version((store, name)))
+            elif isinstance(value, Tensor) and path[0] != "/" and path not in self._left_out:
+                self._left_out[path] = (store, name), _trace((store, name))
         counters = (self._progress, trainer.fit_loop.epoch_progress)
         owners: list[object] = [*counters, *(tracker for one in counters for tracker in (one.total, one.current))]
-        owners += [config.scheduler for config in trainer.lr_scheduler_configs]
+        for config in trainer.lr_scheduler_configs:
+            owners += [config.scheduler, *(part for _, part in torch_internals.parts_of_schedule(config.scheduler))]
         owners += [callback for callback in trainer.callbacks if inherits(callback, "EarlyStopping")]  # type: ignore[attr-defined]
         rates = islice((group for optimizer in trainer.optimizers for group in optimizer.param_groups), 32)
-        weights: list[Tensor] = list(filter(is_plain, model.parameters()))
-        return Kept(
-            [*map(vars, owners), *rates, *recorder.progress_dicts()],
-            numbers,
-            list(groups.values()),
-            dict(islice(recorder.generators.items(), _MOST_GENERATORS)),
-            [*weights[:: len(weights) // _WITNESSES + 1], *weights[-1:]],
-            too_large,
-        )
+        generators = dict(islice(recorder.generators.items(), _MOST_GENERATORS))
+        dicts = [*map(vars, owners), *rates, *recorder.progress_dicts()]
+        return Kept(dicts, numbers, list(groups.values()), generators, set(self._results))
 
 
-def _version(place: Place) -> object:
+class _Witnesses:
+    """Reads some values of a few parameters in one call. Unlike a version, they show a write through ``data``."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        weights = list(filter(is_plain, model.parameters()))
+        self._weights = [*weights[:: len(weights) // _WITNESSES + 1], *weights[-1:]]
+        self._addresses, self._views = list[int](), list[Tensor]()
+
+    def read(self) -> Tensor | None:
+        if (addresses := list(map(Tensor.data_ptr, self._weights))) != self._addresses:
+            weights = [weight.detach() for weight in self._weights if _can_copy(weight) and all(weight.stride())]
+            self._views = [w.as_strided((min(w.numel(), 256),), (1,)) for w in weights if w.device == weights[0].device]
+            self._addresses = addresses
+        return torch.cat(self._views) if self._views else None
+
+
+def _can_copy(value: object) -> TypeGuard[Tensor]:
+    return is_dense(value) and not value.is_quantized and bool(value.data_ptr())
+
+
+def _trace(place: Place) -> object:
     value = place[0].get(place[1])
-    return id(value), isinstance(value, Tensor) and torch_internals.version_of(value)
+    return isinstance(value, Tensor) and torch_internals.version_of(value), _can_copy(value) and attributes.digest(
+        value
+    )
 
 
 def _fill(store: dict[Any, Any], values: dict[Any, Any]) -> None:

@@ -1,6 +1,10 @@
+import functools
 import json
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar, cast
 
@@ -15,14 +19,15 @@ from lightning_safe.checkpoints.resume.exact_resume import ExactResume
 from lightning_safe.checkpoints.resume.recorder import Phase
 from lightning_safe.checkpoints.signals import agreement, signal_internals
 from lightning_safe.checkpoints.signals.save_on_signal import SaveOnSignal
+from lightning_safe.core import display
 from lightning_safe.core.frames import unwound
 from lightning_safe.core.usercode import inherits
 from lightning_safe.distributed import children, echo, timeouts
 from lightning_safe.distributed.connection import StoreLost
 from lightning_safe.distributed.waiting import wait_until, within
-from lightning_safe.findings import Finding, name_ranks, summarise
+from lightning_safe.findings import Finding, LightningSafeError, name_ranks, summarise
 from lightning_safe.host import loop_internals
-from lightning_safe.host.internals import TUNER_NAMES, is_stock, is_tuning, journal_of, options_of
+from lightning_safe.host.internals import TUNER_NAMES, has_process_launcher, is_stock, is_tuning, journal_of, options_of
 from lightning_safe.host.run import Repair, TrainerRun
 
 # Where no restart is expected, less work than this is not worth a file that nobody has asked for.
@@ -31,6 +36,12 @@ WORTH_SECONDS = 60.0
 _BYTES_PER_SECOND = 5 * 2**20
 _PLACE, _OUTCOME, _UNABLE, _STATE = (f"failure/{name}" for name in ("place", "outcome", "unable", "state"))
 _HALF_UPDATED = "the weights have changed since the last whole step, and may be half updated"
+# The hooks that may run between a mark and the next.
+_HOOKS = {
+    Moment.VALIDATION: [f"on_validation_{name}" for name in ("start", "epoch_start", "epoch_end", "end")],
+    Moment.EPOCH_END: ["on_train_epoch_end"],
+    Moment.AFTER_EPOCH: ["on_train_epoch_start"],
+}
 Result = TypeVar("Result")
 
 
@@ -55,6 +66,8 @@ class SaveOnFailure(Repair):
         self._due, self._next_look = float("inf"), 0.0
         self._saved: tuple[int, object] = (0, None)
         self._updates, self._updates_at_step = 0, -1
+        self._before_failed_save: dict[str, dict[str, Any]] = {}
+        self._has_written = False
         self._outcome: list[Any] | None = None
 
     @classmethod
@@ -65,7 +78,14 @@ class SaveOnFailure(Repair):
         trainer, patches = self._trainer, self.patches
         patches.before(trainer.fit_loop, "run", self._begin)
         patches.after(trainer, "save_checkpoint", self._note_save, with_arguments=True)
+        savers = checkpoint_internals.savers(trainer)
+        if not (options_of(trainer).resumes() or any(saver.save_top_k or saver.save_last for saver in savers)):
+            self._patience = float("inf")
         if self._exact is not None:
+            children.unsaved_runs.add(self._has_work_to_save)
+            patches.on_removal(children.unsaved_runs.discard, self._has_work_to_save)
+            for saver in savers:
+                patches.around(saver, checkpoint_internals.SAVE_TOP_K, functools.partial(self._save_top_k, saver))
             patches.before(self._loop, "advance", self._before_step)
             patches.before(self._loop.val_loop, "run", self._before_validation)
             patches.before(trainer.fit_loop, "on_advance_end", lambda: self._mark(Moment.EPOCH_END))
@@ -79,6 +99,12 @@ class SaveOnFailure(Repair):
     def on_success(self) -> None:
         self._files.after_training()
 
+    def on_failure(self) -> None:
+        """Outlasts the SIGTERM of a launcher. A forked rank's handler ends the process unless it is wrapped."""
+        handler = signal.getsignal(signal.SIGTERM)
+        if self._has_work_to_save() and callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, functools.partial(handler))
+
     def after_failure(self, error: Exception) -> None:
         if monotonic() < self._due or inherits(error, "TrialPruned") or self._is_from_trial(error):
             return
@@ -91,7 +117,25 @@ class SaveOnFailure(Repair):
             message = "nothing was saved for this error." + f" The newest valid checkpoint is {path}." * bool(path)
         fix = f'run the same command with LIGHTNING_SAFE_RESUME=1, or pass ckpt_path="{path}" to fit.' if path else ""
         if path or problem:
-            self.run.report.annotate(error, [Finding("save-on-failure", message, evidence=problem, fix=fix)])
+            self.run.report.annotate(error, [finding := Finding(self.name, message, evidence=problem, fix=fix)])
+            is_unseen = has_process_launcher(self._trainer) and (
+                echo.is_echo(error) or isinstance(error, LightningSafeError)
+            )
+            if self._has_written and is_unseen and self.run.report.wants(self.name):  # The parent shows one error.
+                display.write(str(finding))
+
+    def _has_work_to_save(self) -> bool:
+        is_on_nccl = self.run.group is not None and self.run.group.uses_nccl
+        return monotonic() >= self._due and self._outcome is None and not is_on_nccl
+
+    def _save_top_k(self, saver: Any, proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Remembers the callback's state if its save fails, since it names a new best file before it writes that."""
+        before = vars(saver) | {"best_k_models": dict(saver.best_k_models)}
+        try:
+            return proceed(*args, **kwargs)
+        except Exception:
+            self._before_failed_save[saver.state_key] = before
+            raise
 
     def _is_from_trial(self, error: Exception) -> bool:
         return any(line.function == "_try_loop_run" for line in unwound(error))
@@ -103,7 +147,7 @@ class SaveOnFailure(Repair):
                 self._files.watch(self.patches, self.run.report)
 
     def _note_save(self, filepath: object = None, weights_only: bool | None = None, *_: Any, **__: Any) -> None:
-        if not weights_only and self._due < float("inf"):
+        if not weights_only and self._due < float("inf") and not loop_internals.is_accumulating(self._trainer):
             self._due, self._saved = monotonic() + self._patience, (self._trainer.global_step, filepath)
 
     def _before_step(self) -> None:
@@ -143,6 +187,8 @@ class SaveOnFailure(Repair):
                     self._outcome = [self._save(error), self._trainer.global_step, ""]
                 except Unsaved as problem:
                     self._outcome = [None, None, str(problem) and f"{problem}."]
+                if self._outcome[0] and not options_of(self._trainer).resumes():
+                    last_checkpoint.hidden.add(Path(self._outcome[0]))
                 with suppress(Exception):
                     if self._outcome[0] and self.run.rank == 0:
                         journal_of(self._trainer).saved(*self._outcome[:2])
@@ -160,7 +206,7 @@ class SaveOnFailure(Repair):
             if self.run.group is not None and self._exact is not None:
                 return self._save_together(mark, problem)
         if mark is None or peers.rank > 1:  # The store has gone with rank 0, so rank 1 saves alone.
-            raise problem or Unsaved("")
+            raise problem or Unsaved("rank 0 has gone, and then only rank 1 saves")
         return self._write(mark, {})
 
     def _last_whole_step(self, error: Exception | None) -> Mark:
@@ -175,6 +221,9 @@ class SaveOnFailure(Repair):
             raise Unsaved("NCCL was aborted, so the optimizer may have stepped on unreduced gradients")
         if not (self._marks and self._marks.latest and self._marks.latest[-1].updates == self._updates):
             schedules = self._loop.scheduler_progress.current
+            is_in_batch = self._exact.recorder.phase in (Phase.IN_STEP, Phase.BEFORE_VALIDATION) and trainer.training
+            if self._updates == self._updates_at_step or not is_in_batch:  # It has only now become worth a save.
+                raise Unsaved("")
             if progress.processed != progress.ready or schedules.ready != schedules.completed:
                 raise Unsaved(_HALF_UPDATED)
             in_hooks = progress.completed != progress.ready
@@ -268,8 +317,10 @@ class SaveOnFailure(Repair):
             own = self._bounded(lambda: marks.state(mark))
             checkpoint = self._bounded(lambda: loop_internals.checkpoint_connector(trainer).dump_checkpoint(False))
             checkpoint = {name: _detached(value) for name, value in checkpoint.items()}
-        if mark.phase is Phase.BEFORE_MODEL_HOOK and writes.user_hooks(trainer, "on_train_batch_end"):
-            own["notes"].append("the error came in on_train_batch_end, whose work may be lost or done twice there")
+        own["notes"] += self._notes(mark)
+        for key, before in self._before_failed_save.items():
+            state = checkpoint.get("callbacks", {}).get(key, {})
+            state.update({name: before[name] for name in state.keys() & before.keys()})
         if self.run.world_size > 1:
             own["loaders"] = exchange.packed_loader_states(trainer, checkpoint)
         if lost := set(range(self.run.world_size)) - parts.keys() - {self.run.rank}:
@@ -281,7 +332,25 @@ class SaveOnFailure(Repair):
             checkpoint[stored.KEY] |= {"problem": "", **stored.packed(packed)}
         weights = checkpoint.get("state_dict", {})
         weights.update({name: value for name, value in parts.get(0, (None, {}))[1].items() if name in weights})
-        return self._bounded(lambda: self._write_file(checkpoint))
+        path, self._has_written = self._bounded(lambda: self._write_file(checkpoint)), True
+        return path
+
+    def _notes(self, mark: Mark) -> Iterator[str]:
+        """Yields what may have moved since the mark, beyond what that has kept."""
+        trainer, moment = self._trainer, mark.place[1]
+        if moment is Moment.AFTER_EPOCH and any(inherits(c, "StochasticWeightAveraging") for c in trainer.callbacks):  # type: ignore[attr-defined]
+            yield "StochasticWeightAveraging may have begun the epoch before the error, and does so again"
+        if mark.phase is Phase.BEFORE_MODEL_HOOK and writes.user_hooks(trainer, "on_train_batch_end"):
+            yield "the error came in on_train_batch_end, whose work may be lost or done twice there"
+        if len(set(self.run.progress.updates.values())) > 1:
+            yield "the optimizers step at different rates, and any gradients that they held are lost"
+        stateful = [c for c in trainer.callbacks if not is_stock(c.state_dict)]  # type: ignore[attr-defined]
+        stateful += [] if is_stock(trainer.lightning_module.on_save_checkpoint) else [trainer.lightning_module]
+        for hook, owner in (
+            item for name in _HOOKS.get(moment, ()) for item in writes.user_hooks(trainer, name).items()
+        ):
+            if any(owner is other for other in stateful):
+                yield f"{hook.partition(']')[2]} may have changed saved state before the error, and runs again"
 
     def _write_file(self, checkpoint: dict[str, Any]) -> str:
         strategy, path = self._trainer.strategy, self._files.new_path("failure")

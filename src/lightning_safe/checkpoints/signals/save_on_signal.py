@@ -136,6 +136,8 @@ class SaveOnSignal(Repair):
         except Exception as error:
             lost_rank = self._agreement.is_abandoned and (isinstance(error, LightningSafeError) or echo.is_echo(error))
             if self._peers.signal and (lost_rank or signal_internals.is_from_loading(error)):
+                if lost_rank:
+                    self.run.checks.emit("after_failure", error)
                 self._leave(summarise(error))
             raise
         self._agreement.place = (self._batches, _RUN_END)
