@@ -3,12 +3,14 @@
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.plugins import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 from lightning_safe.checkpoints.recovery import save_on_failure
@@ -88,6 +90,50 @@ def test_without_a_restart_to_come_only_over_a_minute_of_work_is_saved(monkeypat
     assert "last-failure-6" in note_of_failure(callbacks=fault())
 
 
+def test_a_minute_that_runs_out_after_the_last_mark_saves_nothing(monkeypatch):
+    def strike():
+        monkeypatch.setattr(save_on_failure, "monotonic", lambda: time.monotonic() + 61)
+        fail()
+
+    assert not note_of_failure(callbacks=fault("on_validation_batch_end", 4, 0, strike)) and not failure_files()
+
+
+def test_a_best_checkpoint_whose_write_fails_is_written_after_the_resume():
+    class FailsOnce(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            if checkpoint["global_step"] == 4 and not Path("struck").exists():
+                Path("struck").touch()
+                fail()
+            super().save_checkpoint(checkpoint, path)
+
+    note_of_failure(plugins=FailsOnce(), callbacks=ModelCheckpoint("saved", monitor="epoch"), resume=True)
+    attempt(callbacks=(saver := ModelCheckpoint("saved", monitor="epoch")), resume=True)
+    assert torch.load(saver.best_model_path)["global_step"] == 4
+
+
+def test_a_buffer_that_cannot_be_copied_does_no_harm():
+    class Model(Learner):
+        def on_train_start(self):
+            self.register_buffer(
+                "quantized",
+                torch.quantize_per_channel(
+                    torch.ones(2, 2), torch.ones(2), torch.zeros(2, dtype=torch.int), 0, torch.qint8
+                ),
+            )
+
+        def on_train_batch_start(self, *_):
+            self.spare.untyped_storage().resize_(16)
+
+        def on_train_batch_end(self, *_):
+            self.spare.untyped_storage().resize_(16 * self.trainer.is_last_batch)
+
+    def model():
+        (made := Model()).register_buffer("spare", torch.ones(4))
+        return made
+
+    assert len(attempt(model=model, resume=True, max_epochs=1)[0].steps) == 4
+
+
 def test_a_step_that_a_checkpoint_has_is_not_saved_again():
     assert "epoch=0-step=4.ckpt" in note_of_failure(callbacks=fault(step=4), resume=True) and not failure_files()
 
@@ -111,6 +157,13 @@ class Perturbs(Net):
         self.optimizers().step()
 
 
+class PerturbsInAHook(Learner):
+    def on_after_backward(self):
+        if self.global_step == 6:
+            self.net[0].weight.data = self.net[0].weight.data + 1
+            fail()
+
+
 class Diverges(Learner):
     def on_train_batch_end(self, *_):
         if self.global_step == 6:
@@ -127,7 +180,10 @@ class SwapsWeights(Learner):
 
 @pytest.mark.parametrize(
     ("model", "why"),
-    [(HalfUpdates, "half updated"), (Perturbs, "half updated"), (SwapsWeights, "half updated"), (Diverges, "finite")],
+    [
+        *((model, "half updated") for model in (HalfUpdates, Perturbs, PerturbsInAHook, SwapsWeights)),
+        (Diverges, "finite"),
+    ],
 )
 def test_weights_that_cannot_be_trusted_are_not_saved(model, why):
     note = note_of_failure(model=model, resume=True)
@@ -171,7 +227,7 @@ class LargeAverage(Learner):
         self.register_buffer("constant", torch.zeros(20_000))
 
     def on_before_backward(self, loss):
-        self.average += loss.detach()
+        self.average.data += loss.detach()
 
 
 @pytest.mark.parametrize(
@@ -189,11 +245,22 @@ def test_what_could_not_be_kept_is_named(hook, options, words):
     assert len(rest.epochs) == 2 and rest.steps[-1][3] < 0.05
 
 
+def test_an_epochs_hook_that_keeps_saved_state_is_named():
+    class Model(Learner):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["epochs"] = len(self.epochs)
+
+    note_of_failure(model=Model, callbacks=fault("on_train_epoch_end", 8), resume=True)
+    with pytest.warns(UserWarning, match="Model.on_train_epoch_end may have changed saved state"):
+        attempt(model=Model, resume=True)
+
+
 def twice_on_ranks(cpu, make_fault, **options):
     """Returns rank 0's outcome of each attempt. The second has the steps that it did, and whether it was exact."""
 
     def program():
         impatient()
+        timeouts.NEWS, timeouts.LINGER = 0.5, 0.6  # Both run out for a rank that was killed.
         rest = fit(True, callbacks=make_fault(), resume=True, **TWO_RANKS, **options)
         return len(rest.steps), weights(rest) == weights(fit(False, **TWO_RANKS, **options))
 

@@ -12,14 +12,15 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, LearningRateFinder, ModelCheckpoint
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader, Subset, random_split
 
 from lightning_safe import ArgumentError, SafeDDPStrategy, SafeTrainer
 from lightning_safe.records import files, reader
-from tests.support.models import Net, loader, one_cpu, weights
+from tests.support.models import QUIET, Net, loader, one_cpu, weights
 from tests.support.programs import wait_for
 from tests.support.recovery import attempt, fail, fault, note_of_failure
 from tests.support.resumable import Learner, Noisy, assert_continues, fit
@@ -57,6 +58,14 @@ def fold(first):
     return {"data": lambda: DataLoader(Subset(Noisy(32), list(range(first, first + 16))), 4)}
 
 
+def with_files(count, order=iter):
+    def data():
+        (dataset := Noisy()).files = [f"{number}.png" for number in order(range(count))]
+        return DataLoader(dataset, 4)
+
+    return {"data": data}
+
+
 def today(seconds):
     return time.strftime(f"runs/%Y-%m-%d_%H-%M-{seconds}")
 
@@ -67,7 +76,10 @@ def today(seconds):
         (with_rate(0.1), with_rate(0.2)),
         (with_setting("activation", "relu"), with_setting("activation", "gelu")),
         (with_setting("until", "2020-01-01 12:00"), with_setting("until", "2020-01-02 12:00")),
+        (with_setting("scale", 10**0.5), with_setting("scale", 10**1.5)),
+        (with_setting("weights", {0: torch.ones(2)}), with_setting("weights", {0: torch.zeros(2)})),
         (fold(0), fold(16)),
+        (with_files(40), with_files(41)),
         ({"seed": 0}, {"seed": 1}),
         ({}, {"gradient_clip_val": 1.0}),
     ],
@@ -83,6 +95,7 @@ def test_another_job_starts_from_nothing(first, second):
         (with_setting("output", today(10)), with_setting("output", today(20))),
         (with_setting("num_workers", 2), with_setting("num_workers", 8)),
         (fold(0), fold(0)),
+        (with_files(40), with_files(40, reversed)),
     ],
 )
 def test_the_same_job_goes_on(first, second):
@@ -117,6 +130,67 @@ def test_other_arguments_or_another_configuration_start_from_nothing(monkeypatch
 def test_unasked_only_a_launchers_restart_goes_on(first, second, steps):
     os.environ.update(first)
     assert steps_of_second(between=lambda: os.environ.update(second)) == steps
+
+
+class Grows(Learner):
+    def on_train_start(self):
+        self.register_buffer("late", torch.ones(1))
+
+
+class Pretrained(Learner):
+    def __init__(self):
+        super().__init__()
+        self.net[0].weight.data += Path("struck").exists()
+
+
+@pytest.mark.parametrize("model", [Grows, Pretrained])
+def test_unasked_a_file_that_would_not_load_or_had_other_first_weights_is_not_taken(model):
+    os.environ["SLURM_JOB_ID"] = "7"
+    assert steps_of_second(model=model, between=lambda: os.environ.update(SLURM_RESTART_COUNT="1")) == 8
+
+
+def test_a_requeued_job_skips_its_finished_fit_but_not_the_repeats_of_it():
+    os.environ["SLURM_JOB_ID"] = "7"
+    attempt(**SHORT)
+    os.environ["SLURM_RESTART_COUNT"] = "1"
+    assert [len(attempt(**SHORT)[0].steps) for _ in range(2)] == [0, 8]
+
+
+def test_a_script_that_catches_its_error_and_goes_back_gets_its_own_last_file():
+    os.environ["SLURM_JOB_ID"] = "7"
+    assert note_of_failure(callbacks=[fault(), ModelCheckpoint("saved", save_last=True)], **SHORT)
+    assert len(fit(True, path="last", callbacks=ModelCheckpoint("saved", save_last=True), **SHORT).steps) == 4
+
+
+def test_the_search_for_a_learning_rate_does_not_undo_the_resume():
+    class Model(Learner):
+        lr = 0.05
+
+    def run(safe):
+        finder = LearningRateFinder(num_training_steps=2, update_attr=False)
+        return fit(safe, model=Model, callbacks=[finder, fault()], resume=True, ignore="resume-inexact", **SHORT)
+
+    note_of_failure(run)
+    assert len(attempt(run)[0].steps) == 2 + 2
+
+
+def test_lightning_cli_may_write_the_same_config_again_and_no_other(monkeypatch):
+    def run(safe, epochs=1):
+        defaults = dict(QUIET, enable_checkpointing=True, accelerator="safe_cpu", max_epochs=epochs)
+        cli = LightningCLI(Configured, trainer_defaults=defaults, seed_everything_default=0, run=False, args=[])
+        cli.trainer.fit(cli.model, loader())
+        return cli.trainer.ckpt_path
+
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    monkeypatch.setenv("LIGHTNING_SAFE_RESUME", "1")
+    assert [bool(attempt(run)[0]) for _ in range(2)] == [False, True]
+    with pytest.raises(RuntimeError, match="to NOT exist"):
+        attempt(run, epochs=2)
+
+
+class Configured(Net):
+    def __init__(self):
+        super().__init__()
 
 
 def test_last_takes_an_unfinished_run_and_no_finished_one():

@@ -1,5 +1,7 @@
 """NumPy's global state is copied only when it has moved, and the copy is always the true state."""
 
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -52,3 +54,9 @@ def test_a_rewind_that_only_brings_back_a_waiting_normal_number_is_seen():
     assert not rng.numpy_state()["has_gauss"]
     np.random.set_state(waiting)
     assert rng.numpy_state()["has_gauss"]
+
+
+def test_pythons_state_is_right_after_each_kind_of_draw():
+    for draw in random.random, lambda: random.gauss(0, 1), lambda: random.gauss(0, 1), lambda: random.seed(1), tuple:
+        draw()
+        assert rng.capture({"python": random})["python"] == random.getstate()

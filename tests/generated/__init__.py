@@ -2,6 +2,7 @@
 
     pytest tests/generated                                   # Three dozen programs
     TESTS_PROGRAMS=1000 pytest tests/generated -n 3
+    TESTS_FAILURES=200 pytest tests/generated/test_failures.py -n 3
     TESTS_FIRST_SEED=417 TESTS_PROGRAMS=1 pytest tests/generated
 
 A program is a few kinds from the tables in `kinds/`, each of which changes a `Script`. To add a kind, add a function

@@ -64,4 +64,3 @@ def test_failure(seed, servers, request):
     kind = f"{len(whole)} rank(s), {'SIGKILL' if failure.kills else 'an error'}"
     result = f"{'exact' if is_exact else 'inexact'}, {'with a warning' if second[0].ids else 'silent'}"
     request.node.user_properties += [("generated", f"{kind}: {result}"), ("generated", f"whole steps lost: {lost}")]
-    print(told) if lost else None
