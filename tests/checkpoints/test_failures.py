@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader
 
 from lightning_safe.checkpoints.recovery import save_on_failure
 from lightning_safe.checkpoints.resume import stored
-from lightning_safe.distributed import timeouts
+from lightning_safe.core import torch_internals
+from lightning_safe.distributed import flight_recorder, timeouts
 from lightning_safe.distributed.store import Peers
 from tests.support import cuda_standin
 from tests.support.models import Net, loader, one_gpu, rank, weights
@@ -280,14 +281,19 @@ class NoStatistics(Learner):
         del self.net[2]
 
 
-@pytest.mark.parametrize("killed", [0, 1])
-def test_the_survivor_of_a_kill_saves(cpu, killed):
+@pytest.mark.parametrize(("killed", "hook", "step"), [(0, "on_before_backward", 3), (1, "on_validation_start", 4)])
+def test_the_survivor_of_a_kill_saves(cpu, killed, hook, step):
+    """In a validation the survivor waits in the store, where no collective tells it of the death."""
+
     def make_fault():
-        return fault("on_before_backward", 3, killed, lambda: os.kill(os.getpid(), signal.SIGKILL))
+        return fault(hook, step, killed, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
     first, second = twice_on_ranks(cpu, make_fault, model=NoStatistics)
-    assert "last-failure-3" in first[0].finding("save-on-failure"), first[0]
-    assert f"of rank {killed} were lost" in second[0].warned_with("resume-inexact") and second[0].value == (5, True)
+    assert f"last-failure-{step}" in first[0].finding("save-on-failure"), first[0]
+    assert f"of rank {killed} were lost" in second[0].warned_with("resume-inexact") and second[0].value == (
+        8 - step,
+        True,
+    )
 
 
 def test_a_rank_that_goes_on_validating_gives_its_state_from_there(cpu):
@@ -352,3 +358,18 @@ def test_a_rank_whose_nccl_was_aborted_does_not_save(standin_nccl):
 
     outcome = standin_nccl.run_ranks(program)[0]
     assert "NCCL was aborted" in outcome.findings("save-on-failure")[0] and not failure_files(), outcome
+
+
+def test_a_long_wait_in_the_store_does_not_take_a_living_rank_for_dead(cpu):
+    class Model(NoStatistics):
+        def on_validation_batch_end(self, *_):
+            if rank() and self.global_step == 2:
+                wait_until_printed("rank 0 has asked gloo")
+
+    def program():
+        impatient()
+        spy(torch_internals, "not_counted", lambda _: say(f"rank {rank()} has asked gloo"))
+        fit(True, model=Model, **TWO_RANKS | {"max_epochs": 2})
+        return flight_recorder.operations_started()
+
+    assert len({outcome.healthy() for outcome in cpu.run_ranks(program)}) == 1

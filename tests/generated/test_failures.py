@@ -42,7 +42,7 @@ def test_failure(seed, servers, request):
     failure = draw_failure(program, len(whole[0].steps))
     first = run(servers[1], program, "job", True, failure)
     if all(outcome.value and not outcome.value.ending for outcome in first):  # That place does not come again.
-        failure = dataclasses.replace(failure, batch=1)
+        failure = dataclasses.replace(failure, place="on_before_backward")
         first = run(servers[1], program, folder := "job again", True, failure)
     else:
         folder = "job"
@@ -52,7 +52,7 @@ def test_failure(seed, servers, request):
     assert failure.kills or TEXT in first[failure.rank].value.ending, told
     assert all(outcome.value and not outcome.value.ending for outcome in second), told
     assert set(second[0].ids) <= {"resume-inexact"}, told
-    is_exact = all(outcome.value.weights == rank.weights for outcome, rank in zip(second, whole, strict=True))
+    is_exact = second[0].value.weights == whole[0].weights  # The other ranks' buffers differ by design.
     assert is_exact or second[0].ids, told
 
     reached = min(outcome.value.global_step for outcome in first if outcome.value)

@@ -11,6 +11,7 @@ import pickle
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import filterfalse, zip_longest
@@ -205,10 +206,23 @@ def members_of_groups() -> dict[str, list[int]]:
     return {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
 
 
+_uncounted: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def not_counted(group: dist.ProcessGroup) -> Iterator[None]:
+    """Leaves what the block starts out of `operations_started`, which is to show only the program's progress."""
+    before = operations_started(group)
+    try:
+        yield
+    finally:
+        _uncounted[group] = _uncounted.get(group, 0) + operations_started(group) - before
+
+
 def operations_started(group: dist.ProcessGroup) -> int:
     """Counts the collectives, sends and receives on this group so far; 0 for a backend that keeps no count."""
     try:
-        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+        return int(group._get_sequence_number_for_group()) - _uncounted.get(group, 0)  # type: ignore[attr-defined]
     except RuntimeError:
         return 0
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from lightning_safe.core import scoped, torch_internals
-from lightning_safe.distributed import flight_recorder, timeouts
+from lightning_safe.distributed import flight_recorder, hang_findings, timeouts
 from lightning_safe.distributed.connection import Connection, StoreLost
 from lightning_safe.distributed.flight_recorder import Collective
 from lightning_safe.distributed.store import Ending, Peers
@@ -73,7 +73,9 @@ class GroupState:
         if self.name is None or not self.is_current:
             raise StoreLost(closed=False)
         store = spare or Connection(f"{PREFIX}/{self.name}")
-        return Peers(store, dist.get_rank(), dist.get_world_size(), self.runs if run is None else run)
+        peers = Peers(store, dist.get_rank(), dist.get_world_size(), self.runs if run is None else run)
+        peers.find_dead_rank = _next_rank_if_dead
+        return peers
 
     def start_thread(self, name: str, tick: Callable[[], None]) -> None:
         """Calls ``tick`` four times a second until the group ends, in place of any thread of that name."""
@@ -162,6 +164,24 @@ def _stop_all() -> None:
     """
     for ticker in list(_tickers):
         ticker.stop()
+
+
+def _next_rank_if_dead() -> Ending | None:
+    """Asks gloo for the next rank's connection, by a receive that is never waited for. A closed one raises at once."""
+    if not is_initialised() or "cpu:gloo" not in dist.get_backend_config() or "TORCH_GLOO_LAZY_INIT" in os.environ:
+        return None
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # It compares the ranks' counts of calls.
+        return None
+    group, peer = cast(dist.ProcessGroup, dist.group.WORLD), (dist.get_rank() + 1) % dist.get_world_size()
+    try:
+        with torch_internals.not_counted(group):
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAGS.stop)
+    except RuntimeError as error:
+        if "by peer" in str(error):
+            return Ending(
+                (hang_findings.ranks_vanished([peer], f"its connection to rank {dist.get_rank()} has closed."),)
+            )
+    return None
 
 
 def abort_gloo() -> None:

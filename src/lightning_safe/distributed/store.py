@@ -5,8 +5,10 @@ import json
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.flight_recorder import Collective, Whereabouts
 from lightning_safe.distributed.waiting import wait_until
 from lightning_safe.findings import Finding
@@ -66,6 +68,7 @@ class Peers:
         evaluates_apart: Only some ranks are due to run the validation that follows.
         signal: The signal to stop that this rank has received or heard of, or 0.
         obstacle_to_saving: Says why this rank could not resume from a checkpoint saved now, if it could not.
+        find_dead_rank: Returns the ending to post if it has proof that some rank is gone.
         leave: Answers that signal at once, without a save: it requeues the job if asked to, and raises. It is there
             whenever ``signal`` is set.
     """
@@ -81,6 +84,7 @@ class Peers:
         self.signal: int = 0
         self.obstacle_to_saving: Callable[[], str | None] = str
         self.leave: Callable[[], NoReturn] | None = None
+        self.find_dead_rank: Callable[[], Ending | None] = lambda: None
         self._heard: Ending | None = None
 
     def close(self) -> None:
@@ -203,7 +207,16 @@ class Peers:
 
         It polls because a wait inside the store cannot be interrupted.
         """
-        return wait_until(condition, seconds or WAIT_SECONDS, self.ending)
+        looked = monotonic()
+
+        def has_failed() -> Ending | None:
+            nonlocal looked
+            if not (ending := self.ending()) and monotonic() - looked > timeouts.IDLE:
+                looked, dead = monotonic(), self.find_dead_rank()  # Unlike a collective, the store would not show it.
+                ending = dead and (self.ending() or self.end(dead))
+            return ending
+
+        return wait_until(condition, seconds or WAIT_SECONDS, has_failed)
 
     def end(self, ending: Ending, for_good: bool = False) -> Ending:
         """Posts an ending for this run, or for the group whichever run each rank is in. The first one stands."""

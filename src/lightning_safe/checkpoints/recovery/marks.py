@@ -22,7 +22,7 @@ from lightning_safe.host import loop_internals
 
 # These keep a mark cheap. What a step changes beyond them is named at the resume.
 _LARGEST, _MOST_BYTES, _MOST_PLACES, _MOST_GENERATORS = 2**14, 2**19, 512, 8
-_WITNESSES = 7
+_WITNESSES = 31
 Place = tuple[dict[str, Any], str]
 
 
@@ -46,6 +46,7 @@ class Kept(NamedTuple):
     tensors: list[list[Place]]
     generators: dict[str, Any]
     logged: set[str]
+    witnesses: "_Witnesses"
 
 
 class Mark(NamedTuple):
@@ -70,14 +71,14 @@ class Marks:
         self._recorder, self._trainer = recorder, recorder.trainer
         self._progress = recorder.trainer.fit_loop.epoch_loop.batch_progress
         self._results = metric_internals.training_results(recorder.trainer)
-        self._witnesses = _Witnesses(recorder.trainer.lightning_module)
         # Each tensor that is not kept, with its trace from before the first mark.
         self._left_out: dict[str, tuple[Place, object]] = {}
         self._kept, self._count = self._list(), 0
 
     def take(self, moment: Moment, phase: Phase, updates: int) -> None:
         self._count += 1
-        if is_power_of_two(self._count) or len(self._results) != len(self._kept.logged):
+        is_new_epoch = moment is Moment.STEP and not self._progress.current.ready  # Its hooks may replace any part.
+        if is_new_epoch or is_power_of_two(self._count) or len(self._results) != len(self._kept.logged):
             self._kept = self._list()
         try:
             tensors = self._copy() if self._kept.tensors else []
@@ -85,13 +86,18 @@ class Marks:
             self._kept = self._list()
             tensors = self._copy()
         kept, place = self._kept, (self._progress.total.ready, moment)
-        weights = self._witnesses.read()
+        weights = kept.witnesses.read()
         dicts, numbers = list(map(dict.copy, kept.dicts)), [store.get(name) for store, name in kept.numbers]
         random = rng.capture(kept.generators)
         self.latest.append(Mark(place, phase, updates, kept, dicts, numbers, tensors, random, weights))
 
+    @property
+    def has_fetched(self) -> bool:
+        """Tells whether the loaders may have moved on since a mark."""
+        return self.latest[-1].place[1] is Moment.STEP
+
     def has_same_weights(self, mark: Mark) -> bool:
-        now = self._witnesses.read()
+        now = mark.kept.witnesses.read()
         return now is None or mark.weights is None or now.cpu().equal(mark.weights.cpu())
 
     def skips_batches(self, mark: Mark) -> int:
@@ -122,7 +128,7 @@ class Marks:
         """Returns this rank's resume state. Call it inside `rewound`."""
         state = self._recorder.state()
         state["random"] |= rng.to_plain(mark.random)
-        if mark.place[1] is Moment.STEP:  # The loaders have moved on.
+        if self.has_fetched:
             state |= {"indices": None, "next batch": None, "fetched": state["batches"]}
         for key in self._results.keys() - mark.kept.logged:
             state["logged"].pop(key, None)
@@ -173,7 +179,7 @@ class Marks:
         rates = islice((group for optimizer in trainer.optimizers for group in optimizer.param_groups), 32)
         generators = dict(islice(recorder.generators.items(), _MOST_GENERATORS))
         dicts = [*map(vars, owners), *rates, *recorder.progress_dicts()]
-        return Kept(dicts, numbers, list(groups.values()), generators, set(self._results))
+        return Kept(dicts, numbers, list(groups.values()), generators, set(self._results), _Witnesses(model))
 
 
 class _Witnesses:

@@ -305,7 +305,9 @@ class SaveOnFailure(Repair):
             raise Unsaved("")
         with self._marks.rewound(mark, Phase(phase)):
             mark = mark._replace(place=(batches, Moment(moment)))
-            state = self._marks.state(mark) | {"loaders": exchange.packed_loader_states(self._trainer)}
+            is_ahead = self._marks.has_fetched and moment != Moment.STEP  # It then gets the writer's loader states.
+            state = self._marks.state(mark)
+            state["loaders"] = None if is_ahead else exchange.packed_loader_states(self._trainer)
             kept = {id(store.get(name)) for places in mark.kept.tensors for store, name in places if not self.run.rank}
             buffers = {name: value for name, value in self.run.model.named_buffers() if id(value) in kept}
             return stored.pack([state, buffers])
