@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pytorch_lightning.callbacks import LambdaCallback
 
-from lightning_safe.checkpoints.recovery import auto_resume
+from lightning_safe.checkpoints.recovery import attempt as attempts
 from tests.support.models import rank
 from tests.support.resumable import fit
 
@@ -33,7 +33,7 @@ def fault(hook="on_after_backward", step=6, on_rank=0, strike=fail):
 
 def attempt(run=fit, **options):
     """Runs a fit as the first of a new process, which it tells by counting. Returns the result, and our lines."""
-    auto_resume._fits.clear()
+    attempts._fits.clear()
     with contextlib.redirect_stderr(printed := io.StringIO()):
         result = run(True, **options)
     return result, "\n".join(line for line in printed.getvalue().splitlines() if line.startswith("lightning-safe"))

@@ -50,7 +50,5 @@ CHILDREN_GRACE_WHILE_HANDLING = 25.0
 GATHER = 10.0
 # For each stage of that save, beside the time that its size needs.
 SAVE = 30.0
-# For the thread of each living rank to answer a signal.
-SILENCE = 5.0
 # For SLURM's other tasks to show up. srun starts them together, and they all have the same imports ahead.
 SRUN = 45.0

@@ -73,7 +73,8 @@ class Marks:
         self._results = metric_internals.training_results(recorder.trainer)
         # Each tensor that is not kept, with its trace from before the first mark.
         self._left_out: dict[str, tuple[Place, object]] = {}
-        self._kept, self._count = self._list(), 0
+        self._count = 0
+        self._kept: Kept  # The first mark lists it.
 
     def take(self, moment: Moment, phase: Phase, updates: int) -> None:
         self._count += 1

@@ -23,11 +23,6 @@ _SIGNAL, _LEFT = "signal", "left"
 StopPoint = tuple[int, ...]
 
 
-def is_a_rank_silent(peers: Peers) -> bool:
-    """Tells whether a signal has come that some rank does not answer, as when torchrun has seen one die."""
-    return bool(peers.signal) and not peers.wait(lambda: peers.counted("stop/0") >= peers.world_size, timeouts.SILENCE)
-
-
 class Agreement:
     """Shares one rank's signal, place and opinions with the other ranks.
 
