@@ -66,6 +66,19 @@ def with_files(count, order=iter):
     return {"data": data}
 
 
+def with_table(first):
+    def data():
+        (dataset := Noisy()).table = pytest.importorskip("pandas").DataFrame({"row": range(32)})[first::2]
+        return DataLoader(dataset, 4)
+
+    return {"data": data}
+
+
+class Settings:
+    def __init__(self, depth):
+        self.depth = depth
+
+
 def today(seconds):
     return time.strftime(f"runs/%Y-%m-%d_%H-%M-{seconds}")
 
@@ -80,12 +93,14 @@ def today(seconds):
         (with_setting("weights", {0: torch.ones(2)}), with_setting("weights", {0: torch.zeros(2)})),
         (fold(0), fold(16)),
         (with_files(40), with_files(41)),
+        (with_table(0), with_table(1)),
+        (with_setting("config", Settings(1)), with_setting("config", Settings(2))),
         ({"seed": 0}, {"seed": 1}),
         ({}, {"gradient_clip_val": 1.0}),
     ],
 )
 def test_another_job_starts_from_nothing(first, second):
-    assert steps_of_second(first, second, resume=True) == 8
+    assert steps_of_second(first, second, resume=True, ignore="checkpoint-blocked") == 8
 
 
 @pytest.mark.parametrize(
@@ -284,10 +299,38 @@ def test_the_best_checkpoint_and_the_logged_history_last():
         assert [int(row["step"]) for row in csv.DictReader(file) if row["loss_step"]] == list(range(12))
 
 
+class SavesAPath(Learner):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["data"] = Path("data")
+
+
+def test_the_classes_of_the_scripts_own_hyperparameters_are_allowed_for_that_load():
+    assert steps_of_second(resume=True, ignore="checkpoint-blocked", **with_setting("data", Path("data"))) == 2
+    assert not any("Path" in str(allowed) for allowed in torch.serialization.get_safe_globals())
+
+
+def test_after_a_finished_fit_the_script_finds_its_files_and_what_on_train_start_sets():
+    class Model(Learner):
+        def on_train_start(self):
+            self.has_started = True
+
+    first, again = (ModelCheckpoint(save_last=True) for _ in range(2))
+    attempt(model=Model, callbacks=first, resume=True, **SHORT)
+    model, _ = attempt(model=Model, callbacks=again, resume=True, **SHORT)
+    assert model.has_started and not model.steps and again.dirpath == first.dirpath
+
+
+def test_another_job_in_the_same_log_folder_replaces_the_log_as_on_stock():
+    for seed in 0, 1:
+        attempt(logger=CSVLogger(".", version="fixed"), log_every_n_steps=1, resume=True, seed=seed, **SHORT)
+    with open("lightning_logs/fixed/metrics.csv") as file:
+        assert sum(bool(row["loss_step"]) for row in csv.DictReader(file)) == 8
+
+
 def test_a_file_that_weights_only_refuses_does_not_fail_a_job_that_has_not_asked():
     os.environ.update(SLURM_JOB_ID="7", LIGHTNING_SAFE_IGNORE="checkpoint-blocked")
     requeue = lambda: os.environ.update(SLURM_RESTART_COUNT="1")  # noqa: E731
-    assert steps_of_second(between=requeue, **with_setting("data", Path("data"))) == 8
+    assert steps_of_second(between=requeue, model=SavesAPath) == 8
     del os.environ["LIGHTNING_SAFE_IGNORE"]
 
 

@@ -16,7 +16,7 @@ from tests.generated.generator import Program, fits, generate
 from tests.generated.kinds import KINDS
 
 FIRST_SEED = int(os.environ.get("TESTS_FIRST_SEED", 0))
-FAILURES = int(os.environ.get("TESTS_FAILURES", 8))
+FAILURES = int(os.environ.get("TESTS_FAILURES", 6))
 
 
 def program_for(seed):

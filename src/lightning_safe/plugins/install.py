@@ -2,8 +2,12 @@
 
 import importlib
 import os
+from contextlib import ExitStack, suppress
 from typing import Any
 
+from lightning_safe.checkpoints.recovery import internals, launchers
+from lightning_safe.checkpoints.recovery.auto_resume import AutoResume
+from lightning_safe.core.options import Options
 from lightning_safe.host.namespaces import UNIFIED, counterpart, stock_base
 from lightning_safe.migration import SAFE_PREFIX, command_line, uncaught
 from lightning_safe.plugins import moved
@@ -11,6 +15,7 @@ from lightning_safe.plugins.trainer_init import EVERY_TRAINER_VARIABLE, wrap
 from lightning_safe.plugins.upgrade import SAFE_CLASSES, safe_class_for
 
 _ALIASES = {"gpu": "cuda", "xla": "tpu"}
+_for_good = ExitStack()
 
 
 def install(namespace: str) -> None:
@@ -25,6 +30,9 @@ def install(namespace: str) -> None:
     uncaught.watch()
     if os.environ.get(EVERY_TRAINER_VARIABLE) == "1":
         command_line.add_to(lightning.Trainer)
+    if (any(launchers.launches().values()) or Options().resumes()) and Options().is_enabled(AutoResume.name):
+        with suppress(AttributeError):  # The script may open its logger before there is a Trainer.
+            _for_good.enter_context(internals.keeping_csv_logs(namespace))
     if namespace == UNIFIED:
         # LightningCLI checks a class path against the Trainer's annotations before any instance exists.
         for safe in SAFE_CLASSES:

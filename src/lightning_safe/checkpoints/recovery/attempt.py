@@ -1,12 +1,17 @@
 """Decides whether a fit is the same job again, and from which file it goes on."""
 
 import json
+import pickle
+import pkgutil
 import tempfile
 from collections import Counter
+from contextlib import AbstractContextManager, suppress
 from fnmatch import fnmatch
 from typing import Any
 
-from lightning_safe.checkpoints import checkpoint_internals, files, folders, last_checkpoint
+import torch
+
+from lightning_safe.checkpoints import checkpoint_internals, contents, files, folders, last_checkpoint
 from lightning_safe.checkpoints.recovery import identity, launchers, search
 from lightning_safe.checkpoints.recovery.search import Found
 from lightning_safe.checkpoints.resume import writes
@@ -50,7 +55,11 @@ class Attempt:
         _fits[setup] += 1
         job, given = digest(f"{setup} {_fits[setup]}"), search.stamp_of(path) if path else {}
         # Where the first attempt has started. A script may itself pass a later file of this job.
-        origin = given["origin"] if given.get("job") == job else "" if self.wants_last else digest(str(path))
+        takes_last = self.wants_last or any(
+            inherits(c, "OnExceptionCheckpoint") for c in self._trainer.checkpoint_callbacks
+        )
+        origin = "" if takes_last else digest(str(path))
+        origin, weights = (given["origin"], given["weights"]) if given.get("job") == job else (origin, weights)
         launches = [[digest(name), count] for name, count in launchers.launches().items()]
         self.stamp = {"job": job, "origin": origin, "launches": launches, "weights": weights}
         self.run.peers.post("stamp", json.dumps(self.stamp))
@@ -64,7 +73,7 @@ class Attempt:
             self.say(f"this fit does not go on from a copy that is still running ({history.running.stem}).")
             return None
         for found in search.checkpoints({*self.folders(), *history.folders}, self._suffixes(), self._siblings()):
-            if any(found.stamp[key] != self.stamp[key] for key in ("job", "origin")):
+            if any(found.stamp[key] != self.stamp[key] for key in ("job", "origin", "weights")):
                 continue
             if not self.is_asked and not self._is_same_job_again(found, history, self.wants_last and not given):
                 break
@@ -80,8 +89,6 @@ class Attempt:
     def _is_same_job_again(self, found: Found, history: search.History, lacks_last: bool) -> bool:
         """Tells whether there is reason to take a file although nobody has asked to resume."""
         before, now = dict(found.stamp["launches"]), self.stamp["launches"]
-        if found.stamp["weights"] != self.stamp["weights"]:
-            return False
         if any(count > before.get(name, count) for name, count in now):
             return now not in history.finished_under  # A batch script may repeat a command on purpose.
         is_ours = last_checkpoint.is_emergency_file(found.path) and found.time > history.finished
@@ -95,13 +102,26 @@ class Attempt:
     def _obstacle(self, found: Found, history: search.History) -> str:
         """Says why going on might fail or be wrong, where stock Lightning would train from the beginning."""
         file = folders.local_path(found.path) if checkpoint_internals.loads_weights_only(self.run.arguments) else None
-        if file and (blocking := files.blocking_classes(file)):
-            return f"it holds a {blocking[0]}, for which fit needs weights_only=False"
+        if file and files.blocking_classes(file):
+            try:
+                with self.allowing_own_classes():
+                    torch.load(file, "meta", weights_only=True)
+            except pickle.UnpicklingError:
+                return f"it holds a {files.blocking_classes(file)[0]}, for which fit needs weights_only=False"
         if found.stamp["grown"]:
             return "the run had changed its model's layers or its optimizer's groups"
         if history.finished > found.time and not found.stamp.get("final") and self.has_last_hooks():
             return "it lacks what on_train_end has done"
         return ""
+
+    def allowing_own_classes(self) -> AbstractContextManager[object]:
+        """Lets ``weights_only=True`` take the classes of the script's own hyperparameters, such as ``Path``."""
+        own = []
+        for _, value in checkpoint_internals.hyperparameters(self._trainer):
+            for name in contents.blocking_classes(value):
+                with suppress(AttributeError, ImportError, ValueError):
+                    own.append((pkgutil.resolve_name(name), name))
+        return torch.serialization.safe_globals(own)  # type: ignore[arg-type]
 
     def newest(self) -> str | None:
         """Returns the newest valid checkpoint that this run has saved or has started from."""

@@ -1,13 +1,14 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from lightning_safe.checkpoints import checkpoint_internals
 from lightning_safe.checkpoints.recovery import identity, internals, search
 from lightning_safe.checkpoints.recovery.attempt import Attempt
 from lightning_safe.checkpoints.recovery.search import Found
-from lightning_safe.checkpoints.resume import stored
+from lightning_safe.checkpoints.resume import stored, writes
 from lightning_safe.checkpoints.resume.exact_resume import ExactResume
 from lightning_safe.checkpoints.signals import signal_internals
 from lightning_safe.distributed.store import LONGEST_WAIT
@@ -30,7 +31,7 @@ class AutoResume(Repair):
         self._trainer, self.attempt = run.trainer, Attempt(run)
         self._resumed: search.Stamp | None = None
         self._first_shapes: dict[str, object] = {}
-        self._logs: list[Callable[[bool], None]] = []
+        self._old_folders: list[tuple[Any, Any]] = []
         self._outcome, self._has_chosen, self._has_trained = "stopped", False, False
         self._saved: tuple[int, bool] | None = None
 
@@ -51,7 +52,7 @@ class AutoResume(Repair):
         if self.attempt.looks:
             run.arguments["may_resume"] = True
         if self.attempt.looks and run.rank == 0:
-            self._logs = list(internals.open_csv_logs(trainer, run.package))
+            self.patches.enter(internals.keeping_csv_logs(run.package))
             internals.remove_same_config(trainer)
         self.patches.around(loop_internals.checkpoint_connector(trainer), "resume_start", self._load)
 
@@ -86,8 +87,8 @@ class AutoResume(Repair):
         self._has_chosen = True
         found = self.guarded(self.attempt.choose, path) if self.run.rank == 0 else None
         found = self._agree(found) if self.attempt.looks and self.run.world_size > 1 else found
-        for settle in self._logs:
-            settle(bool(found or (path and self.attempt.wants_last)))
+        if not (found or (path and self.attempt.wants_last)):
+            self.guarded(internals.delete_kept_logs, self._trainer)
         if found is None:
             return proceed(path, *args, **kwargs)
         self._resumed = found.stamp
@@ -95,7 +96,8 @@ class AutoResume(Repair):
         self.attempt.say(
             f"this fit {doing} from {found.path}, which an earlier attempt saved at step {found.stamp['step']}."
         )
-        proceed(found.path, *args, **kwargs)
+        with self.guarded(self.attempt.allowing_own_classes) or nullcontext():
+            proceed(found.path, *args, **kwargs)
         self.guarded(self._keep_best_scores)
         self.patches.around(loop_internals.checkpoint_connector(self._trainer), "restore", self._restore_for_tuner)
 
@@ -121,6 +123,7 @@ class AutoResume(Repair):
         states = loop_internals.loaded_checkpoint(self._trainer).get("callbacks", {})
         for saver in checkpoint_internals.savers(self._trainer):
             if (state := states.get(saver.state_key)) and state.get("dirpath") != saver.dirpath:
+                self._old_folders.append((saver, state.get("dirpath")))
                 state["dirpath"] = saver.dirpath
 
     def _add_stamp(self, checkpoint: dict[str, Any]) -> None:
@@ -147,15 +150,23 @@ class AutoResume(Repair):
         if resumed and resumed["stops"]:
             trainer.should_stop = True
         proceed()
-        if resumed and not self._has_trained:
-            if exact := self.run.checks.find(ExactResume):
-                self.guarded(exact.restore_random)
-            if resumed.get("final") or not self.attempt.has_last_hooks():
-                return
-            trainer.fit_loop.on_run_start()  # The earlier attempt did not get through on_train_end.
-            trainer.fit_loop.on_run_end()
+        if resumed and not self._has_trained and not self._finish(bool(resumed.get("final"))):
+            return
         if self.attempt.is_asked:
             self._save_final()
+
+    def _finish(self, is_final: bool) -> bool:
+        """Leaves a fit that had nothing to train as the earlier attempt would have. Tells if it ran the last hooks."""
+        trainer, has_last_hooks = self._trainer, self.attempt.has_last_hooks()
+        for saver, folder in self._old_folders:
+            saver.dirpath = folder or saver.dirpath
+        if runs_hooks := not is_final if has_last_hooks else bool(writes.user_hooks(trainer, "on_train_start")):
+            trainer.fit_loop.on_run_start()
+        if exact := self.run.checks.find(ExactResume):
+            self.guarded(exact.restore_random)
+        if runs_hooks:
+            trainer.fit_loop.on_run_end()
+        return runs_hooks and has_last_hooks
 
     def _save_final(self) -> None:
         """Saves the final weights, unless a checkpoint has them and shows that no training is left."""

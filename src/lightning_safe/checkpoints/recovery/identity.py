@@ -27,10 +27,11 @@ import psutil
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
-from torch.utils.data import Subset, SubsetRandomSampler
+from torch.utils.data import Dataset, DistributedSampler, Subset, SubsetRandomSampler
 
 from lightning_safe.checkpoints.resume import attributes
 from lightning_safe.core import rng, usercode
+from lightning_safe.core.frames import is_installed
 from lightning_safe.distributed.store import digest
 from lightning_safe.host import loop_internals
 from lightning_safe.records.job import working_folder
@@ -68,18 +69,29 @@ def of_setup(trainer: Trainer) -> str:
     data.search({"loaders": loop_internals.given_loaders(trainer), "datamodule": datamodule})
     hyperparameters = [_plain(getattr(owner, "hparams", None), True) for owner in (model, datamodule)]
     chosen = [seed, [getattr(trainer, name) for name in _FLAGS], _values_in(model.configure_optimizers)]
-    # A layer's tensors are left out, since a script with no seed draws them anew.
-    held = [_first_seen(layer, lambda layer: _plain(vars(layer), False, 1)) for layer in model.modules()]
-    held += [_first_seen(holder, lambda part: _samples(part, seed)) for _, holder in islice(data.holders(), _MOST_KEYS)]
+    # Without a seed, the tensors in a layer's attributes may be drawn anew in each attempt.
+    is_seeded = _has_drawn_from_seed()
+    held = [_first_seen(layer, lambda part: _settings(part, is_seeded)) for layer in model.modules()]
+    holders = (holder for _, holder in data.holders() if not isinstance(holder, DistributedSampler))
+    held += [_first_seen(holder, lambda part: _samples(part, seed)) for holder in islice(holders, _MOST_KEYS)]
     return _steady([chosen, hyperparameters, shapes(model.named_parameters()), held])
 
 
 def of_weights(model: nn.Module) -> str:
-    """Returns a digest of some first weights, such as pretrained ones; or nothing if the script has no seed."""
-    if rng.chosen_seed(torch.default_generator) is None:
-        return ""
+    """Returns a digest of some first weights, such as pretrained ones; or nothing if they may come by chance."""
     weights = [weight for weight in model.parameters() if weight.is_cpu]
-    return _first_seen(model, lambda _: list(map(attributes.digest, weights[:: len(weights) // 8 + 1])))
+    some = weights[:: len(weights) // 8 + 1]
+    return _first_seen(model, lambda _: list(map(attributes.digest, some)) if _has_drawn_from_seed() else None)
+
+
+def _has_drawn_from_seed() -> bool:
+    """Tells whether torch has a seed, and it was not set after the model had been built."""
+    seed = rng.chosen_seed(torch.default_generator)
+    return seed is not None and not torch.Generator().manual_seed(seed).get_state().equal(torch.get_rng_state())
+
+
+def _settings(layer: nn.Module, with_tensors: bool) -> object:
+    return _plain(vars(layer), with_tensors, 1), [weight.requires_grad for weight in layer.parameters(recurse=False)]
 
 
 def shapes(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
@@ -100,7 +112,8 @@ def _samples(holder: Any, seed: int | None) -> object:
         keys = keys[:: len(keys) // _MOST_NAMES + 1]
         is_drawn = seed is None and set(map(type, keys)) == {int} and keys != sorted(keys)
         values = {"indices": len(keys) if is_drawn else [len(keys), digest(repr(keys[:: len(keys) // 997 + 1]))]}
-    return _plain(values, True, 1)
+    hidden = [value for name, value in values.items() if name[0] == "_" and type(value) in (Tensor, np.ndarray)]
+    return _plain(values, True, 1), _plain(hidden, True)
 
 
 def _values_in(method: Any) -> list[object]:
@@ -108,7 +121,13 @@ def _values_in(method: Any) -> list[object]:
     function = inspect.unwrap(getattr(method, "__func__", method))
     if not inspect.isfunction(function):
         return []
-    values = [*usercode.globals_read_by(function), *(c for c in function.__code__.co_consts if type(c) is float)]
+    constants = function.__code__.co_consts
+    values = [*usercode.globals_read_by(function), function.__code__.co_names]
+    values += [
+        os.environ.get(c) if type(c) is str else c
+        for c in constants
+        if type(c) is float or (type(c) is str and c.isidentifier())
+    ]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is not assigned yet.
             values.append(cell.cell_contents)
@@ -128,8 +147,13 @@ def _plain(value: Any, with_tensors: bool, depth: int = 0) -> object:
         or kind.__name__ == "DictConfig"
     ):
         return str(value)
-    if issubclass(kind, type) or kind is FunctionType:
+    owner = value if issubclass(kind, type) else kind
+    if not (issubclass(owner, nn.Module | Dataset | dict | list | tuple) or is_installed(str(owner.__module__))):
+        value = {"": owner.__qualname__, **getattr(value, "__dict__", {})}  # Such as a class of settings.
+    elif issubclass(kind, type) or kind is FunctionType:
         return value.__qualname__
+    elif with_tensors and (rows := _rows_of(value)) is not None:
+        return _plain(rows, with_tensors)
     if with_tensors and ((kind is Tensor and value.is_cpu) or kind is np.ndarray):
         return attributes.digest(value)
     if issubclass(kind, attributes.NAMESPACES) or (dataclasses.is_dataclass(kind) and kind.__dictoffset__):
@@ -148,13 +172,24 @@ def _plain(value: Any, with_tensors: bool, depth: int = 0) -> object:
     return kind.__name__
 
 
+def _rows_of(table: Any) -> object:
+    """Returns the size and a few rows of a table of pandas' or of Hugging Face's, and ``None`` for any other value."""
+    name = f"{type(table).__module__.partition('.')[0]}.{type(table).__name__}"
+    if name in ("pandas.DataFrame", "pandas.Series"):
+        some = table.iloc[:: len(table) // 16 + 1]
+        return table.shape, some.index.tolist(), some.to_numpy().tolist()
+    if name == "datasets.Dataset":
+        order = vars(table).get("_indices")
+        some = order and order.column(0)[:: len(table) // 16 + 1].to_pylist()
+        return len(table), some, table.data.slice(0, 1).to_pylist()
+    return None
+
+
 def _steady(value: object) -> str:
     """Returns a digest of a value's text, without the times of today, loggers' versions and temporary folders."""
-    days = "|".join(
-        time.strftime(r"%Y\D?%m\D?%d", day) for day in (time.localtime(_STARTED), time.localtime(), time.gmtime())
-    )
+    moments = time.localtime(_STARTED), time.localtime(), time.gmtime()
+    days = "|".join(time.strftime(r"%Y\D?%m\D?%d|%b%d", moment) for moment in moments)
+    times = rf"({days})\D{{0,2}}\d\d\D?\d\d(\D?\d\d([.-]\d{{6}})?)?|(?<!\d){_STARTED // 1e5:.0f}\d{{5}}(?!\d)"
     folders = map(os.environ.get, ("TMPDIR", "SLURM_TMPDIR"))
     scratch = [re.escape(folder) for folder in folders if folder and re.search(r"\d", folder)]
-    return digest(
-        re.sub("|".join([rf"({days})\D{{0,2}}\d\d\D?\d\d(\D?\d\d)?", r"/version_\d+", *scratch]), "", repr(value))
-    )
+    return digest(re.sub("|".join([times, r"/version_\d+", *scratch]), "", repr(value)))

@@ -2,10 +2,12 @@
 
 import csv
 import importlib
+import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lightning_fabric.utilities.cloud_io import get_filesystem
 from pytorch_lightning import Trainer
@@ -26,6 +28,8 @@ RESUME_NAMES = (
     Private(".loggers.csv_logs", "_experiment"),
     Private("lightning_fabric.loggers.csv_logs", "_check_log_dir_exists"),
 )
+# The size of the earlier file, for each CSVLogger's writer that has kept one.
+_kept: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
 
 
 def state_names(metric: Any) -> list[str]:
@@ -63,26 +67,26 @@ def remove_same_config(trainer: Trainer) -> None:
                     system.rm_file(path)
 
 
-def open_csv_logs(trainer: Trainer, package: str) -> Iterator[Callable[[bool], None]]:
-    """Opens each CSVLogger that would delete an earlier file. Yields what to tell whether that is to go on."""
-    for logger in trainer.loggers:
-        if inherits(logger, "CSVLogger") and logger._experiment is None:  # type: ignore[attr-defined]
-            yield from _open_csv_log(logger, package)
+def keeping_csv_logs(package: str) -> AbstractContextManager[None]:
+    """Has each CSVLogger that is opened in the block append to an earlier file, which it would delete."""
 
-
-def _open_csv_log(logger: Any, package: str) -> Iterator[Callable[[bool], None]]:
-    def settle(goes_on: bool) -> None:
-        if not goes_on:
-            writer._check_log_dir_exists()
-            return
-        with suppress(OSError), system.open(path, "r", newline="") as file:
+    def keep(delete: Callable[[Any], None], writer: Any) -> None:
+        system, path = get_filesystem(writer.metrics_file_path), writer.metrics_file_path
+        with suppress(OSError, ValueError, csv.Error), system.open(path, "r", newline="") as file:
             writer.metrics_keys = next(csv.reader(file), [])
-        if not writer.metrics_keys:  # A kill has left it without a header.
-            system.rm_file(path)
+        if writer.metrics_keys:
+            _kept[writer] = system.size(path)
+        else:
+            delete(writer)
 
-    path = os.path.join(logger.log_dir, "metrics.csv")
-    if (system := get_filesystem(path)).isfile(path):
-        kind = importlib.import_module(f"{package}.loggers.csv_logs").ExperimentWriter
-        with scoped.wrapped(kind, "_check_log_dir_exists", lambda *_: None):
-            writer = logger.experiment
-        yield settle
+    kind = importlib.import_module(f"{package}.loggers.csv_logs").ExperimentWriter
+    return scoped.wrapped(kind, "_check_log_dir_exists", keep)
+
+
+def delete_kept_logs(trainer: Trainer) -> None:
+    """Does what was put off, for a fit that does not go on. A file that this process has added to stays."""
+    for writer in [logger._experiment for logger in trainer.loggers if _kept and inherits(logger, "CSVLogger")]:  # type: ignore[attr-defined]
+        path = writer.metrics_file_path if writer is not None and writer in _kept else None
+        if path and get_filesystem(path).size(path) == _kept.pop(writer):
+            writer.metrics_keys = []
+            inspect.unwrap(type(writer)._check_log_dir_exists)(writer)
