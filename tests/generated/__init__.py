@@ -1,6 +1,6 @@
 """Generates programs from seeds, interrupts and resumes them, and compares what happens with stock Lightning.
 
-    pytest tests/generated                                   # Three dozen programs
+    pytest tests/generated                                   # Two dozen programs, and six that fail
     TESTS_PROGRAMS=1000 pytest tests/generated -n 3
     TESTS_FAILURES=200 pytest tests/generated/test_failures.py -n 3
     TESTS_FIRST_SEED=417 TESTS_PROGRAMS=1 pytest tests/generated

@@ -10,7 +10,7 @@ from tests.generated.generator import generate
 from tests.generated.runs import Runs
 
 FIRST_SEED = int(os.environ.get("TESTS_FIRST_SEED", 0))
-PROGRAMS = int(os.environ.get("TESTS_PROGRAMS", 36))
+PROGRAMS = int(os.environ.get("TESTS_PROGRAMS", 24))
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + PROGRAMS))

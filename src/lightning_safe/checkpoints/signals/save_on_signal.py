@@ -240,7 +240,7 @@ class SaveOnSignal(Repair):
         if evidence := self._save(path, must_exist=not requeues):
             fix = _RESUME_EARLIER + " The job was not requeued." * requeues
             self._end(f"{stopped}, and the save of that step failed.", fix, evidence, _SECONDS_TOGETHER)
-        fix = f'run the same command with LIGHTNING_SAFE_RESUME=1, or pass ckpt_path="{path}" to fit.'
+        fix = f'resume with trainer.fit(..., ckpt_path="{path}"); "last" finds it too, if the job is the same.'
         if requeues:
             signal_internals.requeue(self._trainer, self._peers.signal)
             fix = _REQUEUED
