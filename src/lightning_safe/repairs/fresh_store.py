@@ -3,7 +3,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from lightning_safe.core import scoped
 from lightning_safe.core.facts import BuiltinRun
@@ -27,7 +26,7 @@ class FreshStore(Repair):
 
     def before_rendezvous(self) -> None:
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            self.patches.enter(scoped.wrapped(distributed_c10d, "rendezvous", self._meet))
+            self.patches.enter(scoped.wrapped(dist.distributed_c10d, "rendezvous", self._meet))
 
     def after_rendezvous(self) -> None:
         self.patches.remove()

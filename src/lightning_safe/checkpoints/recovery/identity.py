@@ -42,7 +42,9 @@ _FLAGS = ("max_epochs", "max_steps", "precision", "accumulate_grad_batches", "gr
 # These keep the digests quick, whatever the size of the data.
 _DEEPEST, _MOST_KEYS, _MOST_ITEMS, _MOST_NAMES, _LONGEST_TEXT = 4, 256, 32, 200_000, 10_000
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
-_STARTED = psutil.Process().create_time()
+_STARTED = time.time()
+with suppress(psutil.Error, OSError):
+    _STARTED = psutil.Process().create_time()
 # What each object held when a fit first saw it. A finished fit is not run again, so what it changes must not count.
 _seen: dict[object, str] = {}
 
@@ -139,7 +141,7 @@ def _plain(value: Any, with_tensors: bool, depth: int = 0) -> object:
     kind = type(value)
     if issubclass(kind, str):
         return str.__getitem__(value, slice(_LONGEST_TEXT))
-    if kind is float and len(repr(value)) > 12 and any(0 <= now() - value < time.time() - _STARTED for now in _CLOCKS):
+    if kind is float and _is_reading_of_clock(value):
         return None
     if (
         value is None
@@ -170,6 +172,11 @@ def _plain(value: Any, with_tensors: bool, depth: int = 0) -> object:
             )
         return len(value), list(map(inner, value[:_MOST_ITEMS]))
     return kind.__name__
+
+
+def _is_reading_of_clock(value: float) -> bool:
+    """Tells whether some clock has shown this since the process began. One that is nearly new could show a rate."""
+    return value > 10 and len(repr(value)) > 12 and any(0 <= now() - value < time.time() - _STARTED for now in _CLOCKS)
 
 
 def _rows_of(table: Any) -> object:
