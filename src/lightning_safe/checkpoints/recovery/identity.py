@@ -1,6 +1,6 @@
 """Tells one fit from another by two digests: of the command, and of the model, data and settings that it has built.
 
-They leave out what changes from one attempt to the next, such as the folder, the time and the number of workers.
+They leave out what changes from one attempt to the next, such as the logger's folder, the time and the number of workers.
 """
 
 import dataclasses
@@ -41,6 +41,7 @@ _OF_ONE_ATTEMPT = re.compile(r"^(_|training$|ckpt_path$|resum|prefetch|pin_mem|w
 _FLAGS = ("max_epochs", "max_steps", "precision", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
 # These keep the digests quick, whatever the size of the data.
 _DEEPEST, _MOST_KEYS, _MOST_ITEMS, _MOST_NAMES, _LONGEST_TEXT = 4, 256, 32, 200_000, 10_000
+_PRINTED = (numbers.Number, PurePath, enum.Enum, range)
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _STARTED = time.time()
 with suppress(psutil.Error, OSError):
@@ -143,11 +144,7 @@ def _plain(value: Any, with_tensors: bool, depth: int = 0) -> object:
         return str.__getitem__(value, slice(_LONGEST_TEXT))
     if kind is float and _is_reading_of_clock(value):
         return None
-    if (
-        value is None
-        or issubclass(kind, numbers.Number | PurePath | enum.Enum | range)
-        or kind.__name__ == "DictConfig"
-    ):
+    if value is None or issubclass(kind, _PRINTED) or kind.__name__ == "DictConfig":
         return str(value)
     owner = value if issubclass(kind, type) else kind
     if not (issubclass(owner, nn.Module | Dataset | dict | list | tuple) or is_installed(str(owner.__module__))):
@@ -167,9 +164,8 @@ def _plain(value: Any, with_tensors: bool, depth: int = 0) -> object:
         return sorted(((key, inner(item)) for key, item in items if not _OF_ONE_ATTEMPT.search(key)), key=itemgetter(0))
     if depth < _DEEPEST and type(value) in (list, tuple):
         if _MOST_ITEMS < len(value) <= _MOST_NAMES and type(value[0]) is str:  # Files are listed in any order.
-            return len(value), sum(
-                zlib.crc32(name[-99:].encode(errors="replace")) for name in value if type(name) is str
-            )
+            names = (name[-99:].encode(errors="replace") for name in value if type(name) is str)
+            return len(value), sum(map(zlib.crc32, names))
         return len(value), list(map(inner, value[:_MOST_ITEMS]))
     return kind.__name__
 

@@ -205,9 +205,8 @@ def _can_copy(value: object) -> TypeGuard[Tensor]:
 
 def _trace(place: Place) -> object:
     value = place[0].get(place[1])
-    return isinstance(value, Tensor) and torch_internals.version_of(value), _can_copy(value) and attributes.digest(
-        value
-    )
+    version = isinstance(value, Tensor) and torch_internals.version_of(value)
+    return version, _can_copy(value) and attributes.digest(value)
 
 
 def _fill(store: dict[Any, Any], values: dict[Any, Any]) -> None:
