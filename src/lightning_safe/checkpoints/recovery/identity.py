@@ -1,6 +1,6 @@
 """Tells one fit from another by two digests: of the command, and of the model, data and settings that it has built.
 
-They leave out what changes from one attempt to the next, such as the logger's folder, the time and the number of workers.
+They leave out what changes from one attempt to the next, such as the time and the number of workers.
 """
 
 import dataclasses
