@@ -2,6 +2,7 @@
 
 import pytest
 
+from lightning_safe.distributed.rendezvous import Rendezvous, loopback_across_hosts
 from tests.support.programs import free_port, run_commands, write_script
 
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
@@ -62,3 +63,10 @@ def test_two_agents_restart_and_connect_and_the_second_attempt_goes_on():
     outcomes = run_commands(agent, agent)
     assert [outcome.code for outcome in outcomes] == [0, 0], outcomes[0]
     assert "a fault that passes" in outcomes[0].output and outcomes[0].output.count("from last-failure-4.ckpt") == 2
+
+
+@pytest.mark.parametrize(("address", "ids"), [("10.0.0.1", ["gloo-loopback"]), ("127.0.0.1", []), ("localhost", [])])
+def test_agents_that_meet_on_one_machine_are_not_told_to_change_their_interface(address, ids):
+    error = RuntimeError("Gloo connectFullMesh failed with Connection refused, remote=[127.0.0.1]:41237")
+    meeting = Rendezvous(address, 29500, rank=0, local_rank=0, world_size=2, nodes=2)
+    assert [finding.id for finding in loopback_across_hosts(meeting, error)] == ids

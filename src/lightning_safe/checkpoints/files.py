@@ -1,9 +1,10 @@
 """Tells what a checkpoint file is, without unpickling it or reading its tensors."""
 
 import os
+import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 import torch
 
@@ -49,6 +50,12 @@ def newest_valid(beside: Path, for_training: bool) -> Path | None:
             if path.resolve() != beside.resolve() and not path.name.startswith("."):
                 dated.append((path.stat().st_mtime_ns, path))
     return next((path for _, path in sorted(dated, reverse=True) if kind_of(path) in wanted), None)
+
+
+def pickle_in(file: Path | IO[bytes]) -> bytes:
+    """Returns the pickle in one of torch's archives, unread. It holds all but the tensors' values."""
+    with zipfile.ZipFile(file) as archive:
+        return archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
 
 
 def blocking_classes(path: Path) -> list[str]:

@@ -192,11 +192,8 @@ def _is_stale(path: Path, step: int | None) -> bool:
 
 def _step_in(path: Path) -> int:
     """Reads a checkpoint's ``global_step`` without unpickling it. Returns -1 if it has none."""
-    with (
-        suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile),
-        zipfile.ZipFile(path / "meta.pt" if path.is_dir() else path) as archive,
-        archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as pickled,
-    ):
+    with suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile):
+        pickled = files.pickle_in(path / "meta.pt" if path.is_dir() else path)
         values = (value for code, value, _ in pickletools.genops(pickled) if "PUT" not in code.name and code.arg)
         if "global_step" in values and isinstance(step := next(values), int):
             return step

@@ -143,9 +143,9 @@ def is_tuner_exit(error: BaseException) -> bool:
     return type(error).__name__ == "_TunerExitException"
 
 
-def is_tuning() -> bool:
-    """Tells whether the caller runs inside a trial of the learning-rate finder or the batch-size scaler."""
-    return any(line.function == "_try_loop_run" for line in stack())
+def is_tuning(lines: Iterable[Line] | None = None) -> bool:
+    """Tells whether these calls, or else the caller, are in a trial of the learning-rate or batch-size finder."""
+    return any(line.function == "_try_loop_run" for line in (stack() if lines is None else lines))
 
 
 def user_hook(model: Any, datamodule: Any, name: str) -> Any:

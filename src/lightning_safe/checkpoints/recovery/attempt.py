@@ -102,12 +102,12 @@ class Attempt:
     def _obstacle(self, found: Found, history: search.History) -> str:
         """Says why going on might fail or be wrong, where stock Lightning would train from the beginning."""
         file = folders.local_path(found.path) if checkpoint_internals.loads_weights_only(self.run.arguments) else None
-        if file and files.blocking_classes(file):
+        if file and (blocking := files.blocking_classes(file)):
             try:
                 with self.allowing_own_classes():
                     torch.load(file, "meta", weights_only=True)
             except pickle.UnpicklingError:
-                return f"it holds a {files.blocking_classes(file)[0]}, for which fit needs weights_only=False"
+                return f"it holds a {blocking[0]}, for which fit needs weights_only=False"
         if found.stamp["grown"]:
             return "the run had changed its model's layers or its optimizer's groups"
         if history.finished > found.time and not found.stamp.get("final") and self.has_last_hooks():
@@ -154,5 +154,5 @@ class Attempt:
         return averages or bool(writes.user_hooks(trainer, "on_train_end"))
 
     def say(self, text: str) -> None:
-        if text and self.run.rank == 0:
+        if self.run.rank == 0:
             display.write(f"lightning-safe: {one_line(text)}")

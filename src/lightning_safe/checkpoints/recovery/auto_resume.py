@@ -48,7 +48,8 @@ class AutoResume(Repair):
             return
         if self.attempt.looks and run.world_size > 1:  # A rank that resumed alone would corrupt the run.
             self.attempt.looks = bool(run.peers.vote(self.name, 0, 0))
-            self.attempt.say("" if self.attempt.looks else "fit cannot go on by itself, as not every rank takes part.")
+            if not self.attempt.looks:
+                self.attempt.say("fit cannot go on by itself, as not every rank takes part.")
         if self.attempt.looks:
             run.arguments["may_resume"] = True
         if self.attempt.looks and run.rank == 0:

@@ -87,8 +87,7 @@ class SaveOnFailure(Repair):
             signal.signal(signal.SIGTERM, functools.partial(handler))
 
     def after_failure(self, error: Exception) -> None:
-        is_trial = inherits(error, "TrialPruned") or any(line.function == "_try_loop_run" for line in unwound(error))
-        if monotonic() < self._due or is_trial:
+        if monotonic() < self._due or inherits(error, "TrialPruned") or is_tuning(unwound(error)):
             return
         path, problem = self._recover(error)
         if path:

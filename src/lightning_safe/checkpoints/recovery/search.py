@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 from fsspec.core import url_to_fs
 
+from lightning_safe.checkpoints.files import pickle_in
 from lightning_safe.checkpoints.folders import local_path
 from lightning_safe.records import files, reader
 
@@ -38,8 +38,8 @@ def stamp_of(path: object) -> Stamp:
         system, name = url_to_fs(str(path))
         # A sharded checkpoint is a folder, whose meta.pt is written last.
         name = name if system.isfile(name) else f"{name}/meta.pt"
-        with system.open(name) as file, zipfile.ZipFile(file) as archive:
-            pickled = archive.read(next(part for part in archive.namelist() if part.endswith("/data.pkl")))
+        with system.open(name) as file:
+            pickled = pickle_in(file)
         if b"optimizer_states" in pickled or name.endswith("/meta.pt"):
             return dict(json.loads(re.findall(_PREFIX.encode() + rb"(\{[^}]*\})", pickled)[0]))
     return {}

@@ -62,11 +62,5 @@ class SavedRun:
 
     def _has_same_seed(self, name: str) -> bool:
         """Asks NumPy's seed for Python's, and torch's for the device's, since those cannot be read."""
-        witness = (
-            "numpy"
-            if name == "python"
-            else "torch"
-            if name == self._recorder.trainer.strategy.root_device.type
-            else name
-        )
+        witness = {"python": "numpy", self._recorder.trainer.strategy.root_device.type: "torch"}.get(name, name)
         return witness not in self.reseeded and self["seeds"].get(witness, [None])[0] not in (None, rng.UNKNOWN)
