@@ -208,6 +208,11 @@ class Configured(Net):
         super().__init__()
 
 
+def test_a_trainer_that_has_guessed_the_other_lightning_package_goes_on():
+    importlib.import_module("lightning.pytorch")
+    assert steps_of_second(resume=True) == 2
+
+
 def test_last_takes_an_unfinished_run_and_no_finished_one():
     assert steps_of_second(path="last") == 4
     assert len(attempt(path="last", **SHORT)[0].steps) == 8

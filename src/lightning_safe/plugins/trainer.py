@@ -12,6 +12,7 @@ from lightning_safe.check import Check
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.options import Names
 from lightning_safe.core.usercode import items_of
+from lightning_safe.host.internals import guard_of
 from lightning_safe.host.namespaces import STANDALONE, UNIFIED, class_for, home_of, namespace_among, namespace_of
 from lightning_safe.migration import command_line, strategy_in
 from lightning_safe.plugins.base import SafePlugin
@@ -93,6 +94,7 @@ class SafeTrainer(SafePlugin, Trainer):
         own = [callback for callback in self.callbacks if callback not in as_built.callbacks]
         removed = {type(callback).__name__ for callback in as_built.callbacks if callback not in self.callbacks}
         limits = self.max_epochs, self.min_epochs, self.max_steps, self.min_steps, self.ckpt_path
+        guard = guard_of(self)
         if as_built.strategy is not None:
             self.strategy.__dict__ = as_built.strategy
         self.__class__ = class_for(type(self), namespace)
@@ -100,6 +102,8 @@ class SafeTrainer(SafePlugin, Trainer):
         with scoped.silenced_warnings():  # They have all been given once.
             super().__init__(**as_built.arguments)
         self.__dict__.update(changed)
+        if hasattr(guard, "call"):  # The old guard has been told which fit is beginning.
+            guard_of(self).call = guard.call
         self.callbacks = own + [callback for callback in self.callbacks if type(callback).__name__ not in removed]
         loop = self.fit_loop
         loop.max_epochs, loop.min_epochs, loop.epoch_loop.max_steps, loop.epoch_loop.min_steps, self.ckpt_path = limits
