@@ -4,6 +4,7 @@ Importing this package imports neither torch nor Lightning, so that the command 
 and the wrapper round ``Trainer.__init__`` are installed as soon as Lightning is imported, before or after us.
 """
 
+import os
 from importlib import import_module
 
 from lightning_safe.core.import_hook import when_imported
@@ -26,6 +27,7 @@ __all__ = [
     "move_to_device",
     "predict",
     "report",
+    "watch",
 ]
 
 # Under `lightning-safe run` every process imports this file, so each name is loaded when it is first used.
@@ -41,6 +43,7 @@ _HOMES = {
     "move_to_device": "batches",
     "predict": "evaluation.predict",
     "report": "plugins.guard",
+    "watch": "watching",
 }
 
 TYPE_CHECKING = False  # Importing `typing` takes longer than all the rest.
@@ -55,6 +58,7 @@ if TYPE_CHECKING:
     from lightning_safe.plugins.guard import report
     from lightning_safe.plugins.trainer import SafeTrainer
     from lightning_safe.plugins.xla import SafeXLAStrategy
+    from lightning_safe.watching import watch
 else:
 
     def __getattr__(name: str) -> object:
@@ -72,6 +76,14 @@ def _install(namespace: str) -> None:
     import_module(f"{__name__}.plugins.install").install(namespace)
 
 
-when_imported("torch", lambda _: import_module(f"{__name__}.cuda.initialisation").watch())
+def _after_torch(_: str) -> None:
+    import_module(f"{__name__}.cuda.initialisation").watch()
+    if os.environ.get("LIGHTNING_SAFE_ALL") == "1":
+        import_module(f"{__name__}.loop.internals").start_in_main_thread()
+
+
+when_imported("torch", _after_torch)
+for _package in ("lightning_fabric", "lightning.fabric"):
+    when_imported(_package, lambda package: import_module(f"{__name__}.fabric").install(package))
 when_imported("pytorch_lightning", _install)
 when_imported("lightning.pytorch", _install)

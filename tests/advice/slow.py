@@ -4,7 +4,7 @@ import time
 
 import pytorch_lightning as pl
 
-from lightning_safe.host import record_run
+from lightning_safe.timing import record_run
 from tests.advice.table import row
 from tests.support.models import Net, loader, one_cpu
 

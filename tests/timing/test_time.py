@@ -14,8 +14,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from lightning_safe import report
-from lightning_safe.host import record_run
-from lightning_safe.timing import pace
+from lightning_safe.timing import pace, record_run
 from tests.support.busy_gpu import queue_work
 from tests.support.models import AllStages, Net, ddp, loader, one_cpu, one_gpu, place_of, rank, rows
 from tests.support.programs import wait_for

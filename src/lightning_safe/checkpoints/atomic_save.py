@@ -61,12 +61,10 @@ class AtomicSave(Repair):
 def attach(trainer: Trainer, patches: Patches, report: Reporter) -> None:
     io = checkpoint_internals.torch_io(trainer, "save_checkpoint")
     if IS_SUPPORTED and io is not None and not isinstance(io.save_checkpoint, Hook):
-        patches.around(io, "save_checkpoint", functools.partial(_save, report))
+        patches.around(io, "save_checkpoint", functools.partial(save, report))
 
 
-def _save(
-    report: Reporter, proceed: Callable[..., Any], checkpoint: Any, path: Any, storage_options: Any = None
-) -> Any:
+def save(report: Reporter, proceed: Callable[..., Any], checkpoint: Any, path: Any, storage_options: Any = None) -> Any:
     target = folders.local_path(path)
     # A device or a pipe must not be renamed over.
     if target is None or storage_options is not None or (os.path.exists(target) and not target.is_file()):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lightning_safe.distributed.children import Children
     from lightning_safe.distributed.process_group import GroupState
     from lightning_safe.distributed.rendezvous import Rendezvous
+    from lightning_safe.records.journal import Journal
 
 
 class SyncedMetric(NamedTuple):
@@ -149,9 +150,16 @@ class RankFacts:
         splits_data: Each rank is meant to get other data than all the others.
         wrapper: The DDP module around the whole model.
         evaluation: The name of the latest evaluation loop, and how many batches it has begun.
+        has_process_launcher: A parent has forked or spawned the ranks, and shows the error of the first that exits.
+        step_of_replicas: Names the point that this rank's training has reached, alike on every rank.
+        is_in_loop: Tells whether these calls are part of the training, where a long wait is a stall.
     """
 
     local_rank: int
+    ranks_per_node: int
+    has_process_launcher: bool
+    step_of_replicas: Callable[..., object]
+    is_in_loop: Callable[..., bool]
     makes_group: bool
     rendezvous: Rendezvous
     stall_seconds: float
@@ -194,5 +202,18 @@ class ReplayFacts:
     replay_step: Callable[..., Callable[[Any, Any], object]]
 
 
-class BuiltinRun(BaseFacts, LearningFacts, DataFacts, RankFacts, MetricFacts, HookFacts, ReplayFacts):
+class RecordFacts:
+    """Where the run is recorded.
+
+    Attributes:
+        new_spans: Is given a clock and patches, and returns what tells that clock the parts of the loop.
+        error: Gives the error that is ending the run, if there is one.
+    """
+
+    journal: Journal
+    new_spans: Callable[..., Any]
+    error: Callable[..., BaseException | None]
+
+
+class BuiltinRun(BaseFacts, LearningFacts, DataFacts, RankFacts, MetricFacts, HookFacts, ReplayFacts, RecordFacts):
     """Has every group of facts."""

@@ -31,6 +31,7 @@ FRAMEWORKS = {
 }
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _MOST_KEPT = 2
+_PASSING_ON = ("lightning_safe.core.patches", "lightning_safe.loop.internals")
 
 
 class Line(NamedTuple):
@@ -219,7 +220,7 @@ def _without_ours(entry: TracebackType | None) -> TracebackType | None:
         entries.append((entry, str(entry.tb_frame.f_globals.get("__name__"))))
         entry = entry.tb_next
     ours = [index for index, (_, module) in enumerate(entries) if module.startswith("lightning_safe.")]
-    is_passing_on = not ours or entries[ours[-1]][1] == "lightning_safe.core.patches"
+    is_passing_on = not ours or entries[ours[-1]][1] in _PASSING_ON
     hidden = {index for index in ours if is_passing_on or index <= ours[-1] - _MOST_KEPT}
     first = None
     for kept in reversed([entry for index, (entry, _) in enumerate(entries) if index not in hidden]):

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import connection
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, dataloader
@@ -18,7 +19,7 @@ NAMES = (
     Private(
         "torch.utils.data.dataloader",
         "_BaseDataLoaderIter _next_index _dataset _collate_fn _auto_collation _num_workers _prefetch_factor _in_order "
-        "_send_idx _rcvd_idx _task_info _workers _next_data _get_data _try_get_data _process_data",
+        "_send_idx _rcvd_idx _task_info _workers _next_data _get_data _try_get_data _process_data _num_yielded",
     ),
     Private("torch.utils.data._utils.fetch", "_MapDatasetFetcher"),
 )
@@ -70,8 +71,24 @@ def is_over_stream(iterator: Any) -> bool:
     return isinstance(iterator._dataset, IterableDataset)
 
 
+def batches_given(iterator: Any) -> tuple[int, int]:
+    """Returns the id of an iterator's dataset, and how many batches it has given in this epoch."""
+    return id(iterator._dataset), iterator._num_yielded
+
+
+def settings_of(iterator: Any) -> SimpleNamespace:
+    """Returns what an iterator knows of its loader, under the loader's names."""
+    names = ("dataset", "collate_fn", "num_workers", "persistent_workers", "pin_memory")
+    return SimpleNamespace(**{name: getattr(iterator, f"_{name}", None) for name in names})
+
+
 def latest_samples(iterator: Any, back: int = 0) -> Samples | None:
     """Returns the samples of the batch that an iterator last gave or failed on, or of ``back`` batches earlier."""
+    return Samples.of(*draw) if (draw := latest_draw(iterator, back)) else None
+
+
+def latest_draw(iterator: Any, back: int = 0) -> tuple[Any, ...] | None:
+    """Returns what `Samples.of` needs for those, which is quicker."""
     if not is_iterator(iterator) or is_over_stream(iterator):
         return None
     if not getattr(iterator, "_in_order", True):
@@ -80,7 +97,7 @@ def latest_samples(iterator: Any, back: int = 0) -> Samples | None:
     drawn = _drawn.get(iterator, ())
     if not 0 <= back < len(drawn):
         return None
-    return Samples.of(iterator._dataset, drawn[-1 - back], iterator._collate_fn, iterator._auto_collation)
+    return iterator._dataset, drawn[-1 - back], iterator._collate_fn, iterator._auto_collation
 
 
 class Fetch(NamedTuple):

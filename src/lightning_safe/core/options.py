@@ -1,5 +1,7 @@
 """The options that every safe class takes, and their variables."""
 
+import functools
+import operator
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -41,3 +43,14 @@ class Options:
 
     def is_enabled(self, name: str) -> bool:
         return name not in self.disabled()
+
+
+# What each call of `watch` has been given.
+watched: list[Options] = []
+
+
+def for_everything() -> Options | None:
+    """Returns the options of every Trainer and Fabric, if `lightning-safe run` or `watch` makes all of them safe."""
+    # The variable is inherited by DDP's child processes.
+    is_asked = watched or os.environ.get("LIGHTNING_SAFE_ALL") == "1"
+    return functools.reduce(operator.or_, watched, Options()) if is_asked else None

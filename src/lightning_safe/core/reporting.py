@@ -51,6 +51,10 @@ class Reporter:
         self.claim: Callable[[str], bool] | None = None
         self._said: set[object] = set()
 
+    def reword(self, finding: Finding) -> Finding:
+        """Returns a finding in the words of the host. They are written for a Trainer."""
+        return finding
+
     def wants(self, finding_id: str) -> bool:
         return finding_id not in self.ignored
 
@@ -58,7 +62,7 @@ class Reporter:
         return not self.stop_on.isdisjoint([finding_id, "all"])
 
     def wanted(self, findings: Iterable[Finding]) -> list[Finding]:
-        return [finding for finding in findings if self.wants(finding.id)]
+        return [self.reword(finding) for finding in findings if self.wants(finding.id)]
 
     def warn(self, *findings: Finding) -> None:
         """Warns once for each id, from whichever rank finds it first."""
@@ -123,6 +127,7 @@ class Reporter:
             self.stop(finding)
         if self.wants(finding.id) and topic not in self._said:
             self._said.add(topic)
+            finding = self.reword(finding)
             if (is_mine := is_my_turn(f"warning/{topic}")) or self.leader:
                 self.keep(finding, str(topic))
             if is_mine:

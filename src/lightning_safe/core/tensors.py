@@ -1,5 +1,6 @@
 """Reads a few numbers from many tensors, with one wait for their device."""
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeGuard
@@ -47,6 +48,11 @@ def is_capturing(device: torch.device) -> bool:
 def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     """Returns the weights of these optimizers."""
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+
+
+def all_optimizers() -> list[Optimizer]:
+    """Finds every optimizer of the process, as a helper or a closure may hold one. It is slow."""
+    return [part for part in gc.get_objects() if Optimizer in type(part).__mro__ and hasattr(part, "param_groups")]
 
 
 def numbers(scalars: Sequence[Tensor]) -> list[Any]:

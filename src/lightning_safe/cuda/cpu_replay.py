@@ -15,7 +15,7 @@ from lightning_safe.batches import fields, map_tensors
 from lightning_safe.batches.outline import missing_from, refusal_of
 from lightning_safe.core import torch_internals
 from lightning_safe.core.samples import Samples
-from lightning_safe.errors import ranges
+from lightning_safe.errors import inputs, ranges
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, summarise
 from lightning_safe.replay import engine, sandbox
@@ -97,7 +97,7 @@ def _judge(failure: Failure, culprit: Invented, steered: bool) -> Finding | str:
     ``culprit`` is what the failing call's index, label or probability was made from.
     """
     finding = ranges.out_of_range(failure)
-    if finding is None and (finding := ranges.sequence_too_long(failure)):
+    if finding is None and (finding := ranges.sequence_too_long(failure) or inputs.linear_shape(failure)):
         culprit = Invented.NOTHING  # The lengths alone show it.
     if finding is None and ranges.is_about_a_range(failure) and "CUDA" not in str(failure.error):
         message = f"an index is out of range. On the CPU the same step raises {summarise(failure.error)}"

@@ -231,7 +231,8 @@ class Warmup(BuiltinCheck):
 
     @classmethod
     def applies(cls, run: BuiltinRun) -> bool:
-        return run.device.type == "cuda" and run.wants_warmup
+        is_off = os.environ.get("LIGHTNING_SAFE_WARMUP", "").strip().lower() in ("0", "false", "no", "off")
+        return run.device.type == "cuda" and run.wants_warmup and not is_off
 
     def on_device(self) -> None:
         """Stops for a GPU without kernels before the first one is launched, which NCCL does at once."""

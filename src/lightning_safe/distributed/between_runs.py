@@ -129,7 +129,7 @@ class BetweenRuns(watchdog.WatchedRank):
 
     def _is_destroying(self) -> bool:
         frame = self.lines()[0].frame
-        is_inside = frame.f_code is dist.destroy_process_group.__code__
+        is_inside = frame.f_code is dist.distributed_c10d.destroy_process_group.__code__
         return is_inside and frame.f_locals.get("group") in (None, dist.group.WORLD)
 
     def _say_finished(self) -> None:

@@ -91,6 +91,12 @@ def if_uncaught(error: BaseException, plan: ExitPlan) -> None:
     sys.excepthook = hook
 
 
+def show(error: BaseException, hook: Callable[..., Any]) -> None:
+    """Carries out the plan of an error that nothing has caught, if it has one. The hook prints it."""
+    sys.last_value = error
+    _Hook(hook)(type(error), error, error.__traceback__)
+
+
 def has_plan(error: BaseException) -> bool:
     return _PLAN in vars(error)
 

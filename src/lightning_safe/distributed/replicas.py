@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -135,10 +136,9 @@ class ReplicaDrift(TrainingCheck):
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
         self._averaged = {id(weight) for weight in run.model.parameters() if weight.requires_grad}
-        self._wrapper = run.wrapper
         self._progress, self._compared_at = run.progress, 0
         self._backward: bool | None = None  # Whether the last one since an update was averaged.
-        self._stepped_without_backward: dict[int, Optimizer] = {}
+        self._stepped_without_backward = weakref.WeakValueDictionary[int, Optimizer]()
         self._is_off = self._is_due = False
         self._operations: int | None = None  # Before the first step.
         self._apart_since: tuple[int, int] | None = None
@@ -162,7 +162,7 @@ class ReplicaDrift(TrainingCheck):
             self._compare()
 
     def before_backward(self, loss: Tensor) -> None:
-        self._backward = self._wrapper is not None and self._wrapper.require_backward_grad_sync
+        self._backward = (wrapper := self.run.wrapper) is not None and wrapper.require_backward_grad_sync
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._is_off |= self._backward is False  # Local steps, under `no_sync`.
@@ -180,17 +180,18 @@ class ReplicaDrift(TrainingCheck):
         self._compare(is_last=True)
 
     def _compare(self, is_last: bool = False) -> None:
-        run, wrapper, self._is_due, self._compared_at = self.run, self._wrapper, False, self._progress.batches
+        run, wrapper, self._is_due, self._compared_at = self.run, self.run.wrapper, False, self._progress.batches
         if self._is_off or wrapper is None or not self._progress.batches or torch_internals.is_joining(wrapper):
             return
         if not all(
             getattr(hook, "__name__", "") in _AVERAGING for hook in torch_internals.communication_hooks(wrapper)
         ):
             return
-        held, ignored = set(map(id, tensors.held_by(run.optimizers()))), torch_internals.names_ignored_by_ddp(run.model)
+        model = torch_internals.uncompiled(wrapper.module)
+        held, ignored = set(map(id, tensors.held_by(run.optimizers()))), torch_internals.names_ignored_by_ddp(model)
         weights = {
             name: weight
-            for name, weight in run.model.named_parameters()
+            for name, weight in model.named_parameters()
             if id(weight) in held and weight.requires_grad and name not in ignored and tensors.is_plain(weight)
         }
         local = {id(weight) for weight in tensors.held_by(self._stepped_without_backward.values())}
@@ -257,7 +258,7 @@ class ReplicaDrift(TrainingCheck):
         """Returns what the first rank to get here has posted, if that differs from this rank's."""
         peers = self.run.peers
         # The ranks may be in different epochs.
-        topic = f"replicas/{'end' if is_last else 'step'}/{self._progress.batches}"
+        topic = f"replicas/{'end' if is_last else 'step'}/{self.run.step_of_replicas()}"
         key = digest(str([checksum for checksum, _ in own.values()]))
         first_rank, first = peers.compare(topic, key, [self.run.rank, own, progress])
         posted = None if first == key else peers.read(f"{topic}/{first}")

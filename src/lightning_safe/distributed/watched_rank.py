@@ -39,7 +39,7 @@ class LoneRank(watchdog.WatchedRank):
         self._meter.restart()
 
     def activity(self) -> Activity:
-        activity = self._meter.read()
+        activity = self._meter.read() if self._run.is_in_loop(self.lines()) else Activity.PREPARING
         if not self._is_setting_up():
             return activity
         is_preparing = self._meter.has_moved_data() or any(line.function == "prepare_data" for line in self.lines())
@@ -67,7 +67,8 @@ class GroupRank(LoneRank):
         return self._run.position(), flight_recorder.operations_started()
 
     def activity(self) -> Activity:
-        is_waiting = self.waiting() is not None
+        if not (is_waiting := self.waiting() is not None) and not self._run.is_in_loop(self.lines()):
+            return Activity.PREPARING
         return self._meter.read(is_waiting, flight_recorder.may_wait_for_nccl(self._group.recorded_before))
 
     def collectives(self) -> list[Collective]:

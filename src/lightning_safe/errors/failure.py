@@ -14,7 +14,7 @@ from lightning_safe.core.frames import Line, definition, printed, unwound, user_
 from lightning_safe.core.samples import Samples
 from lightning_safe.findings import Finding, summarise
 
-_FROM_WORKER = re.compile(r"Caught \w+ in DataLoader worker process \d+\.\n")
+_FROM_WORKER = re.compile(r"Caught \w+ in (DataLoader worker process|replica \d+ on device) \d+\.\n")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Failure:
 
     @cached_property
     def worker_traceback(self) -> str:
-        """The traceback in a loader's worker, or "". torch raises such an error anew, with that as its text."""
+        """The traceback in a loader's worker or a replica, or "". torch raises the error anew, with that text."""
         text = str(self.error)
         return text.rpartition("Traceback (most recent call last):\n")[2] if _FROM_WORKER.search(text) else ""
 

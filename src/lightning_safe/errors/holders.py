@@ -60,12 +60,12 @@ def find(owners: Iterable[object]) -> Iterator[Holder]:
                 continue
             state, reference = getattr(part, "__dict__", {}), weakref.ref(part)
             for name in sorted(state.keys() - _MODULES_OWN):
-                value = state[name]
+                value, whole = state[name], f"{path}.{name}".lstrip(".")
                 # Only the built-in classes' methods are called, never those of the user's subclass.
                 if isinstance(value, dict) and dict.__len__(value) <= 32 and list in map(type, dict.values(value)):
-                    yield from (Holder(f"{path}.{name}[{key!r}]", reference, name, key) for key in [*dict.keys(value)])
+                    yield from (Holder(f"{whole}[{key!r}]", reference, name, key) for key in [*dict.keys(value)])
                 elif type(value) is Tensor or any(isinstance(value, c) and c.__len__(value) for c in _CONTAINERS):
-                    yield Holder(f"{path}.{name}", reference, name)
+                    yield Holder(whole, reference, name)
 
 
 def measure(value: Any) -> Size:

@@ -14,7 +14,7 @@ _displaced: list[tuple[Any, str, Any]] = []
 
 def _import_standalone_package() -> None:
     """Imports ``pytorch_lightning`` first. That installs our modules, and none of them may be half loaded by then."""
-    is_unasked = "lightning.pytorch" in sys.modules and "pytorch_lightning" not in sys.modules
+    is_unasked = "pytorch_lightning" not in sys.modules and {"lightning.pytorch", "lightning_fabric"} & {*sys.modules}
     before = [(owner, name, getattr(owner, name)) for owner, name in _SHARED if is_unasked and hasattr(owner, name)]
     importlib.import_module("pytorch_lightning")
     for owner, name, value in before:

@@ -17,10 +17,10 @@ from lightning_safe.core.patches import hide_from_compiler
 from lightning_safe.core.private import missing
 from lightning_safe.core.tensors import is_capturing
 from lightning_safe.core.usercode import inherits
-from lightning_safe.distributed import process_group, watchdog
+from lightning_safe.distributed import process_group, rank_failure, watchdog
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, LightningSafeError
-from lightning_safe.host import checkpoint_guard, failure_internals, internals, rank_failure, teardown
+from lightning_safe.host import checkpoint_guard, failure_internals, internals, teardown
 from lightning_safe.host.namespaces import home_of
 from lightning_safe.host.run import TrainerRun
 from lightning_safe.session import Session

@@ -2,7 +2,7 @@
 
 import functools
 import math
-import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -13,7 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_safe.check import Layout, Position, Stage
 from lightning_safe.core import torch_internals
 from lightning_safe.core.builtin import BuiltinCheck, Needs, TrainingCheck
-from lightning_safe.core.facts import BuiltinRun, DataFacts, Length, MetricFacts, RankFacts, ReplayFacts
+from lightning_safe.core.facts import BuiltinRun, DataFacts, Length, MetricFacts, RankFacts, RecordFacts, ReplayFacts
+from lightning_safe.core.frames import Line
+from lightning_safe.core.patches import Patches
 from lightning_safe.core.private import Private, missing
 from lightning_safe.core.samples import Samples
 from lightning_safe.core.usercode import inherits, returns_only_none
@@ -23,7 +25,10 @@ from lightning_safe.distributed.children import Children
 from lightning_safe.distributed.rendezvous import Rendezvous
 from lightning_safe.host import internals, sample_internals
 from lightning_safe.host.replay_step import replay_step, step_in_a_fork
+from lightning_safe.host.spans import Spans
+from lightning_safe.records.journal import Journal
 from lightning_safe.replay.step import SECONDS, RecordedStep, Replay, analyse_step
+from lightning_safe.timing.clock import Clock
 
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
 SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
@@ -46,6 +51,7 @@ class TrainerRun(BuiltinRun):
         DataFacts: sample_internals.LOADER_NAMES,
         MetricFacts: internals.LOGGED_NAMES,
         RankFacts: internals.DDP_NAMES,
+        RecordFacts: internals.TIMING_NAMES,
         ReplayFacts: internals.REPLAY_NAMES,
         TrainingCheck: internals.TUNER_NAMES,
         "before_optimizer_step": internals.UPDATE_NAMES,
@@ -102,6 +108,30 @@ class TrainerRun(BuiltinRun):
     def replay_step(self, at: Position) -> Callable[[Any, Any], object]:
         return replay_step(self.trainer, at)
 
+    def step_of_replicas(self) -> object:
+        return self.progress.batches
+
+    def is_in_loop(self, lines: list[Line]) -> bool:
+        return True
+
+    def new_spans(self, clock: Clock, patches: Patches) -> Spans:
+        return Spans(self.trainer, clock, patches)
+
+    def error(self) -> BaseException | None:
+        return None if (error := sys.exception()) is None or internals.is_tuner_exit(error) else error
+
+    @_fact
+    def journal(self) -> Journal:
+        return internals.journal_of(self.trainer)
+
+    @_fact
+    def ranks_per_node(self) -> int:
+        return self.trainer.num_devices
+
+    @_fact
+    def has_process_launcher(self) -> bool:
+        return internals.has_process_launcher(self.trainer)
+
     @_fact
     def model(self) -> LightningModule:  # type: ignore[override]
         return self.trainer.lightning_module
@@ -156,8 +186,7 @@ class TrainerRun(BuiltinRun):
 
     @_fact
     def wants_warmup(self) -> bool:
-        switched_off = os.environ.get("LIGHTNING_SAFE_WARMUP", "").strip().lower() in ("0", "false", "no", "off")
-        return not switched_off and bool(getattr(self.strategy.accelerator, "warmup", True))
+        return bool(getattr(self.strategy.accelerator, "warmup", True))
 
     @_fact
     def precision(self) -> str:

@@ -8,13 +8,13 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 from torch.compiler import is_dynamo_compiling
-from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_safe.core import scoped, torch_internals
 from lightning_safe.core.frames import definition, is_lightning
 from lightning_safe.core.patches import Patches
 from lightning_safe.core.usercode import inherits
 from lightning_safe.host import internals
+from lightning_safe.timing.account import describe_loaders
 from lightning_safe.timing.clock import Clock, DeviceClock, Span
 
 _UNTIMED = nullcontext()
@@ -103,7 +103,7 @@ class Spans:
         first.__exit__()
         self._is_starting = True
         if "first" not in later.facts and (loaders := internals.active_loaders(self._trainer)):
-            later.facts |= _facts_of(loaders) | {"first": first}
+            later.facts |= describe_loaders(loaders) | {"first": first}
 
     def identify(self, at_least: float = 0.0) -> None:
         """Gives the hooks that have taken so many seconds their phase and name. Those that do nothing are left out."""
@@ -148,16 +148,6 @@ class Spans:
 def _does_nothing(hook: object) -> bool:
     """Tells whether it is the method of one of Lightning's base classes."""
     return is_lightning(module := str(getattr(hook, "__module__", ""))) and module.endswith((".callback", ".hooks"))
-
-
-def _facts_of(loaders: list[Any]) -> dict[str, Any]:
-    """Describes a loop's loader, if it has only one."""
-    if len(loaders) != 1 or not isinstance(loader := loaders[0], DataLoader) or "dataset" not in vars(loader):
-        return {}
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    reader = definition(getattr(type(loader.dataset), "__iter__" if is_stream else "__getitem__", None))
-    facts = {"workers": loader.num_workers, "is_persistent": loader.persistent_workers, "is_stream": is_stream}
-    return facts | {"definition": str(reader or definition(loader.collate_fn) or "")}
 
 
 @functools.cache

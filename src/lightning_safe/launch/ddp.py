@@ -26,6 +26,8 @@ from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher, _Su
 from typing_extensions import override
 
 from lightning_safe.core import scoped
+from lightning_safe.core.options import Options
+from lightning_safe.core.reporting import Reporter
 from lightning_safe.cuda.fork import fork_hazard
 from lightning_safe.distributed import hang_findings, rendezvous
 from lightning_safe.distributed.children import Children, running, variables_for_children
@@ -38,16 +40,17 @@ from lightning_safe.launch import spawn
 _STOCK_OBSERVER_SECONDS = 5
 
 
-def _check_cluster(
-    trainer: Trainer | None, cluster: ClusterEnvironment, devices: int, nodes: int, starts_ranks: bool
+def check_cluster(
+    options: Options, report: Reporter, cluster: ClusterEnvironment, devices: int, nodes: int, starts_ranks: bool
 ) -> None:
-    if not dist.is_available() or dist.is_initialized() or not options_of(trainer).is_enabled(RendezvousCheck.name):
+    """Stops for SLURM settings or a port with which the ranks cannot meet."""
+    if not dist.is_available() or dist.is_initialized() or not options.is_enabled(RendezvousCheck.name):
         return
     # A subclass may well count its tasks in another way.
     if type(cluster).__name__ == "SLURMEnvironment":
-        reporter_for(trainer).stop(*rendezvous.slurm_task_count(devices, nodes, spawns=starts_ranks))
+        report.stop(*rendezvous.slurm_task_count(devices, nodes, spawns=starts_ranks))
     if starts_ranks and cluster.node_rank() == 0 and not dist.is_torchelastic_launched():
-        reporter_for(trainer).stop(*rendezvous.port_in_use(cluster.main_port))
+        report.stop(*rendezvous.port_in_use(cluster.main_port))
 
 
 class _Observer(_ChildProcessObserver):
@@ -77,7 +80,9 @@ class SafeScriptLauncher(Portable, _SubprocessScriptLauncher):
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         cluster = self.cluster_environment
         starts_ranks = not cluster.creates_processes_externally
-        _check_cluster(trainer, cluster, self.num_processes, self.num_nodes, starts_ranks)
+        check_cluster(
+            options_of(trainer), reporter_for(trainer), cluster, self.num_processes, self.num_nodes, starts_ranks
+        )
         cluster.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
         first_rank = cluster.node_rank() * self.num_processes
         if starts_ranks:
@@ -113,7 +118,9 @@ class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         strategy, cluster, reporter = self._ddp, self._cluster, reporter_for(trainer)
-        _check_cluster(trainer, cluster, strategy.num_processes, strategy.num_nodes, starts_ranks=True)
+        check_cluster(
+            options_of(trainer), reporter, cluster, strategy.num_processes, strategy.num_nodes, starts_ranks=True
+        )
         is_saving = trainer is not None and trainer.state.fn == "fit"
         is_saving = is_saving and options_of(trainer).is_enabled("save-on-signal")
         try:
@@ -123,7 +130,7 @@ class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
                 with tempfile.TemporaryDirectory() as folder:
                     spawn.pack(spawn.Job(self, trainer, function, args, kwargs), Path(folder))
                     reporter.warn(hazard)
-                    self._run_spawned(Path(folder))
+                    spawn.run(self, _work, Path(folder), strategy)
                     return self.recover_results(trainer, Path(folder))
         except mp.ProcessExitedException as error:
             if trainer is not None and is_saving and error.exit_code == 128 + signal.SIGTERM:
@@ -147,18 +154,6 @@ class SafeProcessLauncher(Portable, _MultiProcessingLauncher):
         self._already_fit |= trainer.state.fn == "fit"
         self._recover_results_in_main_process(output, trainer)
         return output.trainer_results
-
-    def _run_spawned(self, folder: Path) -> None:
-        os.environ["MASTER_PORT"] = str(self._cluster.main_port)
-        with spawn.without_main_script():
-            workers = mp.start_processes(_work, (folder,), self._ddp.num_processes, join=False, start_method="spawn")
-        self.procs = workers.processes
-        try:
-            while not workers.join():
-                pass
-        finally:
-            for process in self.procs:  # A notebook's interrupt reaches only the parent.
-                process.kill()
 
 
 def _work(index: int, folder: Path) -> None:

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import io
 import multiprocessing
+import os
 import pickle
 import sys
 import types
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+import torch.multiprocessing as mp
 from pytorch_lightning import Trainer
 
 from lightning_safe.batches.shapes import Kind, parts, shape_of
@@ -81,6 +83,20 @@ def unpack(folder: Path, device: str | None = None) -> Job:
     vars(sys.modules["__main__"]).update(from_main)
     _restore(state)
     return job  # type: ignore[no-any-return]
+
+
+def run(launcher: Any, work: Callable[[int, Path], None], folder: Path, strategy: Any) -> None:
+    """Spawns a strategy's ranks for the job in the folder, and waits for them."""
+    os.environ["MASTER_PORT"] = str(strategy.cluster_environment.main_port)
+    with without_main_script():
+        workers = mp.start_processes(work, (folder,), strategy.num_processes, join=False, start_method="spawn")
+    launcher.procs = workers.processes
+    try:
+        while not workers.join():
+            pass
+    finally:
+        for process in workers.processes:  # A notebook's interrupt reaches only the parent.
+            process.kill()
 
 
 @contextmanager

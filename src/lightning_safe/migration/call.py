@@ -29,6 +29,7 @@ class Context:
         defaults: Today's, which the modern call leaves out unless the user has written them.
         interactive: This is a notebook or a prompt, which has no script to run again.
         unguarded: The script has no ``__main__`` guard, so spawned processes would fail on importing it.
+        is_fabric: The call is to Fabric, which takes only the old arguments that choose the hardware.
     """
 
     parameters: Collection[str]
@@ -42,6 +43,7 @@ class Context:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     interactive: bool = False
     unguarded: bool = False
+    is_fabric: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,14 +24,15 @@ _PRECISION_SYNONYMS = {"fp": "", "float": "", "bfloat": "bf", "half": "16", "dou
 def resolve(arguments: Mapping[str, Any], context: Context) -> Call:
     """Translates what has one meaning, and lists in ``problems`` all that has none or several."""
     call = Call(arguments, context)
-    modern = [name for name in arguments if name not in REMOVED_ARGUMENTS]
+    modern = [name for name in arguments if name not in (hardware.LEGACY if context.is_fabric else REMOVED_ARGUMENTS)]
     call.problems += unknown_arguments(context.caller, modern, context.parameters, context.where)
     call.is_old = len(modern) < len(arguments)
     _move_from_other_arguments(call)
     _translate_names(call)
     hardware.translate_hardware(call)
-    removed.translate_removed(call)
-    _find_unused_parameters(call)
+    if not context.is_fabric:
+        removed.translate_removed(call)
+        _find_unused_parameters(call)
     if device_kind(call) == "tpu" and str(call.chosen("precision") or "32") not in _XLA_PRECISIONS:
         call.refuse(
             "xla-precision",

@@ -1,7 +1,6 @@
-"""Lists our checks and repairs, and refuses options that name none of them."""
+"""Lists our checks and repairs for a Trainer."""
 
-import os
-from collections.abc import Iterable, Iterator
+import functools
 from typing import Any
 
 from lightning_safe.check import Check
@@ -14,10 +13,9 @@ from lightning_safe.checkpoints.recovery.auto_resume import AutoResume
 from lightning_safe.checkpoints.recovery.save_on_failure import SaveOnFailure
 from lightning_safe.checkpoints.resume.exact_resume import ExactResume
 from lightning_safe.checkpoints.signals.save_on_signal import SaveOnSignal
-from lightning_safe.core import catalogue
+from lightning_safe.core import valid_options
 from lightning_safe.core.builtin import BuiltinCheck
-from lightning_safe.core.options import VARIABLES, Names, Options
-from lightning_safe.core.reporting import split_names
+from lightning_safe.core.options import Options
 from lightning_safe.cuda.errors import GPUErrors
 from lightning_safe.cuda.warmup import Warmup
 from lightning_safe.distributed.data_division import DataOverlap, DataSplit, StreamShards
@@ -31,14 +29,13 @@ from lightning_safe.errors.empty_loader import EmptyLoader
 from lightning_safe.evaluation.exact_metrics import ExactMetrics
 from lightning_safe.evaluation.metric_use import MetricUse
 from lightning_safe.evaluation.model_choice import ModelChoice
-from lightning_safe.findings import ArgumentError, Finding, did_you_mean, listed
-from lightning_safe.host.record_run import RecordRun
 from lightning_safe.host.run import Repair
 from lightning_safe.migration.old_hooks import OldHooks
 from lightning_safe.repairs.even_epochs import EvenEpochs
 from lightning_safe.repairs.fresh_store import FreshStore
 from lightning_safe.repairs.metric_order import MetricOrder
 from lightning_safe.repairs.move_objects import MoveObjects
+from lightning_safe.timing.record_run import RecordRun
 from lightning_safe.training.eval_mode import EvalMode
 from lightning_safe.training.loss_mistakes import LossMistakes
 from lightning_safe.training.memory_growth import MemoryGrowth
@@ -116,59 +113,10 @@ def enabled(options: Options) -> list[type[Check[Any]]]:
     return [cls for cls in (*_BUILTIN, *options.checks) if cls.name not in disabled]
 
 
-def checked_options(
-    ignore: Names, stop_on: Names, disable: Names, checks: Iterable[type[Check]], resume: bool
-) -> Options:
-    """Builds the options from a plugin's arguments. It refuses a misspelt name, which would do nothing."""
-    given: Any = tuple(checks) if isinstance(checks, Iterable) else (checks,) if checks else ()
-    options = Options(
-        split_names(ignore or ()), split_names(stop_on or ()), split_names(disable or ()), given, bool(resume)
-    )
-    problems = [problem for name in VARIABLES for problem in _misspelt(name, f"{name}=", getattr(options, name))]
-    if resume not in (None, False, True):
-        fix = "pass resume=True. To start from a file, give it to fit as ckpt_path."
-        problems.append(Finding("invalid-argument", f"resume={resume!r} is neither True nor False.", fix=fix))
-    if problems := [*problems, *_unusable(given)]:
-        raise ArgumentError(*problems)
-    return options
+def names() -> list[str]:
+    """Returns the names that ``disable=`` takes. The launcher's repair acts before any run, and so has no class."""
+    return [*(cls.name for cls in _BUILTIN), topology.REPAIR]
 
 
-def misspelt_in_variables() -> Iterator[Finding]:
-    """Yields warnings, not errors: a variable may have been set for another program, with checks of its own."""
-    for option, variable in VARIABLES.items():
-        yield from _misspelt(option, variable, split_names(os.environ.get(variable, "")))
-
-
-def _misspelt(option: str, source: str, words: frozenset[str]) -> Iterator[Finding]:
-    if not words:
-        return
-    # Every check that has been defined counts, since `checks=` may be given to another plugin of the same Trainer.
-    own = list(_users_checks(Check))
-    if option == "disable":
-        # The launcher's repair acts before there is a run, and so has no class.
-        kind, known = "the name of a check or a repair", [*(cls.name for cls in (*_BUILTIN, *own)), topology.REPAIR]
-        advice = f"choose from {listed(known, most=len(known))}."
-    else:
-        kind, known = "a finding id", [*catalogue.entries(), *(name for cls in own for name in (cls.name, *cls.ids))]
-        known += ["all"] * (option == "stop_on")
-        advice = "use the id in square brackets at the start of a finding; a check of your own lists its ids in `ids`."
-    for word in sorted(words.difference(known)):
-        fix = did_you_mean(word, known) or advice
-        yield Finding("unknown-argument", f"{source} names {word!r}, which is not {kind}.", fix=fix)
-
-
-def _users_checks(base: type[Check]) -> Iterator[type[Check]]:
-    for cls in base.__subclasses__():
-        if cls is not BuiltinCheck:
-            yield from [cls] if isinstance(getattr(cls, "name", None), str) else []
-            yield from _users_checks(cls)
-
-
-def _unusable(checks: Iterable[object]) -> Iterator[Finding]:
-    for check in checks:
-        if not (isinstance(check, type) and issubclass(check, Check)):
-            fix = "pass the class itself, as in checks=[MyCheck]. It is built anew for each run and rank."
-            yield Finding("invalid-argument", f"checks= holds {check!r}, which is not a subclass of Check.", fix=fix)
-        elif not isinstance(getattr(check, "name", None), str):
-            fix = 'give the class one, such as name = "my-check".'
-            yield Finding("invalid-argument", f"the check {check.__name__} has no name.", fix=fix)
+checked_options = functools.partial(valid_options.checked_options, names)
+misspelt_in_variables = functools.partial(valid_options.misspelt_in_variables, names)

@@ -14,11 +14,12 @@ from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
 from lightning_safe.host import internals
 from lightning_safe.host.events import Host
-from lightning_safe.host.record_run import RecordRun
+from lightning_safe.loop.internals import stepping_aside
 from lightning_safe.plugins import mixed_packages, xla
 from lightning_safe.plugins.builtin import enabled
 from lightning_safe.records import crashes
 from lightning_safe.records.journal import Journal, Report
+from lightning_safe.timing.record_run import RecordRun
 
 
 class Guard:
@@ -45,6 +46,10 @@ class Guard:
         self.journal = Journal(records=False, parent=parent if parent and os.path.exists(parent[1] or "") else None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with stepping_aside(self.trainer.world_size > 1):
+            return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trainer = self.trainer
         if internals.is_in_run(trainer):  # A run inside a run is watched as part of it.
             return internals.unguarded_run(trainer)(*args, **kwargs)

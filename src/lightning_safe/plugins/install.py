@@ -1,17 +1,16 @@
 """Adds the registry names and the wrapper round ``Trainer.__init__`` to a Lightning namespace."""
 
 import importlib
-import os
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning_safe.checkpoints.recovery import internals, launchers
 from lightning_safe.checkpoints.recovery.auto_resume import AutoResume
-from lightning_safe.core.options import Options
+from lightning_safe.core.options import Options, for_everything
 from lightning_safe.host.namespaces import UNIFIED, counterpart, stock_base
 from lightning_safe.migration import SAFE_PREFIX, command_line, uncaught
 from lightning_safe.plugins import moved
-from lightning_safe.plugins.trainer_init import EVERY_TRAINER_VARIABLE, wrap
+from lightning_safe.plugins.trainer_init import wrap
 from lightning_safe.plugins.upgrade import SAFE_CLASSES, safe_class_for
 
 _ALIASES = {"gpu": "cuda", "xla": "tpu"}
@@ -28,7 +27,7 @@ def install(namespace: str) -> None:
     _register(strategies, "strategy", {name: name for name in strategies}, namespace)
     lightning.Trainer.__init__ = wrap(lightning.Trainer, namespace)
     uncaught.watch()
-    if os.environ.get(EVERY_TRAINER_VARIABLE) == "1":
+    if for_everything():
         command_line.add_to(lightning.Trainer)
     if (any(launchers.launches().values()) or Options().resumes()) and Options().is_enabled(AutoResume.name):
         with suppress(AttributeError):  # The script may open its logger before there is a Trainer.

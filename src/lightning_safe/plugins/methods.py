@@ -22,10 +22,10 @@ from lightning_safe.findings import Finding, LightningSafeError
 from lightning_safe.host import internals, loop_internals
 from lightning_safe.host.internals import options_of, reporter_for
 from lightning_safe.host.namespaces import home_of
-from lightning_safe.host.record_run import RecordRun
 from lightning_safe.host.run import Repair, TrainerRun
 from lightning_safe.migration.uncaught import removed_api
 from lightning_safe.plugins import mixed_packages
+from lightning_safe.timing.record_run import RecordRun
 
 _NAMES = ("fit", "validate", "test", "predict")
 _launches = itertools.count()

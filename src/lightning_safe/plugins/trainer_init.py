@@ -7,6 +7,7 @@ import inspect
 import linecache
 import operator
 import os
+import re
 import sys
 from collections import UserDict
 from collections.abc import Callable
@@ -19,14 +20,13 @@ from pytorch_lightning import Trainer
 from lightning_safe import host
 from lightning_safe.core import scoped
 from lightning_safe.core.frames import Line, stack, user_line
-from lightning_safe.core.options import Options
+from lightning_safe.core.options import Options, for_everything
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.cuda import facts
 from lightning_safe.cuda.environment_rules import why_no_gpu
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError, refusal
 from lightning_safe.host import internals
 from lightning_safe.host.namespaces import STANDALONE
-from lightning_safe.host.record_run import RecordRun
 from lightning_safe.migration import SAFE_PREFIX, Call, Context, device_kind, resolve
 from lightning_safe.migration.terminate_on_nan import TerminateOnNaN
 from lightning_safe.plugins import methods, mixed_packages, old_code_reads, upgrade
@@ -35,10 +35,9 @@ from lightning_safe.plugins.builtin import misspelt_in_variables
 from lightning_safe.plugins.ddp import SafeDDPStrategy
 from lightning_safe.plugins.guard import Guard
 from lightning_safe.plugins.xla import SafeXLAStrategy
+from lightning_safe.timing.record_run import RecordRun
 from lightning_safe.xla import runtime
 
-# Set by `lightning-safe run`, and inherited by DDP's child processes.
-EVERY_TRAINER_VARIABLE = "LIGHTNING_SAFE_ALL"
 _KINDS = {"XLAAccelerator": "tpu", "CUDAAccelerator": "gpu", "MPSAccelerator": "gpu", "CPUAccelerator": "cpu"}
 
 
@@ -55,17 +54,18 @@ def wrap(trainer_class: type[Trainer], namespace: str) -> Callable[..., None]:
         reader = trainer_class if isinstance(self, SafePlugin) else type(self)
         arguments = {**internals.arguments_from_variables(reader), **kwargs, **positional}
         parts = [self, *upgrade.plugins_in(arguments)]
-        if any(map(_is_safe, parts)) or os.environ.get(EVERY_TRAINER_VARIABLE) == "1":
+        if any(map(_is_safe, parts)) or for_everything():
             given = (part.safe_options | Options(part.ignore) for part in parts if isinstance(part, SafePlugin))
-            _build_safely(self, stock_init, arguments, namespace, functools.reduce(operator.or_, given, Options()))
+            options = functools.reduce(operator.or_, given, for_everything() or Options())
+            _build_safely(self, stock_init, arguments, namespace, options)
             return
         try:
             stock_init(self, *args, **kwargs)
         except Exception as error:
             with suppress(Exception):  # The advice is a courtesy; Lightning's own error must arrive.
                 mixed_packages.annotate(error, arguments.values(), namespace, Reporter())
-                call = _resolve(self, stock_init, arguments, namespace)
-                Reporter().annotate(error, _problems(call) or filter(None, [call.repair()]))
+                call = resolved(self, stock_init, arguments, namespace)
+                Reporter().annotate(error, problems_of(call) or filter(None, [call.repair()]))
             raise
 
     return __init__
@@ -80,8 +80,8 @@ def _build_safely(trainer: Trainer, stock_init: Any, given: dict[str, Any], name
     journal.records = is_leader and options.is_enabled(RecordRun.name)
     reporter = Reporter(options.ignore, options.stop_on, is_leader, journal.keep)
     reporter.warn_from_leader(*misspelt_in_variables())
-    call = _resolve(trainer, stock_init, given, namespace)
-    problems = reporter.wanted(_problems(call))
+    call = resolved(trainer, stock_init, given, namespace)
+    problems = reporter.wanted(problems_of(call))
     if any(problem.id == "xla-precision" for problem in problems) and call.chosen("precision") == "16-true":
         raise ArgumentError(*problems)  # Lightning accepts it, and trains in float32.
     if not problems:
@@ -146,7 +146,7 @@ def _cpu_fallback(call: Call) -> runtime.Fallback | None:
     return runtime.cpu_fallback(asked, wants_tpu, call.context.where)
 
 
-def _problems(call: Call) -> list[Finding]:
+def problems_of(call: Call) -> list[Finding]:
     """Returns the problems of a call, with those of this machine's GPU or XLA installation."""
     problems = list(call.problems)
     if any(problem.id == "gpu-unavailable" for problem in problems):
@@ -156,15 +156,20 @@ def _problems(call: Call) -> list[Finding]:
     return problems
 
 
-def _resolve(trainer: Trainer, stock_init: Any, arguments: dict[str, Any], namespace: str) -> Call:
+def resolved(trainer: object, stock_init: Any, arguments: dict[str, Any], namespace: str) -> Call:
+    """Checks and translates the arguments of a Trainer or a Fabric."""
     lightning: Any = importlib.import_module(namespace)
     line = user_line(stack())
     kinds = (_KINDS.get(base.__name__) for part in upgrade.plugins_in(arguments) for base in type(part).__mro__)
     parameters = list(inspect.signature(stock_init).parameters.values())[1:]
+    is_fabric = namespace.endswith("fabric")
+    registries = (
+        ("ACCELERATOR_REGISTRY", "STRATEGY_REGISTRY") if is_fabric else ("AcceleratorRegistry", "StrategyRegistry")
+    )
     context = Context(
         parameters=[parameter.name for parameter in parameters],
-        accelerators=list(lightning.accelerators.AcceleratorRegistry),
-        strategies=list(lightning.strategies.StrategyRegistry),
+        accelerators=list(getattr(lightning.accelerators, registries[0])),
+        strategies=list(getattr(lightning.strategies, registries[1])),
         gpus=_visible_gpus(lightning.accelerators),
         object_kind=next(filter(None, kinds), _foreign_kind(arguments)),
         caller=type(trainer).__name__,
@@ -173,6 +178,7 @@ def _resolve(trainer: Trainer, stock_init: Any, arguments: dict[str, Any], names
         defaults={parameter.name: parameter.default for parameter in parameters},
         interactive=hasattr(sys, "ps1") or bool(sys.flags.interactive),
         unguarded=_is_unguarded(),
+        is_fabric=is_fabric,
     )
     return resolve(arguments, context)
 
@@ -212,7 +218,7 @@ class _Sources(UserDict[str, str]):
         return {
             keyword.arg: ast.unparse(keyword.value)
             for call in calls
-            if line and call.lineno == line.number and "Trainer" in ast.unparse(call.func)
+            if line and call.lineno == line.number and re.search("Trainer|Fabric", ast.unparse(call.func))
             for keyword in call.keywords
             if keyword.arg
         }

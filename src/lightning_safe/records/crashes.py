@@ -55,7 +55,7 @@ def uncaught_error() -> BaseException | None:
 def say_if_unwatched(folder: str) -> None:
     if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, WATCHED)):
         with suppress(OSError):
-            os.write(2, b"lightning-safe: nothing was watched, as no Lightning Trainer ran on this machine.\n")
+            os.write(2, b"lightning-safe: nothing was watched, as no model was trained on this machine.\n")
 
 
 def _at_exit(pid: int, folder: str) -> None:

@@ -91,12 +91,12 @@ class RecordedStep(NamedTuple):
     @classmethod
     def of(cls, args: Sequence[Any], random_state: RandomState | None = None) -> "RecordedStep":
         """Copies the batch's containers, since steps pop and replace its fields. Large tensors are not kept alive."""
-        return cls((_rebuilt(args[0], _weak_if_large), *args[1:]), random_state)
+        return cls((rebuilt(args[0], _weak_if_large), *args[1:]), random_state)
 
     def kept_alive(self) -> "RecordedStep | None":
         """Returns this step with strong references to all of its batch; ``None`` if a part has been freed."""
         try:
-            return self._replace(args=(_rebuilt(self.args[0], _strong), *self.args[1:]))
+            return self._replace(args=(rebuilt(self.args[0], _strong), *self.args[1:]))
         except ReferenceError:
             return None
 
@@ -106,8 +106,11 @@ class _Weak(weakref.ref[Tensor]):
 
 
 def _weak_if_large(value: Any) -> Any:
-    is_large = type(value) is Tensor and value.numel() * value.element_size() > _LARGEST_KEPT
-    return _Weak(value) if is_large else value
+    if type(value) is not Tensor:
+        return value
+    if value.numel() * value.element_size() > _LARGEST_KEPT:
+        return _Weak(value)
+    return value.detach() if value.requires_grad and not value.is_leaf else value
 
 
 def _strong(value: Any) -> Any:
@@ -116,7 +119,7 @@ def _strong(value: Any) -> Any:
     return value
 
 
-def _rebuilt(value: Any, convert: Callable[[Any], Any], depth: int = 3) -> Any:
+def rebuilt(value: Any, convert: Callable[[Any], Any], depth: int = 3) -> Any:
     """Copies a batch's small built-in containers, with ``convert`` applied to everything else in them."""
     if type(value) is Tensor:
         return convert(value)
@@ -124,12 +127,12 @@ def _rebuilt(value: Any, convert: Callable[[Any], Any], depth: int = 3) -> Any:
         depth and type(value) not in _CONTAINERS and issubclass(type(value), UserDict) and copies_silently(value)
     ):  # As a tokenizer returns.
         state = attributes(value)
-        return replace_attributes(value, state | {"data": _rebuilt(state.get("data"), convert, depth)})
+        return replace_attributes(value, state | {"data": rebuilt(state.get("data"), convert, depth)})
     if not depth or type(value) not in _CONTAINERS or len(value) > _MOST_FIELDS:
         return convert(value)
     if isinstance(value, dict):
-        return type(value)({key: _rebuilt(item, convert, depth - 1) for key, item in value.items()})
-    return type(value)([_rebuilt(item, convert, depth - 1) for item in value])
+        return type(value)({key: rebuilt(item, convert, depth - 1) for key, item in value.items()})
+    return type(value)([rebuilt(item, convert, depth - 1) for item in value])
 
 
 class Replay(NamedTuple):

@@ -4,9 +4,13 @@ import linecache
 import re
 from collections import Counter
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader, IterableDataset
+
 from lightning_safe.core import torch_internals
+from lightning_safe.core.frames import definition
 from lightning_safe.timing.clock import COMPUTING, LARGE, Clock, Span
 from lightning_safe.timing.pace import Pace
 
@@ -91,7 +95,7 @@ class Account:
         return seconds >= max(LARGE * self.elapsed, 1.0)
 
     def _took(self, seconds: float) -> str:
-        return f"took {seconds / self.elapsed:.0%} of the Trainer's time"
+        return f"took {seconds / self.elapsed:.0%} of the run's time"
 
     def _of_span(self, span: Span, own: float) -> Iterator[Cause]:
         (line, share), facts = span.busiest_line(), span.facts
@@ -139,6 +143,20 @@ class Account:
             message = f"compiling {self._took(seconds)}. {function} was compiled {count} times, as {changed} changed."
             fix = "keep it the same in each step, or make it a tensor. For sizes, compile with dynamic=True."
             yield Cause(seconds * (count - 1) / count, message, where, fix)
+
+
+def describe_loaders(loaders: list[Any]) -> dict[str, Any]:
+    """Describes a loop's loader, if it has only one."""
+    if (
+        len(loaders) != 1
+        or not isinstance(loader := loaders[0], DataLoader | SimpleNamespace)
+        or "dataset" not in vars(loader)
+    ):
+        return {}
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    reader = definition(getattr(type(loader.dataset), "__iter__" if is_stream else "__getitem__", None))
+    facts = {"workers": loader.num_workers, "is_persistent": loader.persistent_workers, "is_stream": is_stream}
+    return facts | {"definition": str(reader or definition(loader.collate_fn) or "")}
 
 
 def _rounded(seconds: Any) -> dict[str, float]:

@@ -39,9 +39,8 @@ def _lines_of(thread: int, is_sharp: bool, late: float = 0.0) -> list[Line]:
     if is_sharp and interpreter.switch_threads_sooner():
         sleep(perf_counter() % max(late, interpreter.USUAL_SWITCH))
     lines = stack_of(thread)
-    return lines[
-        : next((depth for depth, line in enumerate(lines) if line.function in _ROOTS and line.in_framework), 0)
-    ]
+    roots = (depth for depth, line in enumerate(lines) if line.function in _ROOTS and line.in_framework)
+    return lines[: next(roots, None)]
 
 
 class Sampler:

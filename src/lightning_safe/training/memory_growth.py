@@ -53,6 +53,8 @@ class MemoryGrowth(TrainingCheck):
         if (epochs := self.run.progress.epochs) > 1 and (epochs <= 4 or self._batches >= self._searched_at + 256):
             self._search()
         self._look(is_new_epoch=True)
+        if self._followed and math.isinf(self.run.length().epochs):  # Such a run may have no end to wait for.
+            self._warn_of_graphs()
 
     def on_batch_end(self) -> None:
         count = self._batches
@@ -65,8 +67,11 @@ class MemoryGrowth(TrainingCheck):
         self._look(is_new_epoch=False)
 
     def on_success(self) -> None:
-        """Warns of graphs that have piled up. A buffer without them may be meant to grow, and has done no harm."""
         self._look(is_new_epoch=True, is_over=True)
+        self._warn_of_graphs()
+
+    def _warn_of_graphs(self) -> None:
+        """Warns of graphs that have piled up. A buffer without them may be meant to grow, and has done no harm."""
         for growth in self._followed.values():
             if growth.last.has_graphs and growth.epochs >= 2 and _is_large(growth):
                 self._warn(growth, f"confirmed: it has grown through the last {growth.epochs} epochs of the run.")

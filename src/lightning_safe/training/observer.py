@@ -66,6 +66,7 @@ class Observer(TorchFunctionMode):
         if self._would_notice or torch_internals.may_compile() or raises:
             return
         self._functions = {(owner, name): getattr(owner, name, None) for owner in _OWNERS for name in dir(owner)}
+        self._functions.pop((torch.autograd, "_engine_run_backward"), None)  # No mode is ever handed this one.
         if any(map(_is_foreign, self._functions.values())):
             return
         asks = mha.get_fastpath_enabled
@@ -78,11 +79,13 @@ class Observer(TorchFunctionMode):
             # A hook on the layers themselves would be copied and pickled with them.
             self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_layer))
 
-    def stop(self) -> None:
+    def stop(self) -> bool:
+        """Returns False inside a call that it is passing on, where it has to stay on."""
         self._first_layers = ()
         self._is_on = self._is_on and not torch_internals.leave(self)
         if not self._is_on:
             self._hooks.close()
+        return not self._is_on
 
     def place(self, lines: list[Line]) -> str:
         """Returns the user's line and the innermost layer."""

@@ -1,7 +1,6 @@
 """Finds layers that are never trained, and the line at which a layer's output is cut from the graph."""
 
 import ast
-import gc
 import linecache
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import islice
@@ -31,6 +30,7 @@ SMALLEST_SHARE = 0.02
 # An epoch's first step is looked at in the first few epochs, and later if so many batches have passed.
 FIRST_EPOCHS, BATCHES_PER_LOOK = 8, 100
 _CUTS = ("detach", "data", "tensor", "new_tensor")
+_STEPS = ("training_step", "_call_impl")
 _MOST_NODES = 50_000
 
 
@@ -154,8 +154,7 @@ class UntrainedLayers(TrainingCheck):
             ]
 
     def _stop_observing(self) -> None:
-        if self._observer is not None:
-            self._observer.stop()
+        if self._observer is not None and self._observer.stop():
             self._observer = None
 
     def _suspect(self, suspects: dict[str, _Suspect], name: str, weight: Tensor) -> None:
@@ -180,7 +179,7 @@ class UntrainedLayers(TrainingCheck):
         orphans, idle, self._orphans, self._idle = self._orphans, self._idle, {}, {}
         weights = self._untrained() if orphans or idle else {}
         if names := self._unchanged(orphans, weights):
-            lost = self._reached and self._reached - _ids(_all_optimizers())
+            lost = self._reached and self._reached - _ids(tensors.all_optimizers())
             if names := [name for name in names if orphans[name].id in lost]:
                 self.run.report.warn(self._not_in_optimizer(names, self._batches - orphans[names[0]].since))
         for cut in sorted(self._cuts or (), key=lambda cut: cut.place):
@@ -229,11 +228,6 @@ def _no_gradient(names: list[str], batches: int, cut: "Cut") -> Finding:
 
 def _ids(optimizers: Iterable[Optimizer]) -> set[int]:
     return set(map(id, tensors.held_by(optimizers)))
-
-
-def _all_optimizers() -> list[Optimizer]:
-    """Finds every optimizer of the process, as a helper or a closure may hold one. It is slow, so it comes last."""
-    return [part for part in gc.get_objects() if Optimizer in type(part).__mro__ and hasattr(part, "param_groups")]
 
 
 class Cut(NamedTuple):
@@ -309,8 +303,8 @@ class Cuts(Observer):
             return None
         if (line := user_line(lines := stack())) is None or line.installed:
             return None
-        # The calls beyond the step lead to `fit`.
-        step = max((n for n, line in enumerate(lines) if line.function == "training_step"), default=len(lines))
+        # The calls beyond the step, or beyond the model's call, lead to the loop.
+        step = max((n for n, line in enumerate(lines) if line.function in _STEPS), default=len(lines))
         own = [line for line in lines[: step + 1] if not (line.in_framework or line.installed)]
         return Cut(self.place(lines), behind, tuple((line.frame.f_code, line.number) for line in own))
 

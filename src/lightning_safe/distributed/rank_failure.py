@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
+from lightning_safe.core.facts import BuiltinRun
 from lightning_safe.core.frames import unwound
 from lightning_safe.distributed import echo, excepthook, flight_recorder, hang_findings, store_shutdown, timeouts
 from lightning_safe.distributed.children import has_living_parent
@@ -13,13 +14,11 @@ from lightning_safe.distributed.store import Ending, digest
 from lightning_safe.distributed.waiting import wait_until, within
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, LightningSafeError, LightningSafeWarning, summarise
-from lightning_safe.host import internals
-from lightning_safe.host.run import TrainerRun
 
 Diagnose = Callable[[Exception], tuple[Failure, list[Finding]]]
 
 
-def handle(run: TrainerRun, error: Exception, diagnose: Diagnose) -> Exception:
+def handle(run: BuiltinRun, error: Exception, diagnose: Diagnose) -> Exception:
     """Returns the error to raise: the rank's own with notes, or ours in place of a collective's."""
     if run.children is not None:
         run.children.handling = True
@@ -38,13 +37,13 @@ def handle(run: TrainerRun, error: Exception, diagnose: Diagnose) -> Exception:
     return error
 
 
-def _with_warning(run: TrainerRun, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+def _with_warning(run: BuiltinRun, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
     has_aborted = run.group is not None and run.group.uses_nccl and run.group.aborted is not None
-    return hang_findings.after_nccl_abort(findings) if has_aborted else findings
+    return tuple(map(run.report.reword, hang_findings.after_nccl_abort(findings) if has_aborted else findings))
 
 
-def _report_own_error(run: TrainerRun, error: Exception, diagnose: Diagnose) -> Ending:
-    if internals.has_process_launcher(run.trainer):
+def _report_own_error(run: BuiltinRun, error: Exception, diagnose: Diagnose) -> Ending:
+    if run.has_process_launcher:
         within(timeouts.POST, lambda: run.peers.count("began to fail"))
     failure, findings = diagnose(error)
     summary = "the finding below." if isinstance(error, LightningSafeError) else failure.summary
@@ -55,11 +54,11 @@ def _report_own_error(run: TrainerRun, error: Exception, diagnose: Diagnose) -> 
     return ending
 
 
-def _arrange_the_end(run: TrainerRun, ending: Ending, error: Exception, own_error: bool) -> None:
+def _arrange_the_end(run: BuiltinRun, ending: Ending, error: Exception, own_error: bool) -> None:
     # What all ranks find alike is no rank's own error.
     is_shared = isinstance(error, LightningSafeError) and any(error.findings[0].id == f.id for f in ending.findings)
     is_distinct = own_error and not is_shared and _is_first_with(run, error)
-    if internals.has_process_launcher(run.trainer):
+    if run.has_process_launcher:
         # The parent shows only the error of whichever worker exits first.
         if is_distinct and ending.raised_on != run.rank and sys.stderr is not None:
             print(f"Rank {run.rank} failed too:", *traceback.format_tb(error.__traceback__), sep="\n", file=sys.stderr)
@@ -75,12 +74,12 @@ def _arrange_the_end(run: TrainerRun, ending: Ending, error: Exception, own_erro
     if external:
         reports = ending.raised_on == run.rank or _is_first_on_node(run, ending)
     else:
-        reports = run.children is not None or ending.finished == run.rank - run.trainer.local_rank or run.group is None
+        reports = run.children is not None or ending.finished == run.rank - run.local_rank or run.group is None
     plan = excepthook.ExitPlan(ending, reports, own_error and not is_shared, run.children, external, run.group)
     excepthook.if_uncaught(error, plan)
 
 
-def _wait_for_other_errors(run: TrainerRun) -> None:
+def _wait_for_other_errors(run: BuiltinRun) -> None:
     """Waits until the other ranks that are failing have told their errors.
 
     This rank's exit ends the job, and others may still be looking for the cause of errors of their own.
@@ -94,15 +93,15 @@ def _wait_for_other_errors(run: TrainerRun) -> None:
         store_shutdown.announce_exit(run.group, peers)
 
 
-def _is_first_with(run: TrainerRun, error: Exception) -> bool:
+def _is_first_with(run: BuiltinRun, error: Exception) -> bool:
     """Posts each distinct error once, for the rank that reports."""
     return bool(within(timeouts.POST, lambda: run.peers.post_error(summarise(error))))
 
 
-def _is_first_on_node(run: TrainerRun, ending: Ending) -> bool:
+def _is_first_on_node(run: BuiltinRun, ending: Ending) -> bool:
     """Returns true on one rank of each node. Each node has a log of its own, which should have the cause once."""
-    trainer = run.trainer
-    if ending.raised_on is not None and ending.raised_on // trainer.num_devices == trainer.node_rank:
+    first = run.rank - run.local_rank
+    if ending.raised_on in range(first, first + run.ranks_per_node):
         return False
-    topic = f"reporter/{trainer.node_rank}/{digest(str(ending))}"
+    topic = f"reporter/{first}/{digest(str(ending))}"
     return within(timeouts.POST, lambda: run.peers.claim_for_good(topic)) is not False

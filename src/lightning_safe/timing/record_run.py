@@ -2,22 +2,20 @@
 
 import json
 import os
-import sys
 from contextlib import suppress
 from dataclasses import asdict
 from time import time
 
 import psutil
+import torch
 
 from lightning_safe.core import torch_internals
-from lightning_safe.core.builtin import next_power_of_two
+from lightning_safe.core.builtin import BuiltinCheck, next_power_of_two
+from lightning_safe.core.facts import BuiltinRun, RecordFacts
 from lightning_safe.distributed import timeouts
 from lightning_safe.distributed.store import Peers
 from lightning_safe.distributed.waiting import Ticker, within
 from lightning_safe.findings import Finding, in_seconds
-from lightning_safe.host import internals
-from lightning_safe.host.run import TrainerCheck, TrainerRun
-from lightning_safe.host.spans import Spans
 from lightning_safe.records.files import heartbeat_seconds
 from lightning_safe.records.job import describe
 from lightning_safe.records.privacy import without_secrets
@@ -34,19 +32,20 @@ _MOST_SHORT_RUNS = 100
 _QUICK = 0.05
 
 
-class RecordRun(TrainerCheck):
+class RecordRun(BuiltinCheck):
     """Records where the time goes, the step, the memory and how the run ends. Rank 0 does so for all ranks."""
 
     name = "record"
-    needs = (TrainerRun, *internals.TIMING_NAMES, *torch_internals.COMPILER_NAMES, *torch_internals.WORKER_NAMES)
+    needs = (RecordFacts, *torch_internals.COMPILER_NAMES, *torch_internals.WORKER_NAMES)
 
-    def __init__(self, run: TrainerRun) -> None:
+    def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
-        self._clock, self._journal = Clock(), internals.journal_of(run.trainer)
-        self._sampler, self._spans = Sampler(self._clock), Spans(run.trainer, self._clock, self.patches)
+        self._clock, self._journal = Clock(), run.journal
+        self._sampler, self._spans = Sampler(self._clock), run.new_spans(self._clock, self.patches)
         self._ticker = Ticker("record", 0.05, self._tick, Exception)
         self._peers: Peers | None = None
         self._pace: Pace | None = None
+        self._device = torch.device("cpu")
         self._before, self._has_succeeded, self._is_written = 0.0, False, False
         self._is_put_off = run.stage != "fit" and self._journal.seconds_of_last_run < _QUICK
         self._next_look, self._next_beat, self._next_account, self._memory = 1.0, 0.0, 4.0, 0
@@ -81,8 +80,9 @@ class RecordRun(TrainerCheck):
     def start(self) -> None:
         self._clock.switch(Span(self._clock, "other"))
         self._spans.attach(self.patches)
-        if (device := self.run.trainer.strategy.root_device).type == "cuda":
-            self._clock.device = DeviceClock(self._clock, device)
+        self._device = self.run.checks.describe().device
+        if self._device.type == "cuda":
+            self._clock.device = DeviceClock(self._clock, self._device)
         self._pace = Pace(self._peers, self._clock, self._sampler) if self._peers else None
         self.sleep(until=0 if self._is_put_off else 16)
 
@@ -97,11 +97,10 @@ class RecordRun(TrainerCheck):
 
     def close(self) -> None:
         self._ticker.stop()
-        journal, error = self._journal, None if self._has_succeeded else sys.exception()
+        journal, error = self._journal, None if self._has_succeeded else self.run.error()
         journal.is_running, journal.forward, journal.seconds_of_last_run = False, None, self._clock.elapsed()
         if self._peers is not None and journal.records:
             within(timeouts.POST, self._collect)
-        error = None if error is None or internals.is_tuner_exit(error) else error
         if job := journal.job():
             job.open_runs -= 1
             journal.flush()
@@ -121,7 +120,7 @@ class RecordRun(TrainerCheck):
 
     def _warn_if_slow(self, seconds: float) -> None:
         # On other devices, the wait for the step could be taken for the cost of whatever comes next.
-        is_measured = self.run.trainer.strategy.root_device.type == "cpu" or self._clock.device is not None
+        is_measured = self._device.type == "cpu" or self._clock.device is not None
         if self._clock.elapsed() < seconds or self.run.stage != "fit" or not (is_measured and self._journal.records):
             return
         if cause := (account := self._account()).main_cause():
