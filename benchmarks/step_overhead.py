@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import pytorch_lightning as pl
 import torch
+from lightning_fabric import Fabric
 from torch import nn
 
 BATCH = (torch.ones(4, 4), torch.zeros(4, dtype=torch.int64))
@@ -31,6 +32,7 @@ class Case(NamedTuple):
     sized: bool = True
     network: str = "linear"
     stretches: int = 200
+    loop: str = "trainer"
 
 
 CASES = {
@@ -41,6 +43,12 @@ CASES = {
     "Two ranks, 20 ms, a stream": Case(2, 0.02, 4, sized=False),
     "One device, 10,000 parameter tensors": Case(1, 0, 3, network="many", stretches=60),
     "One device, a transformer of 100 million parameters": Case(1, 0, 3, network="transformer", stretches=30),
+    "A plain loop, `Linear(4, 3)`": Case(1, 0, 30, loop="plain"),
+    "A plain loop, 20 ms": Case(1, 0.02, 4, loop="plain"),
+    "A plain loop, 10,000 parameter tensors": Case(1, 0, 3, network="many", stretches=60, loop="plain"),
+    "Fabric, `Linear(4, 3)`": Case(1, 0, 30, loop="fabric"),
+    "Fabric, 20 ms": Case(1, 0.02, 4, loop="fabric"),
+    "Fabric on two ranks, 20 ms": Case(2, 0.02, 4, loop="fabric"),
 }
 
 
@@ -83,12 +91,12 @@ class TakingTurns(Model):
         self.clock = []
 
     def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx % self.stretch == 0 and self.trainer.is_global_zero:
+        if batch_idx % self.stretch == 0 and os.environ["LOCAL_RANK"] == "0":
             self.my_turn.acquire()
         self.clock.append(time.perf_counter())
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        if (batch_idx + 1) % self.stretch == 0 and self.trainer.is_global_zero:
+        if (batch_idx + 1) % self.stretch == 0 and os.environ["LOCAL_RANK"] == "0":
             self.next_turn.release()
 
 
@@ -98,27 +106,45 @@ class WatchingMemory(Model):
             self.print(f"step {batch_idx + 1}: {psutil.Process().memory_info().rss / 2**20:.1f} MiB resident")
 
 
-def fit(model, ranks, steps, safe, sized=True):
+def own_loop(model, loader, ranks, on_fabric):
+    optimizer, backward = model.configure_optimizers(), torch.Tensor.backward
+    if on_fabric:
+        (fabric := Fabric(accelerator="cpu", devices=ranks)).launch()
+        model.net, optimizer = fabric.setup(model.net, optimizer)
+        loader, backward = fabric.setup_dataloaders(loader, use_distributed_sampler=False), fabric.backward
+    for index, batch in enumerate(loader):
+        model.on_train_batch_start(batch, index)
+        optimizer.zero_grad()
+        backward(model.training_step(batch, index))
+        optimizer.step()
+        model.on_train_batch_end(None, batch, index)
+
+
+def fit(model, ranks, steps, safe, sized=True, loop="trainer"):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
     os.environ["LIGHTNING_SAFE_IGNORE"] = "slow-run"  # Each run waits for its turn in a hook.
     if safe:
-        import lightning_safe  # noqa: F401
+        import lightning_safe
+    loader = torch.utils.data.DataLoader(range(steps), batch_size=None, collate_fn=lambda _: BATCH)
+    if loop != "trainer":
+        if safe:
+            lightning_safe.watch()
+        return own_loop(model, loader, ranks, loop == "fabric")
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     if folder := os.environ.get("BENCHMARK_CHECKPOINTS"):
         quiet |= {"enable_checkpointing": True, "default_root_dir": folder}
     trainer = pl.Trainer(
         accelerator="safe_cpu" if safe else "cpu", devices=ranks, max_epochs=1, use_distributed_sampler=False, **quiet
     )
-    loader = torch.utils.data.DataLoader(range(steps), batch_size=None, collate_fn=lambda _: BATCH)
     trainer.fit(model, loader if sized else (batch for batch in loader))
 
 
 def rank_main(case, turn, rank, port, semaphores, results):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     model = TakingTurns(case, semaphores[turn], semaphores[(turn + 1) % len(TURNS)])
-    fit(model, case.ranks, case.stretches * case.stretch, TURNS[turn] == "safe", case.sized)
+    fit(model, case.ranks, case.stretches * case.stretch, TURNS[turn] == "safe", case.sized, case.loop)
     if rank == 0:
         results.put((turn, np.median(np.diff(np.reshape(model.clock, (case.stretches, case.stretch))), axis=1) * 1e6))
 

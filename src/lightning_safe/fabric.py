@@ -17,7 +17,7 @@ def install(package: str) -> None:
         is_named = any(isinstance(name, str) and name.strip().lower().startswith("safe_") for name in names)
         if args or not (is_named or for_everything()):
             return stock_init(self, *args, **kwargs)  # type: ignore[no-any-return]
-        from lightning_safe.plugins.fabric import build
+        from lightning_safe.plugins.fabric_internals import build
 
         return build(self, stock_init, kwargs, package)
 

@@ -71,7 +71,8 @@ class Failure:
     @cached_property
     def layers(self) -> list[tuple[str, Module, Line]]:
         """The model's layers that were running, innermost first, each with its path and its frame."""
-        paths = {id(module): path for path, module in self.model.named_modules() if path}
+        # A bare number, as in a Sequential, does not read as a name.
+        paths = {id(layer): "model." * path[0].isdigit() + path for path, layer in self.model.named_modules() if path}
         owners = ((line.frame.f_locals.get("self"), line) for line in self.lines)
         return [(paths[id(owner)], owner, line) for owner, line in owners if owner is not None and id(owner) in paths]
 

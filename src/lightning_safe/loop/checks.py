@@ -18,11 +18,12 @@ from lightning_safe.training.stale_gradients import StaleGradients
 from lightning_safe.training.untrained_layers import ModelStructure, UntrainedLayers
 from lightning_safe.training.weight_changes import WeightChanges
 
+_Classes = tuple[type[BuiltinCheck], ...]
 # These last as long as the process group or the process, and the next as long as the models.
-OF_JOB = (RecordRun, WatchdogCheck)
-OF_TRAINING: tuple[type[BuiltinCheck], ...] = (
+OF_JOB: _Classes = (RecordRun, WatchdogCheck)
+OF_TRAINING: _Classes = (
     *(Loss, MemoryGrowth, ErrorCause, GPUErrors, UnusedParameters, ModelStructure, UntrainedLayers, WeightChanges),
     *(StaleGradients, Schedules, EvalMode, LossMistakes, ReplicaDrift, FailedStep),
 )
-OF_FABRIC = (RendezvousCheck, NCCLErrors)
+OF_FABRIC: _Classes = (RendezvousCheck, NCCLErrors)
 OF_ANY_LOOP = (*OF_JOB, *OF_TRAINING, Warmup, SampleIndices)

@@ -31,6 +31,7 @@ NAMES = (
     Private("torch.autograd", "_engine_run_backward"),
     Private("torch.optim.lr_scheduler", "_initial_step"),
     Private("torch.multiprocessing.spawn", "_wrap"),
+    Private("torch.utils.data.dataloader", "_BaseDataLoaderIter"),
 )
 WHAT = "the watch over the program's own loop"
 options = Options()

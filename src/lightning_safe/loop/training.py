@@ -56,6 +56,12 @@ class Training(Host):
     def samples(self) -> Samples | None:
         return Samples.of(*self._draw) if self._draw else None
 
+    def forget_samples(self) -> None:
+        """Lets go of the dataset, which the program may be about to free."""
+        self._draw = None
+        for held in self.recent.held:
+            held.samples = None
+
     def call(self, module: Module, args: Any, kwargs: Any, frame: FrameType, is_training: bool) -> None:
         if self.has_update or (self.has_backward and is_training):
             self.end_step()

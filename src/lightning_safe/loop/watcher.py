@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.multiprocessing import ProcessRaisedException
 from torch.nn import DataParallel, Module, Parameter
 from torch.optim import Optimizer
 
@@ -62,6 +63,7 @@ class Watcher:
         self._loop: tuple[str, range] | None = None
         self._scaled: tuple[int, Any] | None = None
         self._waiting: Callable[[], Optimizer | None] = _nothing
+        self._echo: tuple[int, Exception] | None = None  # The id of a collective's error, and ours in its place.
         self._born, self._spent = perf_counter(), 0.0
         self._new_job()
         if parts is None:
@@ -139,7 +141,12 @@ class Watcher:
         self.spans.fetch(iterator)
 
     def after_fetch(self, iterator: Any, batch: object) -> None:
-        self.feed.end() if iterator is None else self.feed.put(iterator, batch)
+        if iterator is not None:
+            self.feed.put(iterator, batch)
+        else:
+            self.feed.end()
+            if self.training is not None:
+                self.training.forget_samples()
         self.spans.switch("other")
 
     def on_scale(self, scaler: Any, scaled: object, loss: object = None) -> None:
@@ -231,6 +238,8 @@ class Watcher:
                 self._end_training()
                 if not keeps_job:
                     self.job.checks.emit("on_success")
+            elif self._echo and self._echo[0] == id(error) and _is_explained(error):
+                error = self._echo[1]
             elif isinstance(error, Exception) and not _is_explained(error):
                 with suppress(Exception):  # Whatever goes wrong in here, the program's own error still arrives.
                     error = self._explain(error)
@@ -341,7 +350,8 @@ class Watcher:
         vars(error)[_EXPLAINED] = True
         if (run := self.job.describe()).group is not None:
             run.group.unwinding = True
-            error = rank_failure.handle(run, error, partial(failures.diagnose, training))
+            if (ours := rank_failure.handle(run, error, partial(failures.diagnose, training))) is not error:
+                self._echo, error = (id(error), ours), ours
         elif not isinstance(error, LightningSafeError):
             self.report.annotate(error, failures.diagnose(training, error)[1])
         for finding in error.findings if isinstance(error, LightningSafeError) else ():
@@ -350,11 +360,13 @@ class Watcher:
 
     def _excepthook(self, previous: Callable[..., Any], kind: Any, error: Any, trace: TracebackType | None) -> None:
         """Only the interpreter sets ``last_value``. A script may call the hook to log an error that it has caught."""
-        if id(getattr(sys, "last_value", None)) != id(error) or _is_explained(error) or hasattr(sys, "ps1"):
-            previous(kind, error, trace)
+        if id(getattr(sys, "last_value", None)) != id(error) or hasattr(sys, "ps1"):
+            return previous(kind, error, trace)  # type: ignore[no-any-return]
+        hide_our_frames(error)
+        had_plan, shown = excepthook.has_plan(error), internals.tell("end", error) or error
+        if had_plan:  # It is being carried out.
+            previous(kind, error, error.__traceback__)
         else:
-            hide_our_frames(error)
-            shown = internals.tell("end", error) or error
             excepthook.show(shown.with_traceback(error.__traceback__), previous)
 
     def _end_and_print(self, error: BaseException | None, keeps_job: bool = False) -> None:
@@ -387,9 +399,10 @@ _EXPLAINED = "_lightning_safe_explained"
 
 
 def _is_explained(error: BaseException) -> bool:
-    """Tells whether this has been done, or the error has come out of a Trainer, which explains its own."""
-    packages = ("pytorch_lightning.trainer", "lightning.pytorch.trainer")
-    return _EXPLAINED in vars(error) or any(line.module.startswith(packages) for line in unwound(error))
+    """Tells whether this has been done, or the error has come out of a Trainer or a rank, which explain their own."""
+    modules = ("pytorch_lightning.trainer", "lightning.pytorch.trainer")
+    is_from_rank = isinstance(error, ProcessRaisedException)
+    return is_from_rank or _EXPLAINED in vars(error) or any(line.module.startswith(modules) for line in unwound(error))
 
 
 def _compute_dtype(model: Module) -> torch.dtype:

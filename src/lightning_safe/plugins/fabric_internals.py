@@ -30,7 +30,8 @@ from lightning_safe.repairs.move_objects import MoveObjects
 
 NAMES = (
     Private("lightning_fabric.fabric", "_wrap_and_launch _wrap_with_setup move_data_to_device"),
-    Private("lightning_fabric.wrappers", "move_data_to_device"),
+    Private("lightning_fabric.wrappers", "move_data_to_device _FabricModule"),
+    Private("lightning_fabric.strategies.launchers.multiprocessing", "_start_method _wrapping_function"),
 )
 _for_good = ExitStack()
 
@@ -114,7 +115,7 @@ def _launch(proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: A
 def _work(index: int, folder: Path) -> None:
     job = spawn.unpack(folder)
     with internals.as_rank():
-        job.launcher._wrapping_function(index, job.function, job.args, job.kwargs, spawn.Results(folder))  # noqa: SLF001
+        job.launcher._wrapping_function(index, job.function, job.args, job.kwargs, spawn.Results(folder))
 
 
 def _set_up(proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: Any) -> Any:
