@@ -24,7 +24,7 @@ def watch(
 
     Call it at the top of the script. The arguments are those of `SafeTrainer`, and ``resume`` is for Trainers only.
     """
-    disable, own = split_names(disable or ()), [cls.name for cls in (*OF_ANY_LOOP, *OF_FABRIC)]
+    disable, own = split_names(disable or ()), [cls.name for cls in OF_ANY_LOOP + OF_FABRIC]
 
     def names() -> list[str]:
         """Imports Lightning only for a name that a plain loop does not have."""

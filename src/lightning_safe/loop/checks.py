@@ -26,4 +26,4 @@ OF_TRAINING: _Classes = (
     *(StaleGradients, Schedules, EvalMode, LossMistakes, ReplicaDrift, FailedStep),
 )
 OF_FABRIC: _Classes = (RendezvousCheck, NCCLErrors)
-OF_ANY_LOOP = (*OF_JOB, *OF_TRAINING, Warmup, SampleIndices)
+OF_ANY_LOOP: _Classes = (*OF_JOB, *OF_TRAINING, Warmup, SampleIndices)

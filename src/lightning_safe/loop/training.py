@@ -1,7 +1,8 @@
 """Turns the calls of models, the backward passes and the optimizers' steps into the events of a run."""
 
+import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,7 @@ class Training(Host):
         self._draw: tuple[Any, ...] | None = None
         # For each dataset that this epoch has trained on, the numbers of its latest batch and of that fetch.
         self._counts: dict[int, tuple[int, int]] = {}
+        self._dataset: Callable[[], object] = bool
 
     def samples(self) -> Samples | None:
         return Samples.of(*self._draw) if self._draw else None
@@ -110,15 +112,19 @@ class Training(Host):
         return [held.batch() for held in reversed(self.recent.held)]
 
     def _begin(self, inputs: object, is_training: bool) -> None:
-        """Begins a step. An epoch begins with the first, and whenever a dataset is read from its start again."""
+        """Begins a step, and an epoch if a dataset is read from its start again or has replaced the one before."""
         feed, checks, progress = self._feed, self.checks, self.checks.progress
         new, is_new_epoch = feed.take(), is_training and not progress.epochs
         if is_training and feed.count:
             count, fetch = self._counts.get(feed.dataset, (0, 0))
-            if feed.count <= count and feed.fetches != fetch:
+            if (feed.count <= count and feed.fetches != fetch) or (feed.count == 1 and self._dataset() is None):
                 self._counts, is_new_epoch = {}, True
                 checks.emit("on_epoch_end")
             self._counts[feed.dataset] = feed.count, feed.fetches
+            if feed.count == 1:
+                self._dataset = (
+                    weakref.ref(feed.draw[0]) if feed.draw and type(feed.draw[0]).__weakrefoffset__ else bool
+                )
         loop: Any = "training" if is_training else "validation" if progress.batches else "prediction"
         epoch, index = max(progress.epochs + is_new_epoch - 1, 0), feed.count - 1 if feed.count else progress.batches
         self.at, self._draw = Position(loop, epoch, index, self._steps, 0), feed.draw
