@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
+from lightning_safe.loop.checks import OF_ANY_LOOP, OF_FABRIC
 from lightning_safe.plugins.builtin import CHECKS, REPAIRS
 
 PAGE = Path(__file__).with_name("checks.md")
@@ -20,6 +21,8 @@ STRATEGIES = {
     "FSDP, ModelParallel": _DDP | {"layout": "sharded", "wraps_whole_model": False},
     "XLA": _DDP | {"group": None, "wraps_whole_model": False},
 }
+_PLAIN = {check.name for check in OF_ANY_LOOP}
+LOOPS = {"Plain loop": _PLAIN, "Fabric": _PLAIN | {check.name for check in OF_FABRIC} | {"move-objects", "atomic-save"}}
 
 
 def applies(check, strategy, device, stage="fit"):
@@ -44,11 +47,19 @@ def cell(check, strategy):
     return "yes" if not check.fit_only and applies(check, strategy, device, "test") else "fit"
 
 
+def cell_of_loop(check, loop):
+    if check.name not in LOOPS[loop]:
+        return ""
+    alone, together = cell(check, "One device"), cell(check, "DDP")
+    return "GPU" if together == "GPU" else "yes" if alone else "ranks"
+
+
 def table(classes):
-    rows = [["`disable=`", "What it does", *STRATEGIES], ["---"] * (2 + len(STRATEGIES))]
+    rows = [["`disable=`", "What it does", *STRATEGIES, *LOOPS], ["---"] * (2 + len(STRATEGIES) + len(LOOPS))]
     for check in classes:
         summary = " ".join(inspect.getdoc(check).split())
-        rows.append([f"`{check.name}`", summary, *(cell(check, strategy) for strategy in STRATEGIES)])
+        cells = [cell(check, strategy) for strategy in STRATEGIES] + [cell_of_loop(check, loop) for loop in LOOPS]
+        rows.append([f"`{check.name}`", summary, *cells])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

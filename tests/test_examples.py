@@ -51,6 +51,16 @@ def test_five_failures(cpu):
     assert outcome.ids == ["removed-argument", "deadlock", "label-out-of-range", "float64-batch", "linear-shape"]
 
 
+def test_plain_loop(cpu):
+    assert accuracy(cpu.run(example("plain_loop.py"))) > 85
+    assert "plain_loop.py:" in cpu.run(example("plain_loop.py", "--mistake")).warned_with("gradients-not-cleared")
+
+
+def test_fabric_loop(cpu):
+    assert accuracy(cpu.run_ranks(example("fabric_loop.py"))[0]) > 85
+    assert "fabric_loop.py:" in cpu.run_ranks(example("fabric_loop.py", "--mistake"))[0].stopped_with("deadlock")
+
+
 def test_own_check(cpu):
     outcome = cpu.run(example("own_check.py"))
     assert (outcome.code, outcome.ids) == (0, ["raw-pixels"]) and outcome.output.count("trained for 4 steps") == 1

@@ -43,11 +43,11 @@ def fits(kind, chosen):
     return kind not in chosen and kind.needs <= traits and not excluded
 
 
-def generate(seed):
+def generate(seed, tables=TABLES):
     draw = random.Random(seed)
     exact_only = draw.random() < SHARE_OF_EXACT_KINDS_ONLY
     chosen = []
-    for table in TABLES:
+    for table in tables:
         for _ in range(draw.choice(table.draws)):
             if options := [kind for kind in table.kinds if fits(kind, chosen) and (kind.exact or not exact_only)]:
                 chosen += draw.choices(options, [kind.weight for kind in options])
