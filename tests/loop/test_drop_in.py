@@ -34,7 +34,14 @@ def test_no_global_hook_is_left_once_the_model_is_known(cpu):
 
 @pytest.mark.parametrize("part", ["model", "loss", "step", "model, later", "in place"])
 def test_the_compiler_gets_stocks_graphs(cpu, stock_cpu, part):
+    class Own(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)
+
     class Compiles(Loop):
+        def network(self):
+            return Own(*super().network())
+
         def run(self):
             def backend(graph, _):
                 graphs.append([node.name for node in graph.graph.nodes])

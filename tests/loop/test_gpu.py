@@ -11,6 +11,7 @@ from torch.nn.parallel import comm
 import lightning_safe
 from tests.loop.script import Loop, watched
 from tests.support import cuda_standin as gpu
+from tests.support.versions import reads_saved_tensors
 
 pytestmark = pytest.mark.compat
 
@@ -81,6 +82,7 @@ def test_a_cnn_whose_cublas_is_broken(standin):
     assert "your model is not the cause" in outcome.stopped_with("warmup-failed")
 
 
+@reads_saved_tensors
 def test_a_cnn_with_a_bad_label(standin):
     class BadLabel(CNN):
         def __init__(self):
