@@ -18,6 +18,7 @@ import lightning_safe
 from lightning_safe.loop.watcher import Watcher
 from tests.loop.script import Loop, watched
 from tests.support.spies import spy
+from tests.support.versions import scripted
 
 pytestmark = pytest.mark.compat
 
@@ -65,7 +66,7 @@ def test_a_model_in_mid_training_is_saved_copied_and_traced_as_on_stock(cpu, sto
             x, model = self.x[:4], self.model.eval()
             torch.save([model, self.optimizer], file := io.BytesIO())
             assert b"lightning_safe" not in file.getvalue() + pickle.dumps(copy.deepcopy(model))
-            self.seen = [torch.jit.script(model)(x).tolist(), torch.jit.trace(model, x)(x).tolist()]
+            self.seen = [scripted(model)(x).tolist(), torch.jit.trace(model, x)(x).tolist()]
             self.seen += [torch.fx.symbolic_trace(model).code, torch.export.export(model, (x,)).module()(x).tolist()]
             self.seen += [torch.func.vmap(model)(x).tolist(), sorted(vars(model))]
             model.train()

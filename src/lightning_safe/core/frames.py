@@ -31,7 +31,11 @@ FRAMEWORKS = {
 }
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _MOST_KEPT = 2
-_PASSING_ON = ("lightning_safe.core.patches", "lightning_safe.loop.internals")
+_PASSING_ON = (
+    "lightning_safe.core.patches",
+    "lightning_safe.loop.internals",
+    "lightning_safe.plugins.fabric_internals",
+)
 
 
 class Line(NamedTuple):

@@ -315,6 +315,10 @@ def saved_tensors(node: Any) -> list[torch.Tensor]:
     return [tensor for tensor in found if isinstance(tensor, torch.Tensor)]
 
 
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
 def was_changed_in_place(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
 

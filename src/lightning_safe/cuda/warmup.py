@@ -240,7 +240,7 @@ class Warmup(BuiltinCheck):
 
     def before_setup(self) -> None:
         run = self.run
-        convolution = any(isinstance(layer, _CONVOLUTIONS) for layer in run.model.modules())
+        convolution = any(isinstance(layer, _CONVOLUTIONS) for layer in nn.Module.modules(run.model))
         if fault := first_fault(run.device, dict.fromkeys([torch.float32, run.compute_dtype]), convolution):
             findings = explain(fault, run.device)
             if fault.falls_back:

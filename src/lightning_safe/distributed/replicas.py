@@ -135,7 +135,7 @@ class ReplicaDrift(TrainingCheck):
 
     def __init__(self, run: BuiltinRun) -> None:
         super().__init__(run)
-        self._averaged = {id(weight) for weight in run.model.parameters() if weight.requires_grad}
+        self._averaged = {id(weight) for weight in Module.parameters(run.model) if weight.requires_grad}
         self._progress, self._compared_at = run.progress, 0
         self._backward: bool | None = None  # Whether the last one since an update was averaged.
         self._stepped_without_backward = weakref.WeakValueDictionary[int, Optimizer]()

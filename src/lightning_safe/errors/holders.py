@@ -62,15 +62,19 @@ def find(owners: Iterable[object]) -> Iterator[Holder]:
             for name in sorted(state.keys() - _MODULES_OWN):
                 value, whole = state[name], f"{path}.{name}".lstrip(".")
                 # Only the built-in classes' methods are called, never those of the user's subclass.
-                if isinstance(value, dict) and dict.__len__(value) <= 32 and list in map(type, dict.values(value)):
+                if (
+                    issubclass(kind := type(value), dict)
+                    and dict.__len__(value) <= 32
+                    and list in map(type, dict.values(value))
+                ):
                     yield from (Holder(f"{whole}[{key!r}]", reference, name, key) for key in [*dict.keys(value)])
-                elif type(value) is Tensor or any(isinstance(value, c) and c.__len__(value) for c in _CONTAINERS):
+                elif kind is Tensor or any(issubclass(kind, c) and c.__len__(value) for c in _CONTAINERS):
                     yield Holder(whole, reference, name)
 
 
 def measure(value: Any) -> Size:
     """Estimates the memory that a value holds. A container is judged by its last few items."""
-    if isinstance(value, list | dict | deque):
+    if issubclass(type(value), list | dict | deque):  # `isinstance` would wake a lazy proxy.
         base: Any = next(kind for kind in _CONTAINERS if isinstance(value, kind))
         count = base.__len__(value)
         items = reversed(dict.values(value)) if isinstance(value, dict) else base.__reversed__(value)
@@ -107,7 +111,7 @@ def _bytes_of(item: object, seen: dict[object, object]) -> Counter[torch.device]
                             sizes[tensor.device] += storage.nbytes()
         elif is_array(value):
             sizes[_HOST] += value.nbytes if not is_array(value.base) else 0
-        elif isinstance(value, dict | list | tuple):
+        elif issubclass(type(value), dict | list | tuple):
             pending += islice(dict.values(value) if isinstance(value, dict) else value, _PARTS_OF_AN_ITEM)
     return sizes
 

@@ -21,7 +21,7 @@ def inspect_model(model: nn.Module, with_metrics: bool = True) -> list[Finding]:
 
 
 def _unregistered(model: nn.Module, with_metrics: bool) -> Iterator[Finding]:
-    registered = {id(part) for part in (*model.modules(), *model.parameters())}
+    registered = {id(part) for part in (*nn.Module.modules(model), *nn.Module.parameters(model))}
     found = [(path, part) for path, part in _contained(model) if id(part) not in registered]
     hidden = [path for path, part in found if _is_lost(part, registered, with_metrics)]
     if hidden:
@@ -49,10 +49,12 @@ def _contained(model: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter
 def _is_lost(part: nn.Module | nn.Parameter, registered: set[int], with_metrics: bool) -> bool:
     if isinstance(part, nn.Parameter):
         return part.requires_grad
-    if with_metrics and any(is_metric(layer) and id(layer) not in registered for layer in part.modules()):
+    if with_metrics and any(is_metric(layer) and id(layer) not in registered for layer in nn.Module.modules(part)):
         return True
     # A teacher that was frozen or put in evaluation mode is hidden on purpose.
-    return part.training and any(weight.requires_grad and id(weight) not in registered for weight in part.parameters())
+    return part.training and any(
+        weight.requires_grad and id(weight) not in registered for weight in nn.Module.parameters(part)
+    )
 
 
 def is_metric(layer: nn.Module) -> bool:

@@ -25,5 +25,6 @@ OF_TRAINING: _Classes = (
     *(Loss, MemoryGrowth, ErrorCause, GPUErrors, UnusedParameters, ModelStructure, UntrainedLayers, WeightChanges),
     *(StaleGradients, Schedules, EvalMode, LossMistakes, ReplicaDrift, FailedStep),
 )
+OF_FIRST_STAGE = (UntrainedLayers, WeightChanges)
 OF_FABRIC: _Classes = (RendezvousCheck, NCCLErrors)
 OF_ANY_LOOP: _Classes = (*OF_JOB, *OF_TRAINING, Warmup, SampleIndices)

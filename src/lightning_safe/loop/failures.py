@@ -1,5 +1,6 @@
 """Describes an error that ends a loop, and explains one that has come out of a replica of ``nn.DataParallel``."""
 
+import ast
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 
 from lightning_safe.core import signatures
-from lightning_safe.core.frames import unwound
+from lightning_safe.core.frames import Line, unwound
 from lightning_safe.errors.causes import find_cause
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, summarise
@@ -22,12 +23,21 @@ def diagnose(training: Training, error: Exception) -> tuple[Failure, list[Findin
     """Returns where the loop was when it raised, and the causes that are known."""
     run, lines, feed = training.describe(), unwound(error), training.watcher.feed
     models = (line.frame.f_locals.get("self") for line in reversed(lines) if line.function == "_call_impl")
-    model, outermost = run.model, next((one for one in models if isinstance(one, Module) and [*one.parameters()]), None)
-    if outermost is not None and set(map(id, model.modules())).isdisjoint(map(id, outermost.modules())):
+    model, outermost = (
+        run.model,
+        next((one for one in models if isinstance(one, Module) and [*Module.parameters(one)]), None),
+    )
+    if outermost is not None and set(map(id, Module.modules(model))).isdisjoint(map(id, Module.modules(outermost))):
         model = outermost
     is_loading = any(line.module == "torch.utils.data.dataloader" for line in lines)
     in_step = not is_loading and bool(outermost is not None or run.is_in_loop(lines) or training.is_open)
     step, stage = training.batch.kept_alive() if in_step else None, str(training.at) if in_step else ""
+    if step and step.args[0] is None:  # The inputs of an evaluation are not kept.
+        calls = (line.frame.f_locals for line in lines if line.function == "_call_impl")
+        step = next(
+            (RecordedStep([call.get("kwargs") or call.get("args")]) for call in calls if call.get("self") is outermost),
+            step,
+        )
     if is_loading:
         stage = f"epoch {training.at.epoch}, loading batch {feed.count}"
     position = ", ".join(filter(None, [f"rank {run.rank}", stage]))
@@ -38,6 +48,16 @@ def diagnose(training: Training, error: Exception) -> tuple[Failure, list[Findin
     findings = training.checks.explain(failure) or training.watcher.job.checks.explain(failure)
     findings = [one for one in findings if one.id != "hook-failed" and not OF_TRAINER.search(one.message)]
     return failure, list(_in_replica(failure, findings)) or findings
+
+
+def is_handled(error: BaseException) -> bool:
+    """Tells whether an error is an exit with no failure, or may be in an ``except`` block that does not raise."""
+    if isinstance(error, SystemExit) or error.__traceback__ is None:
+        return not getattr(error, "code", None)
+    line = Line(frame := error.__traceback__.tb_frame, frame.f_lineno)
+    blocks = (node for node in line.syntax() if isinstance(node, ast.ExceptHandler))
+    around = (node for node in blocks if node.lineno <= line.number <= (node.end_lineno or 0))
+    return not line.syntax() or any(ast.Raise not in map(type, ast.walk(node)) for node in around)
 
 
 def _in_replica(failure: Failure, findings: list[Finding]) -> Iterator[Finding]:

@@ -76,7 +76,7 @@ class Forward:
             if batches is not None:
                 inputs = rebuilt(inputs, partial(Field.behind, batches))
                 self._tries[id(module)] = _MOST_TRIES
-            self.calls.append(Call(id(module), frame.f_code, frame.f_lineno, RecordedStep.of([inputs])))
+            self.calls.append(Call(id(module), frame.f_code, frame.f_lineno, RecordedStep.lasting([inputs])))
 
     def has_try_left(self, key: int) -> bool:
         """Counts a try to find the fields behind a model's inputs, or behind the labels. Each waits for the GPU."""

@@ -7,6 +7,7 @@ where a copy, a file or TorchScript would take it along.
 import atexit
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -41,7 +42,9 @@ _watcher: Any = None
 # The thread that is watched. There is none while we are at work ourselves, or a Trainer is.
 _thread: int | None = None
 _is_on = _is_compiling = False
-_hooks, _forward_hooks, _search = ExitStack(), ExitStack(), ExitStack()
+_hooks, _search = ExitStack(), ExitStack()
+# The classes that have a `_Method` of each name.
+_classes = {name: weakref.WeakSet[type]() for name in ("__call__", "__del__")}
 
 
 def tell(event: str, *args: Any) -> Any:
@@ -86,6 +89,8 @@ def start(given: Options, thread: int | None) -> None:
     with report.optional(WHAT):
         for owner, name, wrapper in table:
             _hooks.enter_context(scoped.wrapped(owner, name, wrapper))
+            if owner is torch.distributed:  # pickle looks a function up by its module.
+                getattr(owner, name).__module__ = "torch.distributed"
         search(True)
         if "torch._dynamo" in sys.modules:  # The program may have begun, since each optimizer imports that.
             tell("catch_up")
@@ -103,8 +108,10 @@ def start_in_main_thread() -> None:
 def stop() -> None:
     global _is_on, _thread, _watcher
     _is_on, _thread, watcher, _watcher = False, None, _watcher, None
-    for hooks in (_search, _forward_hooks, _hooks):
+    for hooks in (_search, _hooks):
         hooks.close()
+    for name in _classes:
+        _take_off(name)
     with suppress(Exception):
         watcher.close(failed=True)
 
@@ -158,43 +165,65 @@ def _any_call(module: Module, args: Any) -> None:
 
 
 class _Method:
-    """Stands in a class for a method. Read from the class, or pickled with it, it is the ``stock`` one."""
+    """Stands in a class for a method that it inherits, and is that method for all but the followed objects."""
 
-    def __init__(self, function: Callable[..., Any], *stock: Any) -> None:
-        self._function, self._stock = function, stock
+    def __init__(self, cls: type, name: str, function: Callable[..., Any]) -> None:
+        self._cls, self.__name__, self._function = cls, name, function
+        setattr(cls, name, self)
+        _classes[name].add(cls)
 
-    def __get__(self, instance: object, cls: object = None) -> Any:
-        return getattr(*self._stock) if instance is None else MethodType(self._function, instance)
+    def __get__(self, instance: object, owner: Any = None) -> Any:
+        return MethodType(self, instance) if id(instance) in roots else self._inherited(instance, owner)
+
+    def __call__(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        inherited = self._inherited(instance, None)
+        if (key := id(instance)) not in roots or _thread != get_ident():
+            return inherited(*args, **kwargs)
+        self._function(instance, args, kwargs, sys._getframe(1))
+        roots.discard(key)  # A model that calls itself goes as deep as on stock.
+        try:
+            return inherited(*args, **kwargs)
+        finally:
+            roots.add(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, self._stock
+        return getattr, (Module, "__call__") if self.__name__ == "__call__" else (object, "__init__")
+
+    def _inherited(self, instance: object, owner: Any) -> Any:
+        return getattr(super(self._cls, owner if instance is None else instance), self.__name__, _nothing)
+
+
+def _before_free(part: object, *_: object) -> None:
+    tell("before_free", part)
+
+
+def _nothing(*_: object) -> None:
+    """Stands for a ``__del__`` that is not there."""
+
+
+_OF_A_METHOD = _Method.__get__, _Method.__call__, _Method._inherited, _nothing, _before_free
+
+
+def _take_off(name: str) -> None:
+    while _classes[name]:
+        if type(vars(cls := _classes[name].pop()).get(name)) is _Method:
+            delattr(cls, name)
 
 
 def follow(part: Module | torch.optim.Optimizer) -> None:
     """Has the calls of a model or the steps of an optimizer told, and the moment before it is freed."""
     cls: Any = type(part)
     if not hasattr(cls, "__del__"):
-        cls.__del__ = _Method(_before_free, object, "__init__")
-        _hooks.callback(delattr, cls, "__del__")
+        _Method(cls, "__del__", _before_free)
     if isinstance(part, Module):
         if cls.__call__ is Module.__call__ and "__call__" not in vars(cls) and not _is_compiling:
-            cls.__call__ = _Method(_call, Module, "__call__")
-            _forward_hooks.callback(delattr, cls, "__call__")
+            _Method(cls, "__call__", partial(tell, "on_call"))
     elif cls.__getstate__ is torch.optim.Optimizer.__getstate__:  # Any other might save its hooks.
-        part.register_step_pre_hook(_before_step)
-    roots.add(id(part))
-
-
-def _call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    if id(module) in roots:
-        tell("on_call", module, args, kwargs, sys._getframe(1))
-    return Module.__call__(module, *args, **kwargs)
-
-
-def _before_free(part: object) -> None:
-    if id(part) in roots:
-        roots.discard(id(part))
-        tell("before_free", part)
+        with suppress(AttributeError):  # A wrapper of an optimizer may have no hooks.
+            part.register_step_pre_hook(_before_step)
+    if id(part) not in roots:
+        roots.add(id(part))
+        weakref.finalize(part, roots.discard, id(part)).atexit = False
 
 
 def _before_step(optimizer: object, args: Any, kwargs: Any) -> None:
@@ -274,7 +303,7 @@ def _hide_from_compiler(_: str) -> None:
     """Has the hooks run as they are in compiled code, and those of the models go before anything is compiled."""
     with Reporter(options.ignore).optional("the hiding of our hooks from torch.compile"):
         frames = sys.modules["torch._dynamo.eval_frame"]
-        for function in (tell, _before_free, _before_step, _after, _backward, is_traced, _fetch, _Method.__get__):
+        for function in (tell, _before_step, _after, _backward, is_traced, _fetch, *_OF_A_METHOD):
             frames.skip_code(function.__code__)
         frames.skip_code(torch.autograd._engine_run_backward.__code__)  # It is that of every `scoped.wrapped`.
         keep(scoped.wrapped(frames.OptimizeContext, "__call__", _compile))
@@ -286,7 +315,7 @@ def _compile(proceed: Callable[..., Any], context: object, compiled: Any) -> Any
     global _is_compiling
     _is_compiling = True
     search(False)
-    _forward_hooks.close()
+    _take_off("__call__")
     if not is_compiling():
         tell("on_compile", getattr(compiled, "__self__", compiled))
     return proceed(context, compiled)
@@ -299,10 +328,11 @@ def ignored_label(node: Any) -> int:
 
 def _in_fork() -> None:
     """Starts afresh, since a fork has none of the parent's threads. The parent's watcher must not be freed here."""
-    global _watcher
+    global _watcher, _thread
     if _watcher is not None and _thread == get_ident():
         _hooks.callback(id, _watcher)
-        _watcher = _watcher.for_fork()
+        # The group that it has inherited is the parent's.
+        _watcher, _thread = (None, None) if _watcher.job.group else (_watcher.for_fork(), _thread)
 
 
 if hasattr(os, "register_at_fork"):

@@ -36,9 +36,9 @@ class Parts:
 
     def add_root(self, module: Module) -> bool:
         """Takes a module as a root, unless it is a known layer, a wrapper or has no weights."""
-        if id(module) in self._layers or inherits(module, *_WRAPPERS) or next(module.parameters(), None) is None:
+        if id(module) in self._layers or inherits(module, *_WRAPPERS) or next(Module.parameters(module), None) is None:
             return False
-        for layer in module.modules():
+        for layer in Module.modules(module):
             self._layers[id(layer)] = layer
             self.roots.pop(id(layer), None)
         self.roots[id(module)] = module
@@ -52,8 +52,8 @@ class Parts:
         """Names the roots that share a weight with an optimizer, or all if there is none. Others only give a loss."""
         if self._trained is None:
             held = {id(weight): weight for weight in tensors.held_by(self.optimizers.values())}
-            roots = [r for r in self.roots.values() if not held or any(id(w) in held for w in r.parameters())]
-            owned, kinds = {id(w) for root in roots for w in root.parameters()}, Counter[str]()
+            roots = [r for r in self.roots.values() if not held or any(id(w) in held for w in Module.parameters(r))]
+            owned, kinds = {id(w) for root in roots for w in Module.parameters(root)}, Counter[str]()
             self.loose = {f"weight {n}": weight for n, (key, weight) in enumerate(held.items()) if key not in owned}
             self._trained = {}
             for root in roots:
@@ -61,6 +61,9 @@ class Parts:
                 self._trained[kind + f"#{kinds[kind]}" * (kinds[kind] > 1)] = weakref.ref(root)
                 weakref.finalize(root, self.changed).atexit = False
         return self._trained
+
+    def models(self) -> list[Module]:
+        return [root for reference in self.trained().values() if (root := reference()) is not None]
 
     def model(self) -> Module:
         """Returns the trained model. Several, or loose weights, come in a module that is made for the moment."""
@@ -71,11 +74,13 @@ class Parts:
         return whole
 
     def device(self) -> torch.device:
-        return next((weight.device for weight in self.model().parameters()), torch.device("cpu"))
+        return next((weight.device for weight in Module.parameters(self.model())), torch.device("cpu"))
 
     def is_sharded(self) -> bool:
-        layers = list(self.model().modules())
-        is_split = any(hasattr(weight, "to_local") or hasattr(weight, "ds_id") for weight in layers[0].parameters())
+        layers = list(Module.modules(self.model()))
+        is_split = any(
+            hasattr(weight, "to_local") or hasattr(weight, "ds_id") for weight in Module.parameters(layers[0])
+        )
         return is_split or any(inherits(layer, "FullyShardedDataParallel", "FSDPModule") for layer in layers)
 
     def schedules(self) -> list[Any]:

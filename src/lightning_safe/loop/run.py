@@ -31,7 +31,8 @@ def _variables(_: object) -> dict[str, Any]:
         found |= line.frame.f_globals
         if _READ_THEIR_VARIABLES.isdisjoint((code := line.frame.f_code).co_names) and code.co_flags & 1:
             found |= (snapshot := line.frame.f_locals)
-            if type(snapshot) is dict:  # Before Python 3.13 the frame keeps it, and with it each value.
+            # Before Python 3.13 the frame keeps it, and with it each value. The program may hold it too.
+            if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
                 snapshot.clear()
     return found or vars(sys.modules["__main__"])
 

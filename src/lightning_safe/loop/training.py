@@ -21,6 +21,8 @@ from lightning_safe.session import Session
 if TYPE_CHECKING:
     from lightning_safe.loop.watcher import Watcher
 
+_NO_BATCH = RecordedStep([None])
+
 
 class Host(Session[LoopRun]):
     """Runs checks on what the watcher has seen. ``facts`` stand in place of those."""
@@ -41,14 +43,16 @@ class Training(Host):
 
     Attributes:
         batch: The loader's batch if that is sure to be the step's, or else the model's inputs.
+        is_probing: The latest call seems to be an attack or a saliency map. An update after it shows that it is not.
     """
 
     def __init__(self, watcher: "Watcher", checks: Iterable[type[Check[Any]]], dtype: torch.dtype) -> None:
         super().__init__(watcher, checks)
         self.peers, self.group, self.dtype = watcher.job.peers, watcher.job.group, dtype
         self.forward, self.recent, self._feed = Forward(), RecentBatches(watcher.device), watcher.feed
-        self.at, self.batch = Position("prediction", 0, 0, 0, 0), RecordedStep([None])
+        self.at, self.batch = Position("prediction", 0, 0, 0, 0), _NO_BATCH
         self.has_trained = self.is_over = self.has_backward = self.is_open = self.has_update = False
+        self.is_probing = self._probes_train = False
         self._on_gpu, self._steps = watcher.device.type == "cuda", 0
         self._draw: tuple[Any, ...] | None = None
         # For each dataset that this epoch has trained on, the numbers of its latest batch and of that fetch.
@@ -64,15 +68,25 @@ class Training(Host):
         for held in self.recent.held:
             held.samples = None
 
-    def call(self, module: Module, args: Any, kwargs: Any, frame: FrameType, is_training: bool) -> None:
-        if self.has_update or (self.has_backward and is_training):
+    def close(self, failed: bool) -> None:
+        self.checks.close(failed)
+        self.forward, self.batch, self._draw = Forward(), _NO_BATCH, None
+
+    def call(self, module: Module, args: Any, kwargs: Any, frame: FrameType) -> None:
+        has_graph = torch.is_grad_enabled()
+        if self.has_update or (self.has_backward and has_graph):
             self.end_step()
         if not self.is_open:
-            self._begin(args[0] if len(args) == 1 and not kwargs else kwargs or args, is_training)
-        if not self._on_gpu:
+            self.is_probing = has_graph and not self._probes_train and _is_probe(module, args)
+            is_training = has_graph and not self.is_probing
+            self._begin(
+                (args[0] if len(args) == 1 and not kwargs else kwargs or args) if is_training else None, is_training
+            )
+        if self._on_gpu:
+            if self.forward.has_try_left(id(module)):
+                self.forward.add(module, (args, kwargs), frame, self.held_batches())
+        elif self.is_open:  # Nothing tells when an evaluation is over, so its inputs are not kept.
             self.forward.add(module, (args, kwargs), frame, None)
-        elif self.forward.has_try_left(id(module)):
-            self.forward.add(module, (args, kwargs), frame, self.held_batches())
 
     def backward(self, loss: Tensor) -> None:
         if self.has_update:
@@ -86,6 +100,7 @@ class Training(Host):
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.is_open:
+            self._probes_train, self.is_probing = self._probes_train or self.is_probing, False
             self._begin(None, is_training=True)
         if not self._steps and not self.has_update:
             self.checks.emit("before_setup")
@@ -133,9 +148,14 @@ class Training(Host):
         if new:
             checks.emit("on_batch", new[0])
             self.watcher.job.checks.emit("on_batch", new[0])
-        self.batch, self._draw = (feed.batch, feed.draw) if feed.batch else (RecordedStep.of([inputs]), None)
+        self.batch, self._draw = (feed.batch, feed.draw) if feed.batch else (RecordedStep.lasting([inputs]), None)
         if not self._on_gpu:
             self.forward.calls = deque(maxlen=MOST_CALLS)
         if is_training:
             self.is_open = True
             checks.emit("before_training_step", (self.batch.args[0], self.forward.calls))
+
+
+def _is_probe(module: Module, args: Any) -> bool:
+    first = args[0] if args else None
+    return not module.training or (type(first) is Tensor and first.requires_grad and first.is_leaf)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.multiprocessing import ProcessRaisedException
 from torch.nn import DataParallel, Module, Parameter
 from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
 
 from lightning_safe.check import Check, Position
 from lightning_safe.core import display, loader_internals, scoped, signatures, tensors, torch_internals
@@ -25,7 +26,7 @@ from lightning_safe.core.frames import Line, hide_our_frames, stack, unwound
 from lightning_safe.cuda.warmup import Warmup
 from lightning_safe.distributed import excepthook, process_group, rank_failure
 from lightning_safe.errors.causes import SampleIndices
-from lightning_safe.findings import LightningSafeError, LightningSafeWarning
+from lightning_safe.findings import Finding, LightningSafeError, LightningSafeWarning
 from lightning_safe.loop import checks, failures, internals
 from lightning_safe.loop.feed import Feed
 from lightning_safe.loop.parts import Parts
@@ -38,6 +39,7 @@ from lightning_safe.timing.record_run import RecordRun
 
 # The search for an optimizer's models ends after so many calls of layers.
 _MOST_CALLS = 10_000
+_OF_LAYERS = ("not-in-optimizer", "no-gradient")
 # A program may make a model or an optimizer for each step. New ones are left alone while they have cost more than this.
 _FREE_SECONDS, _SHARE = 2.0, 0.005
 _CPU, _nothing = torch.device("cpu"), type(None)
@@ -63,6 +65,9 @@ class Watcher:
         self._loop: tuple[str, range] | None = None
         self._scaled: tuple[int, Any] | None = None
         self._waiting: Callable[[], Optimizer | None] = _nothing
+        self._unstepped = weakref.WeakValueDictionary[int, Optimizer]()
+        self._trained_before = weakref.WeakValueDictionary[int, Module]()
+        self._held: list[Finding] = []
         self._echo: tuple[int, Exception] | None = None  # The id of a collective's error, and ours in its place.
         self._born, self._spent = perf_counter(), 0.0
         self._new_job()
@@ -95,6 +100,7 @@ class Watcher:
         if id(optimizer) in self.parts.optimizers:
             self.parts.changed()
             self._is_replicated, self._calls = {}, 0
+            self._unstepped[id(optimizer)] = optimizer
             internals.search(True)
             self._drop_if_untrained()
 
@@ -131,8 +137,8 @@ class Watcher:
         if self.training is None or not self.job.has_started:
             self._warm_up(module)
         if training := self._training():
-            training.call(module, args, kwargs, frame, is_training := torch.is_grad_enabled())
-            self.spans.switch("step" if is_training or training.is_open else "evaluation")
+            training.call(module, args, kwargs, frame)
+            self.spans.switch("step" if training.is_open else "evaluation")
 
     def before_fetch(self, iterator: Any) -> None:
         if self.training is not None:
@@ -155,6 +161,8 @@ class Watcher:
 
     def before_backward(self, loss: Any) -> None:
         scaled, self._scaled = self._scaled, None
+        if self.training is not None and self.training.is_probing:
+            return
         if type(loss) is not Tensor or tensors.is_capturing(loss.device) or (training := self._training(True)) is None:
             return
         self.spans.switch("step")
@@ -169,10 +177,14 @@ class Watcher:
         if has_closure:  # Its gradients are yet to come.
             self._waiting = weakref.ref(optimizer)
         elif not tensors.is_capturing(self.device) and (training := self._training(True)):
+            if self._unstepped:
+                self._unstepped.pop(id(optimizer), None)
+                if not self._unstepped:  # A step of each has shown their models.
+                    internals.search(False)
             if (wrapper := self.parts.wrapper()) is not None:
                 if id(optimizer) not in self._is_replicated:
                     held = set(map(id, tensors.held_by([optimizer])))
-                    self._is_replicated[id(optimizer)] = not held.isdisjoint(map(id, wrapper.parameters()))
+                    self._is_replicated[id(optimizer)] = not held.isdisjoint(map(id, Module.parameters(wrapper)))
                 self.replica_steps += self._is_replicated[id(optimizer)]
             training.update(optimizer)
 
@@ -183,8 +195,10 @@ class Watcher:
 
     def before_free(self, part: object) -> None:
         """Judges the run while its model is still there. Nothing can be raised from here."""
-        is_trained = id(part) in self.parts.optimizers or any(root() is part for root in self.parts.trained().values())
-        if is_trained and self.training is not None:
+        if id(part) in self.parts.optimizers:
+            if self.training is not None:
+                self._without_raising(partial(self._timed, self._end_stage))
+        elif id(part) in self._trained_before:
             self._without_raising(partial(self._timed, self._end_training))
 
     def before_fabric(self, strategy: Callable[[], Any]) -> None:
@@ -212,12 +226,16 @@ class Watcher:
         if not self.journal.is_running:
             self.journal.records = self.job.describe().rank == 0 and bool(self._enabled([RecordRun]))
             self.job.prepare("before_run")
-        self.job.connect(has_store=True, after_barrier=after_barrier)
+        is_fake = process_group.is_initialised() and dist.get_backend() == "fake"
+        self.job.connect(has_store=not is_fake, after_barrier=after_barrier)
         internals.last_word()
 
     def before_parting(self, error: BaseException | None) -> None:
         """A ``finally`` block may destroy the group, and with it the way to tell the other ranks of an error."""
-        self.end(error)
+        if error is not None and failures.is_handled(error):
+            self.close(failed=False)
+        else:
+            self.end(error)
 
     def on_rank_start(self) -> None:
         self.has_process_launcher = True
@@ -250,7 +268,7 @@ class Watcher:
     def close(self, failed: bool, keeps_job: bool = False, error: BaseException | None = None) -> None:
         training, self.training = self.training, None
         if training is not None:
-            training.checks.close(failed=True)
+            training.close(failed=True)
         if self._is_open and not keeps_job:
             self.job.error = error
             try:
@@ -287,7 +305,7 @@ class Watcher:
         if self.training is not None and self.parts.device() != self.device:
             self._drop_if_untrained()
         if self.training is None:
-            if not self._can_afford():
+            if not self._can_afford() or get_worker_info():
                 return
             self.device, self.is_sharded = self.parts.device(), self.parts.is_sharded()
         if self.device.type in ("xla", "meta"):
@@ -301,12 +319,31 @@ class Watcher:
         self._new_training() if self.training is None else None
         if trains and self.training is not None:
             self.training.has_trained, self._loop = True, _innermost_loop(stack())
+            if self._is_later_stage():
+                self._held = []
+            self._trained_before.update({id(model): model for model in self.parts.models()})
+
+    def _is_later_stage(self) -> bool:
+        return {id(model) in self._trained_before for model in self.parts.models()} == {True}
 
     def _new_training(self) -> Training:
         classes = self._enabled(checks.OF_TRAINING) + self._enabled(internals.options.checks)
+        # What stands still may have been trained before, or be an input that a fixed model judges.
+        if self._is_later_stage() or (self.parts.roots and not self.parts.models()):
+            classes = [cls for cls in classes if cls not in checks.OF_FIRST_STAGE]
         training = self.training = Training(self, classes, _compute_dtype(self.parts.model()))
         training.start()
         return training
+
+    def _end_stage(self) -> None:
+        """Ends a training whose model lives on. A later optimizer may yet train the layers that this one has not."""
+
+        def warn(proceed: Callable[..., None], *findings: Finding) -> None:
+            self._held += [finding for finding in findings if finding.id in _OF_LAYERS]
+            proceed(*(finding for finding in findings if finding.id not in _OF_LAYERS))
+
+        with scoped.wrapped(self.report, "warn", warn):
+            self._end_training()
 
     def _end_training(self) -> None:
         if (training := self.training) is not None:
@@ -315,7 +352,9 @@ class Watcher:
             finally:
                 self.training = None
                 self.spans.switch("other")
-                training.checks.close(failed=True)
+                training.close(failed=True)
+        held, self._held = self._held, []
+        self.report.warn(*held)
 
     def _drop_if_untrained(self) -> None:
         """Has the session begin again, if the program has only tried its model out so far."""
@@ -329,7 +368,7 @@ class Watcher:
 
     def _warm_up(self, model: Module) -> None:
         """Tries cuBLAS on each GPU that this call is about to use, once for each dtype."""
-        devices = {weight.device for weight in model.parameters() if type(weight) is Parameter and weight.is_cuda}
+        devices = {weight.device for weight in Module.parameters(model) if type(weight) is Parameter and weight.is_cuda}
         devices |= {torch.device("cuda", n) for n in model.device_ids} if isinstance(model, DataParallel) else set()
         for device in sorted(devices, key=str):
             if (key := (device, _compute_dtype(model))) not in self._warmed and self._enabled([Warmup]):
@@ -408,7 +447,7 @@ def _is_explained(error: BaseException) -> bool:
 def _compute_dtype(model: Module) -> torch.dtype:
     if torch.is_autocast_enabled("cuda"):
         return torch.get_autocast_dtype("cuda")
-    dtypes = (weight.dtype for weight in model.parameters() if tensors.is_plain(weight))
+    dtypes = (weight.dtype for weight in Module.parameters(model) if tensors.is_plain(weight))
     return next(dtypes, torch.float32)
 
 

@@ -17,7 +17,7 @@ from lightning_safe.batches.outline import missing_from, refusal_of
 from lightning_safe.batches.shapes import attributes, copies_silently
 from lightning_safe.batches.traversal import replace_attributes
 from lightning_safe.check import Position
-from lightning_safe.core import rng
+from lightning_safe.core import rng, torch_internals
 from lightning_safe.core.tensors import reading
 
 STEPS_PER_COMPARISON = 16
@@ -93,6 +93,11 @@ class RecordedStep(NamedTuple):
         """Copies the batch's containers, since steps pop and replace its fields. Large tensors are not kept alive."""
         return cls((rebuilt(args[0], _weak_if_large), *args[1:]), random_state)
 
+    @classmethod
+    def lasting(cls, args: Sequence[Any]) -> "RecordedStep":
+        """Is `of` for a record that may outlive its step. A slice does not keep the tensor behind it alive."""
+        return cls((rebuilt(args[0], _weak_if_slice), *args[1:]))
+
     def kept_alive(self) -> "RecordedStep | None":
         """Returns this step with strong references to all of its batch; ``None`` if a part has been freed."""
         try:
@@ -102,7 +107,17 @@ class RecordedStep(NamedTuple):
 
 
 class _Weak(weakref.ref[Tensor]):
-    pass
+    view: tuple[Any, ...] = ()
+
+
+def _weak_if_slice(value: Any) -> Any:
+    whole = torch_internals.base_of(value) if type(value) is Tensor else None
+    if type(whole) is not Tensor or whole.dtype != value.dtype or whole.layout != torch.strided or whole.is_nested:
+        return _weak_if_large(value)
+    if type(kept := _weak_if_large(whole)) is not _Weak:
+        return _weak_if_large(value)
+    kept.view = value.shape, value.stride(), value.storage_offset()
+    return kept
 
 
 def _weak_if_large(value: Any) -> Any:
@@ -114,9 +129,11 @@ def _weak_if_large(value: Any) -> Any:
 
 
 def _strong(value: Any) -> Any:
-    if type(value) is _Weak and (value := value()) is None:
+    if type(value) is not _Weak:
+        return value
+    if (tensor := value()) is None:
         raise ReferenceError
-    return value
+    return tensor.detach().as_strided(*value.view) if value.view else tensor
 
 
 def rebuilt(value: Any, convert: Callable[[Any], Any], depth: int = 3) -> Any:

@@ -87,7 +87,7 @@ def _trained_by(optimizer: Optimizer, model: Module) -> _Trained | None:
     shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
     common = [names[0] for names in shared] if paths else None
     while common is not None:
-        module = model.get_submodule(path := ".".join(common))
+        module = Module.get_submodule(model, path := ".".join(common))
         layers = module.named_modules(prefix=path)
         sensitive = {
             name: part for name, part in layers if part.training and torch_internals.is_sensitive_to_mode(part)

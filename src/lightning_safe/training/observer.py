@@ -49,7 +49,7 @@ class Observer(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = {id(module): path for path, module in model.named_modules() if path}
-        self._would_notice = any(isinstance(layer, _FUSED) and not layer.training for layer in model.modules())
+        self._would_notice = any(isinstance(layer, _FUSED) and not layer.training for layer in nn.Module.modules(model))
         self._thread = threading.get_ident()
         self._hooks = ExitStack()
         self._first_layers: Container[int] = ()

@@ -85,7 +85,11 @@ class UntrainedLayers(TrainingCheck):
             self._await_gradients()
         if self._idle and self._cuts is None and self._batches >= FEWEST_BATCHES:
             model, idle = self.run.model, {suspect.id: name for name, suspect in self._idle.items()}
-            layers = {id(layer) for layer in model.modules() if any(id(w) in idle for w in layer.parameters(False))}
+            layers = {
+                id(layer)
+                for layer in Module.modules(model)
+                if any(id(w) in idle for w in Module.parameters(layer, False))
+            }
             self._observer = Cuts(model, idle)
             self._cuts = self._observer.feeding
             self._observer.start(layers)
@@ -197,7 +201,7 @@ class UntrainedLayers(TrainingCheck):
         return [name for name in kept if name in weights and self._batches >= kept[name].since + FEWEST_BATCHES]
 
     def _not_in_optimizer(self, names: list[str], batches: int) -> Finding:
-        gone = len(_ids(self.run.optimizers()) - set(map(id, self.run.model.parameters())))
+        gone = len(_ids(self.run.optimizers()) - set(map(id, Module.parameters(self.run.model))))
         if gone:
             fix = "replace layers before the optimizer is made: in __init__, setup or configure_model."
         else:
@@ -271,7 +275,7 @@ class Cuts(Observer):
         layers: list[Module] = []
         with register_module_forward_pre_hook(lambda layer, _: layers.append(layer)):
             result = apply(*args)
-        names = (self._idle.get(id(weight)) for layer in layers for weight in layer.parameters(recurse=False))
+        names = (self._idle.get(id(weight)) for layer in layers for weight in Module.parameters(layer, recurse=False))
         self.feeding.add(Cut(self.here(), frozenset(filter(None, names)), (), is_checkpoint=True))
         return result
 

@@ -148,7 +148,7 @@ class WeightChanges(TrainingCheck):
             self._hook = None
 
     def _weights(self) -> dict[int, Tensor]:
-        weights = [*tensors.held_by(self.run.optimizers()), *self.run.model.parameters()]
+        weights = [*tensors.held_by(self.run.optimizers()), *Module.parameters(self.run.model)]
         return {id(weight): weight for weight in weights}
 
     def _remember(self) -> None:
@@ -234,7 +234,7 @@ def _has_graph(loss: Tensor) -> bool:
 
 def _fits_buffers(model: Module) -> bool:
     """Tells whether the model may learn in its buffers with no gradient, as k-means or a memory bank does."""
-    return any(list(part.buffers(recurse=False)) and not is_sensitive_to_mode(part) for part in model.modules())
+    return any(list(part.buffers(recurse=False)) and not is_sensitive_to_mode(part) for part in Module.modules(model))
 
 
 def _has_rate(optimizers: Sequence[Optimizer]) -> bool:

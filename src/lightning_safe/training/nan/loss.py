@@ -205,7 +205,7 @@ class Loss(TrainingCheck):
         if self._on_cpu:
             is_finite = self._probes.are_finite(self.run.model)
         elif self._stops and is_power_of_two(batch):
-            weights = self.run.model.parameters()
+            weights = torch.nn.Module.parameters(self.run.model)
             is_finite = all(tensors.are_finite(weight.grad for weight in weights if weight.grad is not None))
         else:
             return
@@ -256,7 +256,9 @@ class Loss(TrainingCheck):
     def _look_for_divergence(self) -> None:
         """Asks the weights too, since a term that is switched on later can also make the loss that large."""
         weights = [
-            w.detach() for w in self.run.model.parameters() if w.requires_grad and tensors.is_plain(w) and w.numel()
+            w.detach()
+            for w in torch.nn.Module.parameters(self.run.model)
+            if w.requires_grad and tensors.is_plain(w) and w.numel()
         ]
         largest = max(tensors.numbers([weight.abs().max() for weight in weights if self._can_read_weights]), default=0)
         if LARGE_WEIGHT < largest < math.inf:

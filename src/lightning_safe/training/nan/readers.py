@@ -96,7 +96,7 @@ class GradientProbes:
 
     def are_finite(self, model: Module) -> bool:
         if self._weights is None:
-            small = [w for w in model.parameters() if is_plain(w.grad) and w.is_cpu and w.numel() <= LARGEST]
+            small = [w for w in Module.parameters(model) if is_plain(w.grad) and w.is_cpu and w.numel() <= LARGEST]
             places = {round(probe * (len(small) - 1) / (PROBES - 1)) for probe in range(PROBES)}
             self._weights = [small[place] for place in places] if small else []
         total = 0.0

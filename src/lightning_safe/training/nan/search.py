@@ -80,7 +80,10 @@ def in_rows(origin_in: Callable[[Replay, bool], Origin | str], is_gradient: bool
     """
     if len(parts := _parts(replay.batch)) < 2:
         return "it is too large for that, and its batch cannot be split into rows"
-    count, weights = sum(map(len, parts)), [weight for weight in replay.model.parameters() if weight.requires_grad]
+    count, weights = (
+        sum(map(len, parts)),
+        [weight for weight in torch.nn.Module.parameters(replay.model) if weight.requires_grad],
+    )
 
     def attempt(rows: Tensor, with_gradients: bool) -> Origin | str:
         gc.collect()
