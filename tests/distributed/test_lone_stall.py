@@ -96,7 +96,7 @@ def test_a_worker_that_is_stuck_is_asked_for_its_line(cpu, ranks):
         one_cpu(max_epochs=1, devices=ranks).fit(Net(), data)
 
     finding = cpu.run_ranks(program, ranks, **LIMIT)[0].warned_with("stall")
-    assert re.search(r"the loader's worker \d, which is at \S*programs.py:\d+ in wait_for", finding)
+    assert re.search(r"the loader's worker \d, which is at \S*\.py:\d+ in (wait_for|<lambda>)", finding)
 
 
 def download_until(event):

@@ -17,8 +17,6 @@ from tests.loop.test_learning import LeavesOutALayer
 from tests.support.models import Net, loader, one_cpu
 from tests.support.programs import Outcome, run_commands, write_script
 
-pytestmark = pytest.mark.compat
-
 
 class BadLabel(Loop):
     def __init__(self):

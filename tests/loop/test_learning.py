@@ -14,8 +14,6 @@ from lightning_safe.loop import words
 from lightning_safe.training import memory_growth
 from tests.loop.script import Loop, watched
 
-pytestmark = pytest.mark.compat
-
 
 class LeavesOutALayer(Loop):
     def trained(self):

@@ -16,8 +16,6 @@ from lightning_safe.cli import main
 from tests.loop.script import Loop, OnRanks, watched
 from tests.support.versions import scripted
 
-pytestmark = pytest.mark.compat
-
 
 class Attacks(Loop):
     def run(self):

@@ -11,8 +11,6 @@ import lightning_safe
 from tests.loop.script import OnRanks, rank, watched
 from tests.support.programs import run_commands, write_script
 
-pytestmark = pytest.mark.compat
-
 
 def test_healthy_ranks_have_stocks_weights(cpu, stock_cpu):
     ours, stock = cpu.run_ranks(watched(OnRanks)), stock_cpu.run_ranks(lambda: OnRanks().run())
