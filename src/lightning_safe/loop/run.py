@@ -17,7 +17,7 @@ from lightning_safe.distributed.rendezvous import Rendezvous
 from lightning_safe.replay.step import SECONDS, RecordedStep, Replay, analyse_step
 
 if TYPE_CHECKING:
-    from lightning_safe.loop.watcher import Watcher
+    from lightning_safe.loop.sessions import Sessions
 
 # Fewer batches are a look at the model, in a notebook or a test.
 _FEWEST_BATCHES = 8
@@ -46,7 +46,7 @@ class LoopRun(BuiltinRun):
 
     stage, is_smoke_test, clears_gradients_itself, needs_every_gradient = "fit", False, True, False
 
-    def __init__(self, watcher: "Watcher") -> None:
+    def __init__(self, watcher: "Sessions") -> None:
         self._watcher, self._parts, strategy = watcher, watcher.parts, watcher.strategy()
         self.position, self.is_in_loop, self.journal = watcher.position, watcher.is_in_loop, watcher.journal
         self.device, self.has_process_launcher = watcher.device, watcher.has_process_launcher

@@ -19,7 +19,7 @@ from lightning_safe.replay.step import RecordedStep
 from lightning_safe.session import Session
 
 if TYPE_CHECKING:
-    from lightning_safe.loop.watcher import Watcher
+    from lightning_safe.loop.sessions import Sessions
 
 _NO_BATCH = RecordedStep([None])
 
@@ -29,7 +29,7 @@ class Host(Session[LoopRun]):
 
     error: BaseException | None = None
 
-    def __init__(self, watcher: "Watcher", checks: Iterable[type[Check[Any]]], **facts: Any) -> None:
+    def __init__(self, watcher: "Sessions", checks: Iterable[type[Check[Any]]], **facts: Any) -> None:
         super().__init__(checks, watcher.report)
         self.watcher, self._facts = watcher, facts
 
@@ -46,7 +46,7 @@ class Training(Host):
         is_probing: The latest call seems to be an attack or a saliency map. An update after it shows that it is not.
     """
 
-    def __init__(self, watcher: "Watcher", checks: Iterable[type[Check[Any]]], dtype: torch.dtype) -> None:
+    def __init__(self, watcher: "Sessions", checks: Iterable[type[Check[Any]]], dtype: torch.dtype) -> None:
         super().__init__(watcher, checks)
         self.peers, self.group, self.dtype = watcher.job.peers, watcher.job.group, dtype
         self.forward, self.recent, self._feed = Forward(), RecentBatches(watcher.device), watcher.feed
