@@ -9,7 +9,7 @@ import torch.multiprocessing as mp
 
 import lightning_safe
 from tests.loop.script import OnRanks, rank, watched
-from tests.support.programs import run_commands, write_script
+from tests.support.programs import free_port, run_commands, write_script
 
 
 def test_healthy_ranks_have_stocks_weights(cpu, stock_cpu):
@@ -99,3 +99,11 @@ def test_spawned_ranks_of_an_unchanged_script():
     """)
     [outcome] = run_commands(["-m", "lightning_safe", "run", "train.py"])
     assert "sample 13" in outcome.stopped_with("label-out-of-range")
+
+
+@pytest.mark.slow
+def test_torchrun_shows_the_ranks_cause_and_no_guess_of_its_own():
+    write_script("from tests.loop.script import OnRanks\n(loop := OnRanks()).y[13] = 3\nloop.run()")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    [outcome] = run_commands(["-m", "lightning_safe", "run", *torchrun, f"--master-port={free_port()}", "train.py"])
+    assert outcome.code == 1 and "sample 13" in outcome.output and "from the error's text" not in outcome.output

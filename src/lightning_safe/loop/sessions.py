@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing import ProcessRaisedException
 from torch.nn import Module
 from torch.utils.data import get_worker_info
 
@@ -219,9 +218,9 @@ class Sessions:
 
 def _is_explained(error: BaseException) -> bool:
     """Tells whether this has been done, or the error has come out of a Trainer or a rank, which explain their own."""
-    modules = ("pytorch_lightning.trainer", "lightning.pytorch.trainer")
-    is_from_rank = isinstance(error, ProcessRaisedException)
-    return is_from_rank or _EXPLAINED in vars(error) or any(line.module.startswith(modules) for line in unwound(error))
+    lines, trainers = unwound(error), ("pytorch_lightning.trainer", "lightning.pytorch.trainer")
+    is_from_rank = bool(lines) and lines[0].module in ("torch.multiprocessing.spawn", "torch.distributed.launcher.api")
+    return is_from_rank or _EXPLAINED in vars(error) or any(line.module.startswith(trainers) for line in lines)
 
 
 def compute_dtype(model: Module) -> torch.dtype:
