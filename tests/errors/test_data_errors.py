@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import psutil
@@ -11,12 +12,11 @@ import torch
 from pytorch_lightning.callbacks import LambdaCallback
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset, default_collate
 
+from lightning_safe.core import scoped
 from lightning_safe.errors import empty_loader
-from lightning_safe.host import failure_internals
+from lightning_safe.plugins import guard
 from tests.errors.notes import line_of, note_on
 from tests.support.models import AllStages, Net, Stream, ddp, findings_warned, loader, notes, one_cpu, rows, with_value
-from tests.support.programs import wait_for
-from tests.support.spies import spy
 
 pytestmark = pytest.mark.compat
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -249,21 +249,25 @@ def hang_up(pid):
     raise ConnectionResetError
 
 
-def have_workers_ended():
-    return all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.Process().children())
-
-
 class HangsUp:
     def __reduce__(self):
         return hang_up, (os.getpid(),)
 
 
-@pytest.mark.parametrize("is_diagnosis_slow", [False, True])
-def test_a_worker_that_dies_as_it_hands_a_batch_over(cpu, is_diagnosis_slow):
+def once_workers_have_ended(proceed, *args):
+    for child in psutil.Process().children():  # A worker looks like a zombie before its last thread has ended.
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    return proceed(*args)
+
+
+@pytest.mark.parametrize("late", ["nothing", "the wait for the worker", "the diagnosis"])
+def test_a_worker_that_dies_as_it_hands_a_batch_over(cpu, late):
+    """torch's SIGCHLD handler raises wherever the main process is when the worker ends."""
+
     def program():
-        if is_diagnosis_slow:  # So the worker's end, on which torch's SIGCHLD handler raises, falls into it.
-            spy(failure_internals, "describe", lambda *_: wait_for(have_workers_ended))
-        one_cpu().fit(Net(), loader(num_workers=1, collate_fn=lambda _: HangsUp()))
+        place = {"the wait for the worker": (guard, "dying_workers"), "the diagnosis": (guard.Host, "handle")}.get(late)
+        with scoped.wrapped(*place, once_workers_have_ended) if place else nullcontext():
+            one_cpu().fit(Net(), loader(num_workers=1, collate_fn=lambda _: HangsUp()))
 
     assert "killed by SIGKILL" in cpu.run(program).stopped_with("loader-worker-died")
 

@@ -12,7 +12,6 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.check import Check, Position
 from lightning_safe.core import torch_internals
-from lightning_safe.core.loader_internals import dying_workers
 from lightning_safe.core.patches import hide_from_compiler
 from lightning_safe.core.private import missing
 from lightning_safe.core.tensors import is_capturing
@@ -65,7 +64,6 @@ class Host(Session[TrainerRun]):
         if internals.is_tuner_exit(error):
             return error
         try:
-            dying_workers(error)  # Awaited now, or torch's SIGCHLD handler would raise somewhere in the diagnosis.
             run = self.describe()
             can_guard = not missing(teardown.NAMES, self.package)
             if run.group is not None:

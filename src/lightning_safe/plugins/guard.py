@@ -9,6 +9,7 @@ from pytorch_lightning import Trainer
 
 from lightning_safe.checkpoints.resume.exchange import LastRun
 from lightning_safe.core.frames import hide_our_frames
+from lightning_safe.core.loader_internals import dying_workers
 from lightning_safe.core.options import Options
 from lightning_safe.core.reporting import Reporter
 from lightning_safe.findings import ArgumentError, Finding, LightningSafeError
@@ -65,7 +66,11 @@ class Guard:
                 host.patches.before(
                     trainer.strategy, "setup", functools.partial(_fit_old_default, host.report, trainer)
                 )
-            results = internals.unguarded_run(trainer)(*args, **kwargs)
+            try:
+                results = internals.unguarded_run(trainer)(*args, **kwargs)
+            except (ConnectionError, EOFError) as error:
+                dying_workers(error)  # torch's SIGCHLD handler raises at a worker's end, which must not be further on.
+                raise
             host.checks.emit("on_success")
             failed = False
         except Exception as error:
