@@ -4,6 +4,8 @@ import dataclasses
 import importlib
 import math
 import os
+import pickle
+import pickletools
 import socket
 from pathlib import Path
 
@@ -133,3 +135,11 @@ def test_a_save_that_is_killed_leaves_the_earlier_file(cpu):
         made.save("model.ckpt", {"step": 2, "model": nn.Linear(4, 4)})
 
     assert cpu.run(program).code == 9 and torch.load(Path("model.ckpt")) == {"step": 1}
+
+
+def test_a_pickled_fabric_loads_without_us(cpu):
+    def program():
+        return [text for _, text, _ in pickletools.genops(pickle.dumps(fabric(accelerator="safe_cpu")))]
+
+    modules = {text.partition(".")[0] for text in cpu.run(program).healthy() if isinstance(text, str)}
+    assert "lightning_fabric" in modules and "lightning_safe" not in modules

@@ -38,17 +38,24 @@ def become(request):
     torch.seed()
     code = 0
     try:
-        (folder / "value").write_bytes(cloudpickle.dumps(cloudpickle.loads((folder / "program").read_bytes())()))
+        interpret(folder)
     except SystemExit as stop:
         code = stop.code or 0
-    except BaseException as error:
-        sys.last_value = error
-        sys.excepthook(type(error), error, error.__traceback__)
-        code = 1
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)
+
+
+def interpret(folder):
+    try:
+        (folder / "value").write_bytes(cloudpickle.dumps(cloudpickle.loads((folder / "program").read_bytes())()))
+    except SystemExit:
+        raise
+    except BaseException as error:
+        sys.last_value = error
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
 
 
 def supervise(request):

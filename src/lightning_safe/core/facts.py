@@ -114,6 +114,7 @@ class LearningFacts:
         is_cut_short: The fit has been stopped early, or its epochs are limited to a part of the data.
         clears_gradients_itself: Clearing the gradients is up to the user's code.
         lacks_return: The host needs the step's loss, and the step's code has no way to return one.
+        has_other_passes: What looks like a training step may be an evaluation or an attack. Only an update tells.
     """
 
     optimizers: Callable[..., list[torch.optim.Optimizer]]
@@ -123,7 +124,7 @@ class LearningFacts:
     is_smoke_test: bool
     is_cut_short: Callable[..., bool]
     clears_gradients_itself: bool
-    lacks_return = False
+    lacks_return = has_other_passes = False
 
 
 class DataFacts:

@@ -158,26 +158,32 @@ class ReplicaDrift(TrainingCheck):
         )
 
     def before_training_step(self, args: Sequence[Any]) -> None:
-        if self._is_due:
+        if self._is_due and not self.run.has_other_passes:
             self._compare()
 
     def before_backward(self, loss: Tensor) -> None:
         self._backward = (wrapper := self.run.wrapper) is not None and wrapper.require_backward_grad_sync
 
     def before_update(self, optimizer: Optimizer) -> None:
+        if self._is_due and self.run.has_other_passes and self._updates_replicas(optimizer):
+            self._compare()
         self._is_off |= self._backward is False  # Local steps, under `no_sync`.
         if self._backward is None:
             self._stepped_without_backward[id(optimizer)] = optimizer
         self._backward = None
 
     def on_batch_end(self) -> None:
-        self._is_due = self._progress.batches % FIRST_BATCH == 0 and is_power_of_two(
+        self._is_due |= self._progress.batches % FIRST_BATCH == 0 and is_power_of_two(
             self._progress.batches // FIRST_BATCH
         )
 
     def on_success(self) -> None:
         """Compares the replicas once more. Only now is it known that no hook averages the replicas at the end."""
         self._compare(is_last=True)
+
+    def _updates_replicas(self, optimizer: Optimizer) -> bool:
+        held, wrapper = set(map(id, tensors.held_by([optimizer]))), self.run.wrapper
+        return wrapper is not None and not held.isdisjoint(map(id, Module.parameters(wrapper)))
 
     def _compare(self, is_last: bool = False) -> None:
         run, wrapper, self._is_due, self._compared_at = self.run, self.run.wrapper, False, self._progress.batches
@@ -200,9 +206,8 @@ class ReplicaDrift(TrainingCheck):
             self._apart_since = self._progress.epochs, self._progress.batches
         with reading():
             own = {name: _summary(weight) for name, weight in weights.items()}
-        rates = [
-            rate for one in run.optimizers() for group in one.param_groups if type(rate := group.get("lr")) is float
-        ]
+        groups = (group for one in filter(self._updates_replicas, run.optimizers()) for group in one.param_groups)
+        rates = [rate for group in groups if type(rate := group.get("lr")) is float]
         earlier, self._checksums = self._checksums, {name: own[name][0] for name in unaveraged}
         has_moved_alone = bool(local) or any(own[name][0] != earlier[name] for name in earlier.keys() & own.keys())
         steps = self._steps_of(weights)
@@ -233,7 +238,8 @@ class ReplicaDrift(TrainingCheck):
     def _steps_of(self, weights: Mapping[str, Tensor]) -> dict[str, int]:
         """Counts each weight's updates. ``global_step`` also counts an optimizer that one rank has to itself."""
         steps: Counter[int] = Counter()
-        for optimizer in self.run.optimizers():
+        # A rank's own pass may have begun its counts anew.
+        for optimizer in () if self.run.has_other_passes else self.run.optimizers():
             steps.update(dict.fromkeys(map(id, tensors.held_by([optimizer])), self._progress.updates[id(optimizer)]))
         return {name: steps[id(weight)] for name, weight in weights.items()}
 
@@ -261,10 +267,11 @@ class ReplicaDrift(TrainingCheck):
         topic = f"replicas/{'end' if is_last else 'step'}/{self.run.step_of_replicas()}"
         key = digest(str([checksum for checksum, _ in own.values()]))
         first_rank, first = peers.compare(topic, key, [self.run.rank, own, progress])
-        posted = None if first == key else peers.read(f"{topic}/{first}")
+        posted = None if first == key or first_rank == peers.rank else peers.read(f"{topic}/{first}")
         if first == key and first_rank != peers.rank and has_moved_alone:
             peers.post(_WERE_EQUAL, "")
-        if peers.count(topic) == self.run.world_size:
+        may_come_again = is_last and self.run.has_other_passes  # Any optimizer's end ends a training.
+        if not may_come_again and peers.count(topic) == self.run.world_size:
             peers.forget([], [topic, f"{topic}/{first}"], [topic])
         return posted and json.loads(posted)
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from lightning_safe.loop.training import Training
 from lightning_safe.loop.words import OF_TRAINER
 from lightning_safe.replay.step import RecordedStep, Replay, analyse_step
 
+_FAILS = re.compile(r"raise\b|[\w.]*exit\([1-9]")
+
 
 def diagnose(training: Training, error: Exception) -> tuple[Failure, list[Finding]]:
     """Returns where the loop was when it raised, and the causes that are known."""
@@ -32,7 +35,7 @@ def diagnose(training: Training, error: Exception) -> tuple[Failure, list[Findin
     is_loading = any(line.module == "torch.utils.data.dataloader" for line in lines)
     in_step = not is_loading and bool(outermost is not None or run.is_in_loop(lines) or training.is_open)
     step, stage = training.batch.kept_alive() if in_step else None, str(training.at) if in_step else ""
-    if step and step.args[0] is None:  # The inputs of an evaluation are not kept.
+    if in_step and (step is None or step.args[0] is None):  # Not all inputs are kept.
         calls = (line.frame.f_locals for line in lines if line.function == "_call_impl")
         step = next(
             (RecordedStep([call.get("kwargs") or call.get("args")]) for call in calls if call.get("self") is outermost),
@@ -51,13 +54,20 @@ def diagnose(training: Training, error: Exception) -> tuple[Failure, list[Findin
 
 
 def is_handled(error: BaseException) -> bool:
-    """Tells whether an error is an exit with no failure, or may be in an ``except`` block that does not raise."""
+    """Tells whether an error is an exit with no failure, or is in or on its way to a handler that may go on."""
     if isinstance(error, SystemExit) or error.__traceback__ is None:
         return not getattr(error, "code", None)
-    line = Line(frame := error.__traceback__.tb_frame, frame.f_lineno)
-    blocks = (node for node in line.syntax() if isinstance(node, ast.ExceptHandler))
-    around = (node for node in blocks if node.lineno <= line.number <= (node.end_lineno or 0))
-    return not line.syntax() or any(ast.Raise not in map(type, ast.walk(node)) for node in around)
+    first, *callers = (Line(*place) for place in traceback.walk_stack(error.__traceback__.tb_frame))
+    names = {kind.__name__ for kind in type(error).__mro__}
+    for line in [first, *(line for line in callers if not (line.in_framework or line.installed))]:
+        for block in (node for node in line.syntax() if isinstance(node, ast.Try)):
+            is_inside = block.lineno <= line.number <= (block.body[-1].end_lineno or 0)
+            for handler in (one for one in block.handlers if not _FAILS.match(ast.unparse(one.body[-1]))):
+                caught = re.findall(r"\w+", ast.unparse(handler.type)) if handler.type else names
+                is_running = handler.lineno <= line.number <= (handler.end_lineno or 0)
+                if is_running or (is_inside and not names.isdisjoint(caught)):
+                    return True
+    return not first.syntax()
 
 
 def _in_replica(failure: Failure, findings: list[Finding]) -> Iterator[Finding]:

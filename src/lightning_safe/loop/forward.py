@@ -73,10 +73,12 @@ class Forward:
         while frame.f_back and is_framework(frame.f_globals.get("__name__", "")):
             frame = frame.f_back
         with suppress(LookupError):
-            if batches is not None:
-                inputs = rebuilt(inputs, partial(Field.behind, batches))
+            if batches is None:
+                kept = RecordedStep.lasting([inputs])
+            else:
+                kept = RecordedStep([rebuilt(inputs, partial(Field.behind, batches))])
                 self._tries[id(module)] = _MOST_TRIES
-            self.calls.append(Call(id(module), frame.f_code, frame.f_lineno, RecordedStep.lasting([inputs])))
+            self.calls.append(Call(id(module), frame.f_code, frame.f_lineno, kept))
 
     def has_try_left(self, key: int) -> bool:
         """Counts a try to find the fields behind a model's inputs, or behind the labels. Each waits for the GPU."""

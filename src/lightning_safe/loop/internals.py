@@ -172,6 +172,10 @@ class _Method:
         setattr(cls, name, self)
         _classes[name].add(cls)
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        """Stays out of a class that is made from another's attributes."""
+        delattr(owner, name)
+
     def __get__(self, instance: object, owner: Any = None) -> Any:
         return MethodType(self, instance) if id(instance) in roots else self._inherited(instance, owner)
 

@@ -42,6 +42,7 @@ class Parts:
             self._layers[id(layer)] = layer
             self.roots.pop(id(layer), None)
         self.roots[id(module)] = module
+        weakref.finalize(module, self.changed).atexit = False
         self.changed()
         return True
 
@@ -59,7 +60,6 @@ class Parts:
             for root in roots:
                 kinds[kind := type(root).__name__] += 1
                 self._trained[kind + f"#{kinds[kind]}" * (kinds[kind] > 1)] = weakref.ref(root)
-                weakref.finalize(root, self.changed).atexit = False
         return self._trained
 
     def models(self) -> list[Module]:

@@ -45,6 +45,7 @@ class LoopRun(BuiltinRun):
     """Reads the model anew each time, since the program may free it at any moment."""
 
     stage, is_smoke_test, clears_gradients_itself, needs_every_gradient = "fit", False, True, False
+    has_other_passes = True
 
     def __init__(self, watcher: "Sessions") -> None:
         self._watcher, self._parts, strategy = watcher, watcher.parts, watcher.strategy()

@@ -150,7 +150,8 @@ class Sessions:
             self._trained_before.update({id(model): model for model in self.parts.models()})
 
     def _is_later_stage(self) -> bool:
-        return {id(model) in self._trained_before for model in self.parts.models()} == {True}
+        before = set(self._trained_before)
+        return {before.isdisjoint(map(id, Module.modules(model))) for model in self.parts.models()} == {False}
 
     def _new_training(self) -> Training:
         classes = self._enabled(checks.OF_TRAINING) + self._enabled(internals.options.checks)
@@ -161,7 +162,7 @@ class Sessions:
         training.start()
         return training
 
-    def _end_stage(self) -> None:
+    def _end_stage(self, end: Callable[[], object]) -> None:
         """Ends a training whose model lives on. A later optimizer may yet train the layers that this one has not."""
 
         def warn(proceed: Callable[..., None], *findings: Finding) -> None:
@@ -169,7 +170,7 @@ class Sessions:
             proceed(*(finding for finding in findings if finding.id not in _OF_LAYERS))
 
         with scoped.wrapped(self.report, "warn", warn):
-            self._end_training()
+            end()
 
     def _end_training(self) -> None:
         if (training := self.training) is not None:

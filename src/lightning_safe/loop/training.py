@@ -63,8 +63,8 @@ class Training(Host):
         return Samples.of(*self._draw) if self._draw else None
 
     def forget_samples(self) -> None:
-        """Lets go of the dataset, which the program may be about to free."""
-        self._draw = None
+        """Lets go of the dataset and its last batch, which the program may be about to free."""
+        self._draw, self.batch = None, _NO_BATCH
         for held in self.recent.held:
             held.samples = None
 

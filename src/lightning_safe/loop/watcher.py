@@ -37,6 +37,7 @@ class Watcher(Sessions):
     def __init__(self, parts: Parts | None = None) -> None:
         super().__init__(parts or Parts())
         self._calls = 0
+        self._unfound: set[int] = set()  # The ids of the optimizers' parameters that are in no known model.
         self._is_replicated: dict[int, bool] = {}
         self._warmed: set[tuple[torch.device, torch.dtype]] = set()
         self._scaled: tuple[int, Any] | None = None
@@ -85,10 +86,12 @@ class Watcher(Sessions):
         """Takes the first module with weights for a model, and ends the search once each optimizer's is known."""
         self._calls += 1
         is_new = not internals.is_traced() and self._add_root(module)
-        if is_new or self._calls == 1:
+        if self._calls == 1:
             self._timed(self.parts.trained)
-        has_all = bool(self.parts.roots) and Parameter not in map(type, self.parts.loose.values())
-        if has_all or self._calls > _MOST_CALLS:
+            self._unfound = {id(weight) for weight in self.parts.loose.values() if type(weight) is Parameter}
+        elif is_new:
+            self._unfound.difference_update(map(id, Module.parameters(module)))
+        if (self.parts.roots and not self._unfound) or self._calls > _MOST_CALLS:
             internals.search(False)
         if is_new:
             self.on_call(module, args, kwargs, frame)
@@ -159,7 +162,7 @@ class Watcher(Sessions):
         """Judges the run while its model is still there. Nothing can be raised from here."""
         if id(part) in self.parts.optimizers:
             if self.training is not None:
-                self._without_raising(partial(self._timed, self._end_stage))
+                self._without_raising(partial(self._timed, partial(self._end_stage, self._end_training)))
         elif id(part) in self._trained_before:
             self._without_raising(partial(self._timed, self._end_training))
 
@@ -170,7 +173,7 @@ class Watcher(Sessions):
         self.journal.saved(str(path), self.position().step)
 
     def before_group(self, make: Callable[[], Any]) -> Callable[[], Any]:
-        self.end()
+        self._end_stage(self.end)
         self._new_job(*checks.OF_FABRIC if self.strategy() is not None else ())
         self._open_job()
 

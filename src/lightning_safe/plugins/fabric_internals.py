@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +54,13 @@ def build(fabric: Any, stock_init: Callable[..., None], given: dict[str, Any], p
 
 
 class _Mark:
-    """Has a spawned rank watched, when it unpickles its Fabric."""
+    """Has a spawned rank watched, when it unpickles this. In any other pickle it is 0, which loads without us."""
 
     def __init__(self, package: str) -> None:
         self._package = package
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return watch, (self._package, internals.options)
+        return (watch, (self._package, internals.options)) if get_spawning_popen() else (int, ())
 
 
 def watch(package: str, options: Options | None = None) -> None:
@@ -105,14 +106,14 @@ def _launch(proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: A
         with tempfile.TemporaryDirectory() as folder:
             spawn.pack(spawn.Job(launcher, None, function, args, kwargs), Path(folder))
             report.warn(hazard)
-            spawn.run(launcher, _work, Path(folder), strategy)
+            spawn.run(launcher, functools.partial(_work, vars(fabric).get("_lightning_safe")), Path(folder), strategy)
             return spawn.Results(Path(folder)).get()
 
     with scoped.attribute(launcher, "launch", launch):
         return proceed(fabric, *args, **kwargs)
 
 
-def _work(index: int, folder: Path) -> None:
+def _work(_: object, index: int, folder: Path) -> None:
     job = spawn.unpack(folder)
     with internals.as_rank():
         job.launcher._wrapping_function(index, job.function, job.args, job.kwargs, spawn.Results(folder))

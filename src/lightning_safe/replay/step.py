@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from lightning_safe.batches import map_tensors
 from lightning_safe.batches.outline import missing_from, refusal_of
-from lightning_safe.batches.shapes import attributes, copies_silently
+from lightning_safe.batches.shapes import SCALARS, attributes, copies_silently
 from lightning_safe.batches.traversal import replace_attributes
 from lightning_safe.check import Position
 from lightning_safe.core import rng, torch_internals
@@ -95,8 +95,8 @@ class RecordedStep(NamedTuple):
 
     @classmethod
     def lasting(cls, args: Sequence[Any]) -> "RecordedStep":
-        """Is `of` for a record that may outlive its step. A slice does not keep the tensor behind it alive."""
-        return cls((rebuilt(args[0], _weak_if_slice), *args[1:]))
+        """Is `of` for a record that may outlive its step. It keeps nothing alive but small tensors and plain values."""
+        return cls((rebuilt(args[0], _let_go), *args[1:]))
 
     def kept_alive(self) -> "RecordedStep | None":
         """Returns this step with strong references to all of its batch; ``None`` if a part has been freed."""
@@ -106,16 +106,41 @@ class RecordedStep(NamedTuple):
             return None
 
 
-class _Weak(weakref.ref[Tensor]):
+class _Weak(weakref.ref[Any]):
     view: tuple[Any, ...] = ()
 
 
-def _weak_if_slice(value: Any) -> Any:
-    whole = torch_internals.base_of(value) if type(value) is Tensor else None
-    if type(whole) is not Tensor or whole.dtype != value.dtype or whole.layout != torch.strided or whole.is_nested:
+_GONE = _Weak(set())
+
+
+def _let_go(value: Any) -> Any:
+    """Returns what stands for a value without holding a graph, or memory that the program may free or close."""
+    if (kind := type(value)) is Tensor:
+        return _weak_if_shared(value)
+    if _is_named_tuple(kind):
+        return tuple.__new__(kind, map(_let_go, value))
+    if kind in _CONTAINERS:  # It is too long or too deep to copy.
+        return (
+            value if type(next(iter(value.values() if issubclass(kind, dict) else value), None)) in SCALARS else _GONE
+        )
+    return _Weak(value) if kind.__weakrefoffset__ and kind not in (Parameter, _Weak) else value
+
+
+def _is_named_tuple(kind: Any) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
+
+
+def _weak_if_shared(value: Tensor) -> Any:
+    """Lets go of a tensor in a large or borrowed storage. A slice lasts as long as the tensor behind it."""
+    try:
+        storage = value.untyped_storage()
+    except RuntimeError:
+        storage = None
+    if storage is None or (storage.resizable() and storage.nbytes() <= _LARGEST_KEPT):
         return _weak_if_large(value)
-    if type(kept := _weak_if_large(whole)) is not _Weak:
-        return _weak_if_large(value)
+    if type(whole := torch_internals.base_of(value)) is not Tensor or whole.dtype != value.dtype or whole.is_nested:
+        return _Weak(value)
+    kept = _Weak(whole)
     kept.view = value.shape, value.stride(), value.storage_offset()
     return kept
 
@@ -130,7 +155,7 @@ def _weak_if_large(value: Any) -> Any:
 
 def _strong(value: Any) -> Any:
     if type(value) is not _Weak:
-        return value
+        return tuple.__new__(type(value), map(_strong, value)) if _is_named_tuple(type(value)) else value
     if (tensor := value()) is None:
         raise ReferenceError
     return tensor.detach().as_strided(*value.view) if value.view else tensor

@@ -184,6 +184,8 @@ class WeightChanges(TrainingCheck):
     def _cause(self, is_over: bool) -> tuple[str, str] | None:
         """Returns the cause and its fix; ``None`` while a healthy run may be warming up, or filling a buffer."""
         if self._has_learnt:
+            if self.run.has_other_passes and not self._updates:
+                return None
             fix = (
                 "give the schedule the run's true length, such as trainer.estimated_stepping_batches, or stop earlier."
             )
