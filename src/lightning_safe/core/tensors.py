@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -48,6 +48,11 @@ def is_capturing(device: torch.device) -> bool:
 def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     """Returns the weights of these optimizers."""
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+
+
+def updates(optimizer: Optimizer, model: Module) -> bool:
+    """Tells whether an optimizer holds any weight of a model."""
+    return not set(map(id, held_by([optimizer]))).isdisjoint(map(id, Module.parameters(model)))
 
 
 def all_optimizers() -> list[Optimizer]:

@@ -182,8 +182,7 @@ class ReplicaDrift(TrainingCheck):
         self._compare(is_last=True)
 
     def _updates_replicas(self, optimizer: Optimizer) -> bool:
-        held, wrapper = set(map(id, tensors.held_by([optimizer]))), self.run.wrapper
-        return wrapper is not None and not held.isdisjoint(map(id, Module.parameters(wrapper)))
+        return (wrapper := self.run.wrapper) is not None and tensors.updates(optimizer, wrapper)
 
     def _compare(self, is_last: bool = False) -> None:
         run, wrapper, self._is_due, self._compared_at = self.run, self.run.wrapper, False, self._progress.batches

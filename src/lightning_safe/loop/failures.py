@@ -2,7 +2,6 @@
 
 import ast
 import re
-import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 
 from lightning_safe.core import signatures
-from lightning_safe.core.frames import Line, unwound
+from lightning_safe.core.frames import stack, unwound
 from lightning_safe.errors.causes import find_cause
 from lightning_safe.errors.failure import Failure
 from lightning_safe.findings import Finding, summarise
@@ -57,7 +56,7 @@ def is_handled(error: BaseException) -> bool:
     """Tells whether an error is an exit with no failure, or is in or on its way to a handler that may go on."""
     if isinstance(error, SystemExit) or error.__traceback__ is None:
         return not getattr(error, "code", None)
-    first, *callers = (Line(*place) for place in traceback.walk_stack(error.__traceback__.tb_frame))
+    first, *callers = stack(error.__traceback__.tb_frame)
     names = {kind.__name__ for kind in type(error).__mro__}
     for line in [first, *(line for line in callers if not (line.in_framework or line.installed))]:
         for block in (node for node in line.syntax() if isinstance(node, ast.Try)):

@@ -148,8 +148,7 @@ class Watcher(Sessions):
                     internals.search(False)
             if (wrapper := self.parts.wrapper()) is not None:
                 if id(optimizer) not in self._is_replicated:
-                    held = set(map(id, tensors.held_by([optimizer])))
-                    self._is_replicated[id(optimizer)] = not held.isdisjoint(map(id, Module.parameters(wrapper)))
+                    self._is_replicated[id(optimizer)] = tensors.updates(optimizer, wrapper)
                 self.replica_steps += self._is_replicated[id(optimizer)]
             training.update(optimizer)
 
