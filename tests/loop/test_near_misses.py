@@ -185,6 +185,16 @@ class FreesItsInputs(Loop):
         return freed
 
 
+class SwapsALearntInput(Loop):
+    def run(self):
+        class Prompt(nn.Parameter):
+            pass
+
+        self.step(prompt := Prompt(self.x), self.y)
+        torch.utils.swap_tensors(prompt, Prompt(self.x * 2))
+        return prompt.tolist()
+
+
 class RebuildsItsClass(Loop):
     def network(self):
         return type("Net", (nn.Sequential,), {})(*super().network())
@@ -209,7 +219,7 @@ class HasALooseWeight(Loop):
 
 LOOPS = [Attacks, HeadThenAll, AllThenHead, ItsInputIsOptimalAlready, HasAMixin, ShadowsMethods, IsScripted]
 LOOPS += [CallsItself, Pickles, HasOddVariables, FreesItsData, HasALooseWeight]
-LOOPS += [CollectsGradients, ProbesItsEncoder, ClosesItsMap, FreesItsInputs, RebuildsItsClass]
+LOOPS += [CollectsGradients, ProbesItsEncoder, ClosesItsMap, FreesItsInputs, SwapsALearntInput, RebuildsItsClass]
 
 
 @pytest.mark.parametrize("loop", LOOPS)

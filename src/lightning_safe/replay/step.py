@@ -123,7 +123,7 @@ def _let_go(value: Any) -> Any:
         return (
             value if type(next(iter(value.values() if issubclass(kind, dict) else value), None)) in SCALARS else _GONE
         )
-    return _Weak(value) if kind.__weakrefoffset__ and kind not in (Parameter, _Weak) else value
+    return _Weak(value) if kind.__weakrefoffset__ and not issubclass(kind, Parameter | _Weak) else value
 
 
 def _is_named_tuple(kind: Any) -> bool:
